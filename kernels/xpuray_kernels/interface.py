@@ -1,0 +1,158 @@
+"""The operations that a backend provides, and the set of backends that a model computes with.
+
+No operation waits for the device or reads a device value on the host, so a graph can record any of them.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    """One layer's keys and values on one rank."""
+
+    num_kv_heads: int
+    head_size: int
+    dtype: torch.dtype
+
+    def page_bytes(self, block_size: int) -> int:
+        return 2 * block_size * self.num_kv_heads * self.head_size * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """One layer's pages, in the layout of the backend that allocated them."""
+
+    keys: Tensor
+    values: Tensor
+    block_size: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The sequences of one step, their new tokens laid end to end.
+
+    The first `num_decodes` sequences have one new token each, and the rest have one or more. Under a graph all are
+    decodes and `host_context_lens` is None, as the lengths change between replays. Padding is a decode with a context
+    of one token in page 0. Table entries past a sequence's context name any valid page, and slots past it may hold
+    anything, NaN included.
+    """
+
+    positions: Tensor  # [tokens] int64
+    slots: Tensor  # [tokens] int64: page * block_size + offset
+    page_tables: Tensor  # [sequences, pages] int32
+    query_starts: Tensor  # [sequences + 1] int32
+    context_lens: Tensor  # [sequences] int32, the new tokens included
+    num_decodes: int
+    host_query_lens: list[int]
+    host_context_lens: list[int] | None
+    scratch: dict[Any, Any] = field(default_factory=dict)  # what a backend works out once for all layers
+
+
+@dataclass(frozen=True)
+class Draw:
+    """How to draw one token from each row of logits. All are [rows].
+
+    The token is the argmax of logit / temperature + Gumbel noise over the tokens that the filters keep. The noise is
+    a function of seed, position and token id alone, and the same in every backend. Filters apply after temperature in
+    the order min_p, top_k, top_p, each on the distribution that the one before left, and ties are kept together.
+    """
+
+    temperature: Tensor  # float32; 0 is greedy, and takes the lowest id among equals
+    top_p: Tensor  # float32; 1 keeps all
+    top_k: Tensor  # int32; 0 keeps all
+    min_p: Tensor  # float32; 0 keeps all
+    seeds: Tensor  # int64, not negative
+    positions: Tensor  # int64
+
+
+class Backend(ABC):
+    """Activations may be views: the last dimension is contiguous, and the others have any stride."""
+
+    name: str
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """A new tensor, normalised over the last dimension. `x` is [tokens, hidden] or [tokens, heads, head_size]."""
+
+    @abstractmethod
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Adds `x` to `residual` in place and returns the norm of the sum. It may overwrite `x`."""
+
+    @abstractmethod
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        """silu(gate) * up, where `gate_up` is [tokens, 2 * width] with the gate first."""
+
+    @abstractmethod
+    def rope(self, query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
+        """Rotates [tokens, heads, head_size] in place, pairing element i with element i + head_size / 2.
+
+        `cos_sin` is [positions, head_size] in float32: the cosines, then the sines.
+        """
+
+    @abstractmethod
+    def allocate_cache(self, shape: CacheShape, num_pages: int, block_size: int, device: torch.device) -> KVCache: ...
+
+    @abstractmethod
+    def write_cache(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
+        """Stores [tokens, kv_heads, head_size]."""
+
+    def rope_and_write_cache(
+        self, query: Tensor, key: Tensor, value: Tensor, cos_sin: Tensor, cache: KVCache, batch: Batch
+    ) -> None:
+        """Both at once, for backends that can fuse them. What `key` holds afterwards is not defined."""
+        self.rope(query, key, batch.positions, cos_sin)
+        self.write_cache(key, value, cache, batch.slots)
+
+    @abstractmethod
+    def attend(self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+        """Causal attention over the cache, as a contiguous [tokens, heads, head_size].
+
+        With a `window`, a token sees itself and the window - 1 tokens before it.
+        """
+
+    def pack_weight(self, weight: Tensor, bias: Tensor | None) -> Any:
+        """Whatever `linear` wants in place of a weight of [outputs, inputs] and its bias."""
+        return weight, bias
+
+    def linear(self, x: Tensor, packed: Any) -> Tensor:
+        return torch.nn.functional.linear(x, *packed)
+
+    @abstractmethod
+    def sample(self, logits: Tensor, draw: Draw | None) -> Tensor:
+        """An int64 token id for each row of [rows, vocabulary]; greedy for all where `draw` is None.
+
+        A row that holds NaN or +inf, or nothing but -inf, gives -1. `logits` is left as it was.
+        """
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The backend for each operation. Cache write and attention go together, as they share a layout."""
+
+    norm: Backend
+    activation: Backend
+    rope: Backend
+    attention: Backend
+    linear: Backend
+    sample: Backend
+
+    @classmethod
+    def all_from(cls, backend: Backend) -> "Kernels":
+        return cls(**{operation.name: backend for operation in fields(cls)})
+
+    def names(self) -> dict[str, str]:
+        return {operation.name: getattr(self, operation.name).name for operation in fields(self)}
+
+    def rope_and_write_cache(
+        self, query: Tensor, key: Tensor, value: Tensor, cos_sin: Tensor, cache: KVCache, batch: Batch
+    ) -> None:
+        if self.rope is self.attention:
+            self.attention.rope_and_write_cache(query, key, value, cos_sin, cache, batch)
+        else:
+            self.rope.rope(query, key, batch.positions, cos_sin)
+            self.attention.write_cache(key, value, cache, batch.slots)

@@ -1,0 +1,1 @@
+"""An LLM server for workstations with several Intel GPUs."""

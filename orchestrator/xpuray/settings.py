@@ -1,0 +1,121 @@
+"""Every setting, once. Flags, YAML keys, Serve arguments, `LLM` keywords and the reference page follow from here."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
+
+from xpuray_worker.config import CollectiveChoice, ConfigError, DeviceKind, DTypeName, EngineConfig, KernelChoice
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+def _spell_out_dtype(value: object) -> object:
+    return _DTYPE_ALIASES.get(value, value) if isinstance(value, str) else value
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _as_int(value: object) -> object:
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    model: str = Field(min_length=1)
+    """A Hugging Face model name, or a folder with its config and safetensors."""
+    revision: str | None = None
+    """The model's branch, tag or commit on the hub."""
+    tokenizer: str | None = None
+    """Where to take the tokenizer from, if not from the model."""
+    skip_tokenizer_init: bool = False
+    """Work with token ids alone."""
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    """`dummy` makes random weights from the config, for benchmarks."""
+    dtype: Annotated[Literal["auto"] | DTypeName, BeforeValidator(_spell_out_dtype)] = "auto"
+    """`auto` is float32 on the CPU. On a GPU it is the checkpoint's 16-bit type, if the card has it."""
+    generation_config: Literal["auto", "vllm"] = "auto"
+    """`auto` takes sampling defaults from the model's generation config, and `vllm` uses neutral ones."""
+    seed: int | None = Field(None, ge=0)
+    """Seeds the requests that bring no seed of their own, in the order of their arrival."""
+
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: int = Field(8000, ge=1, le=65535)
+    """The port to listen on."""
+    served_model_name: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
+    """The names that clients give as `model`. By default, the model as it was named here."""
+
+    device: Literal["auto"] | DeviceKind = "auto"
+    """`auto` takes Intel cards, then NVIDIA cards, then the CPU."""
+    tensor_parallel_size: PositiveInt = 1
+    """How many ranks share the model: any number up to its query heads."""
+    ranks_per_device: PositiveInt = 1
+    """Lets several ranks share one card. For testing."""
+    device_visibility: Literal["isolated", "group"] = "isolated"
+    """Whether a rank sees its own card alone, or all of its group's cards on that host."""
+    kernels: KernelChoice = "auto"
+    """The kernel backend."""
+    collective: CollectiveChoice = "auto"
+    """The library that sums across ranks."""
+
+    max_model_len: PositiveInt | None = None
+    """The most tokens of prompt and output together. By default, the model's own limit."""
+    max_num_seqs: PositiveInt | None = None
+    """The most sequences that run together. By default 256 on a GPU and 32 on the CPU."""
+    max_num_batched_tokens: PositiveInt | None = None
+    """The most tokens in one step; longer prompts go in chunks. By default 2,048 on a GPU and 512 on the CPU."""
+    block_size: Annotated[Literal[8, 16, 32, 64, 128, 256] | None, BeforeValidator(_as_int)] = None
+    """Tokens in a cache page. By default 64 on a GPU and 16 on the CPU."""
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    """The share of each card's memory for weights, activations and cache."""
+    num_gpu_blocks_override: PositiveInt | None = None
+    """The number of cache pages, in place of the measured one."""
+    enable_prefix_caching: bool = True
+    """Reuse the cache of prompts that begin alike."""
+    enforce_eager: bool = False
+    """Do not replay decode steps as graphs."""
+    async_scheduling: bool = True
+    """Launch each step before the one before it is read."""
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return self.served_model_name or (self.model,)
+
+    def engine_config(self, device: DeviceKind) -> EngineConfig:
+        shared = {name: getattr(self, name) for name in EngineConfig.__struct_fields__}
+        return EngineConfig(**shared | {"device": device})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_settings(values: Mapping[str, Any]) -> Settings:
+    """Takes keys with dashes or underscores, and raises a `ConfigError` that names each one at fault."""
+    named = {str(key).replace("-", "_"): value for key, value in values.items()}
+    try:
+        return Settings(**named)
+    except ValidationError as error:
+        problems: dict[str, list[str]] = {}
+        for detail in error.errors():
+            problems.setdefault(str(detail["loc"][0]), []).append(detail["msg"])
+        raise ConfigError("\n".join(_explain(name, why, named) for name, why in problems.items())) from None
+
+
+def _explain(name: str, reasons: list[str], named: Mapping[str, Any]) -> str:
+    if name not in Settings.model_fields:
+        nearest = difflib.get_close_matches(name, Settings.model_fields, n=1, cutoff=0)[0]
+        return f"There is no setting {name!r}. Did you mean {nearest} ({flag(nearest)})?"
+    if name not in named:
+        return f"No {name} was named. Give one, such as {DEFAULT_MODEL}."
+    wanted = ", or ".join(reason.removeprefix("Input should be ") for reason in reasons)
+    if reasons[0].startswith("Input should be "):
+        wanted = f"it should be {wanted}"
+    return f"{flag(name)} cannot be {named[name]!r}: {wanted}."

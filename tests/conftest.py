@@ -1,0 +1,26 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def small_model():
+    """The folder of the small real model, downloaded on first use."""
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "*.safetensors", "*.txt"]
+    try:
+        folder = snapshot_download(SMALL_MODEL, allow_patterns=patterns, local_files_only=True)
+        if os.path.exists(os.path.join(folder, "model.safetensors")):
+            return folder
+    except FileNotFoundError:
+        pass
+    return snapshot_download(SMALL_MODEL, allow_patterns=patterns)

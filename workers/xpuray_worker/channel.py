@@ -1,0 +1,139 @@
+"""Typed messages over a stream socket: a 4-byte length, then MessagePack. Nothing is ever unpickled.
+
+A connection opens with the group's secret, so a listener hears only from its own group.
+"""
+
+import hmac
+import select
+import socket
+import struct
+import time
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+Incoming = TypeVar("Incoming")
+
+HEADER = struct.Struct("!I")
+SECRET_BYTES = 32
+GREETING_DEADLINE_S = 5.0
+SEND_DEADLINE_S = 600.0
+
+_encoder = msgspec.msgpack.Encoder()
+
+
+class ChannelClosedError(ConnectionError):
+    """The other end is gone."""
+
+
+def frame(message: msgspec.Struct) -> bytes:
+    body = _encoder.encode(message)
+    return HEADER.pack(len(body)) + body
+
+
+class Unframer(Generic[Incoming]):
+    """Turns received bytes, however they were cut, into whole messages."""
+
+    def __init__(self, incoming: Any) -> None:
+        self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(incoming)
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[Incoming]:
+        buffer = self._buffer
+        buffer += data
+        messages, start = [], 0
+        while len(buffer) - start >= HEADER.size:
+            end = start + HEADER.size + HEADER.unpack_from(buffer, start)[0]
+            if end > len(buffer):
+                break
+            messages.append(self._decoder.decode(buffer[start + HEADER.size : end]))
+            start = end
+        del buffer[:start]
+        return messages
+
+
+class Channel(Generic[Incoming]):
+    """The blocking end of a connection. `incoming` is the type, or union of types, that it receives."""
+
+    def __init__(self, connection: socket.socket, incoming: Any) -> None:
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.settimeout(SEND_DEADLINE_S)
+        self._socket = connection
+        self._unframer: Unframer[Incoming] = Unframer(incoming)
+        self._poller = select.poll()
+        self._poller.register(connection, select.POLLIN)
+
+    def send(self, message: msgspec.Struct) -> None:
+        self.send_frame(frame(message))
+
+    def send_frame(self, data: bytes) -> None:
+        try:
+            self._socket.sendall(data)
+        except OSError as error:
+            raise ChannelClosedError(str(error)) from error
+
+    def receive(self, wait_s: float) -> list[Incoming]:
+        """The messages that have arrived, waiting up to `wait_s` for the first."""
+        messages: list[Incoming] = []
+        deadline = time.monotonic() + wait_s
+        while self._poller.poll(0 if messages else max(0.0, deadline - time.monotonic()) * 1000):
+            try:
+                data = self._socket.recv(1 << 18)
+            except OSError:
+                data = b""
+            if not data:
+                if messages:
+                    break
+                raise ChannelClosedError("the connection was closed")
+            messages += self._unframer.feed(data)
+        return messages
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def listen(address: str) -> tuple[socket.socket, str]:
+    """A listening socket and its address, which differs from the one given where that asked for port 0."""
+    scheme, _, place = address.partition(":")
+    if scheme == "unix":
+        return socket.create_server(place, family=socket.AF_UNIX), address
+    host, _, port = place.rpartition(":")
+    listener = socket.create_server((host, int(port)))
+    return listener, f"tcp:{host}:{listener.getsockname()[1]}"
+
+
+def connect(address: str, secret: bytes, deadline_s: float) -> socket.socket:
+    scheme, _, place = address.partition(":")
+    if scheme == "unix":
+        connection = socket.socket(socket.AF_UNIX)
+        connection.settimeout(deadline_s)
+        connection.connect(place)
+    else:
+        host, _, port = place.rpartition(":")
+        connection = socket.create_connection((host, int(port)), deadline_s)
+    connection.sendall(secret)
+    return connection
+
+
+def accept(listener: socket.socket, secret: bytes, deadline_s: float) -> socket.socket:
+    """The next connection that knows the secret."""
+    deadline = time.monotonic() + deadline_s
+    while (left_s := deadline - time.monotonic()) > 0:
+        listener.settimeout(left_s)
+        connection, _ = listener.accept()
+        if hmac.compare_digest(_greeting(connection), secret):
+            return connection
+        connection.close()
+    raise TimeoutError(f"no member of the group connected within {deadline_s:.0f} s")
+
+
+def _greeting(connection: socket.socket) -> bytes:
+    connection.settimeout(GREETING_DEADLINE_S)
+    greeting = b""
+    try:
+        while len(greeting) < SECRET_BYTES and (part := connection.recv(SECRET_BYTES - len(greeting))):
+            greeting += part
+    except OSError:
+        return b""
+    return greeting

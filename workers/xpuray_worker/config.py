@@ -1,0 +1,36 @@
+"""What an engine is asked to be. Measured values, such as the page count, are results and never stand here."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+DeviceKind = Literal["xpu", "cuda", "cpu"]
+DTypeName = Literal["float32", "float16", "bfloat16"]
+KernelChoice = Literal["auto", "reference", "triton"]
+CollectiveChoice = Literal["auto", "xccl", "nccl", "gloo"]
+
+
+class ConfigError(ValueError):
+    """The settings or the model cannot work. Trying again will not help, and the message says what will."""
+
+
+class EngineConfig(Struct, frozen=True, kw_only=True):
+    """None, or "auto", leaves a choice to the engine, which knows the device and the model."""
+
+    model: str
+    revision: str | None = None
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    device: DeviceKind = "cpu"
+    dtype: Literal["auto"] | DTypeName = "auto"
+    kernels: KernelChoice = "auto"
+    collective: CollectiveChoice = "auto"
+    ranks_per_device: int = 1
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    block_size: int | None = None
+    gpu_memory_utilization: float = 0.9
+    num_gpu_blocks_override: int | None = None
+    enable_prefix_caching: bool = True
+    enforce_eager: bool = False
+    async_scheduling: bool = True

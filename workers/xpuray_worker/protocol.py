@@ -1,0 +1,147 @@
+"""The messages between the front (the Serve replica or `LLM`) and the ranks of one group.
+
+Every rank connects to the front and says `Hello`. In a group of several, rank 0 sends `Rendezvous`, which the
+front passes to the others. Each rank reports `Loading` as it goes, then `Ready` or `Failed`. From then on the
+front sends `Submit` and `Abort` to rank 0, and gets one `StepReport` for each step that has something to say.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How one sequence picks its tokens, with every default already filled in."""
+
+    max_tokens: int
+    temperature: float = 0.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps all
+    min_p: float = 0.0
+    seed: int = 0  # in [0, 2**63), fixed at admission so that a replay draws the same noise
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_tokens: int = 0  # until then the stop tokens cannot be drawn
+    stop_token_ids: tuple[int, ...] = ()  # the model's end tokens among them, unless those are ignored
+    logprobs: int | None = None  # how many alternatives to report beside each drawn token
+    prompt_logprobs: int | None = None  # likewise for each prompt token but the first
+
+
+class Submit(Struct, frozen=True, tag=True):
+    """Start a sequence, or resume one that has `output` already."""
+
+    id: int
+    prompt: list[int]
+    sampling: Sampling
+    output: list[int] = []
+
+
+class Abort(Struct, frozen=True, tag=True):
+    id: int
+
+
+class Shutdown(Struct, frozen=True, tag=True):
+    """For rank 0, which passes it on. A rank also stops when its connection to the front closes."""
+
+
+class Logprobs(Struct, frozen=True, array_like=True, gc=False):
+    """The model's own log-probabilities at one position, before penalties, temperature and filters."""
+
+    chosen: float
+    top_ids: list[int]
+    top_values: list[float]
+
+
+class Output(Struct, array_like=True, omit_defaults=True, gc=False):
+    """What one step added to one sequence: usually one token, but readers must take any number."""
+
+    id: int
+    token_ids: list[int]  # a stop token is included
+    finish_reason: FinishReason | None = None
+    logprobs: list[Logprobs] | None = None  # one for each of token_ids
+    prompt_logprobs: list[Logprobs] | None = None  # for prompt[1:], whole, with the first token
+    num_cached_tokens: int = 0  # prompt tokens found in the prefix cache, with the first token
+    error: str | None = None
+
+
+class Load(Struct, frozen=True, array_like=True):
+    """The scheduler's state after a step. The last three count from the group's start."""
+
+    num_running: int = 0
+    num_waiting: int = 0
+    num_used_pages: int = 0
+    num_preemptions: int = 0
+    num_prefix_queries: int = 0
+    num_prefix_hits: int = 0
+
+
+class StepReport(Struct, tag=True):
+    outputs: list[Output]
+    load: Load
+
+
+class Wiring(Struct, frozen=True, kw_only=True):
+    """Where one rank stands in its group, and how it reaches the others."""
+
+    rank: int
+    world_size: int
+    front_address: str  # "unix:PATH" or "tcp:HOST:PORT"
+    secret: bytes
+    folder: str | None = None  # the group's private folder, when the front and all ranks share a host
+    host: str | None = None  # otherwise, the address at which the others reach this rank's host
+    device_index: int = 0  # among the devices that this process can see
+
+
+class Hello(Struct, frozen=True, tag=True):
+    rank: int
+    pid: int
+
+
+class Rendezvous(Struct, frozen=True, tag=True):
+    plan_address: str
+    store_address: str  # "file:PATH" or "tcp:HOST:PORT"
+
+
+class Loading(Struct, frozen=True, tag=True):
+    """How far a phase of start-up has come."""
+
+    phase: str
+    done: int = 0
+    total: int = 0
+
+
+class Capacity(Struct, frozen=True, kw_only=True):
+    """The limits that a started group works within, the same on every rank."""
+
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    block_size: int
+    num_pages: int  # usable ones: page 0 is a spare that takes the writes of padding
+    vocab_size: int
+    graph_buckets: tuple[int, ...] = ()
+
+
+class Ready(Struct, frozen=True, tag=True, kw_only=True):
+    capacity: Capacity
+    device: str
+    dtype: str
+    kernels: dict[str, str]  # the backend of each operation
+    collective: str
+    fallbacks: list[str]  # a sentence for each thing that runs in a lesser way than it might
+
+
+class Failed(Struct, frozen=True, tag=True):
+    """A rank's last message. "config" is a `ConfigError`, and "peer" the loss of another rank."""
+
+    kind: Literal["config", "out_of_memory", "exception", "peer"]
+    message: str
+    traceback: str = ""
+
+
+ToRank = Submit | Abort | Shutdown | Rendezvous
+FromRank = Hello | Rendezvous | Loading | Ready | Failed | StepReport

@@ -1,0 +1,1 @@
+"""Carrying out step plans on a device."""

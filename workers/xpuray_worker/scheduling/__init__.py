@@ -1,0 +1,1 @@
+"""What to compute in each step. Pure: no torch, I/O or clock."""
