@@ -1,0 +1,132 @@
+"""The one place that knows how a CPU, a CUDA card and an XPU differ."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from xpuray_worker.config import ConfigError, DeviceKind
+
+Replay = Callable[[], Tensor]
+
+
+class Event(Protocol):
+    """A point in the device's queue of work."""
+
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+class _Passed:
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        """The CPU has no queue."""
+
+
+class Device:
+    """The CPU, on which work is done by the time it has been launched."""
+
+    kind: DeviceKind = "cpu"
+    name = "cpu"
+    torch_device = torch.device("cpu")
+    has_graphs = False
+    has_bfloat16 = True
+
+    def upload(self, values: ArrayLike, dtype: type[np.generic] = np.int64) -> Tensor:
+        return torch.from_numpy(np.asarray(values, dtype))
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """A host tensor, which may be read once a later event has passed."""
+        return tensor
+
+    def mark(self) -> Event:
+        return _Passed()
+
+    def capture(self, compute: Callable[[], Tensor]) -> Replay:
+        """Records `compute`. Each replay does the same work on the same memory, and returns the same tensor."""
+        raise ConfigError("This device cannot replay graphs. Pass --enforce-eager.")
+
+    def free_and_total_bytes(self) -> tuple[int, int] | None:
+        """None where the device has no memory of its own."""
+        return None
+
+    def release_memory(self) -> None:
+        """The host allocator keeps nothing back."""
+
+
+class Card(Device):
+    def __init__(self, kind: DeviceKind, index: int) -> None:
+        self._api: Any = torch.xpu if kind == "xpu" else torch.cuda
+        if not self._api.is_available() or index >= self._api.device_count():
+            build = "PyTorch's XPU build" if kind == "xpu" else "a CUDA build of PyTorch"
+            raise ConfigError(
+                f"torch {torch.__version__} cannot open {kind} device {index}. "
+                f"Install {build} and the card's driver, or pass --device cpu."
+            )
+        self._api.set_device(index)
+        self._graph_type = getattr(self._api, "XPUGraph" if kind == "xpu" else "CUDAGraph", None)
+        self._graph_pool: Any = None
+        self.kind = kind
+        self.name = self._api.get_device_name(index)
+        self.torch_device = torch.device(kind, index)
+        self.has_graphs = self._graph_type is not None
+        self.has_bfloat16 = self._api.is_bf16_supported(including_emulation=False)
+
+    def upload(self, values: ArrayLike, dtype: type[np.generic] = np.int64) -> Tensor:
+        # From pageable memory the copy would wait for the step in flight.
+        return super().upload(values, dtype).pin_memory().to(self.torch_device, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
+
+    def mark(self) -> Event:
+        event: Event = self._api.Event()
+        self._api.current_stream().record_event(event)
+        return event
+
+    def capture(self, compute: Callable[[], Tensor]) -> Replay:
+        if self._graph_type is None:
+            return super().capture(compute)
+        if self._graph_pool is None:
+            self._graph_pool = self._api.graph_pool_handle()  # one pool serves all, as no two replay at once
+        compute()  # kernels compile and libraries set themselves up outside the recording
+        graph = self._graph_type()
+        with self._api.graph(graph, pool=self._graph_pool):
+            output = compute()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+    def free_and_total_bytes(self) -> tuple[int, int]:
+        self.release_memory()
+        free, total = self._api.mem_get_info()
+        return free, total
+
+    def release_memory(self) -> None:
+        self._api.synchronize()
+        self._api.empty_cache()
+
+
+def open_device(kind: DeviceKind, index: int) -> Device:
+    return Device() if kind == "cpu" else Card(kind, index)
+
+
+def choose_dtype(wanted: str, checkpoint_dtype: str | None, device: Device) -> torch.dtype:
+    """Most CPUs emulate 16-bit maths at a tenth of the speed, so there "auto" is float32."""
+    if wanted == "bfloat16" and not device.has_bfloat16:
+        raise ConfigError(f"{device.name} has no bfloat16. Pass --dtype float16.")
+    if wanted != "auto":
+        dtype: torch.dtype = getattr(torch, wanted)
+        return dtype
+    if device.kind == "cpu":
+        return torch.float32
+    return torch.bfloat16 if device.has_bfloat16 and checkpoint_dtype != "float16" else torch.float16

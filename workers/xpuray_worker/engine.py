@@ -1,0 +1,76 @@
+"""The loop of rank 0: plan a step, launch it, and only then read the one before."""
+
+import gc
+import logging
+from collections import deque
+from collections.abc import Callable
+
+from xpuray_worker.collectives.interface import Alone
+from xpuray_worker.config import EngineConfig
+from xpuray_worker.device import Device, open_device
+from xpuray_worker.protocol import Load, Ready, StepReport, Submit
+from xpuray_worker.running.runner import Launched, Runner
+from xpuray_worker.scheduling.plan import StepPlan
+from xpuray_worker.scheduling.scheduler import Scheduler
+from xpuray_worker.startup import Report, start_runner
+
+logger = logging.getLogger("xpuray")
+
+
+class Engine:
+    def __init__(
+        self, config: EngineConfig, runner: Runner, ready: Ready, device: Device, share: Callable[[StepPlan], None]
+    ) -> None:
+        """`share` hands each plan to the other ranks."""
+        self.ready = ready
+        self.capacity = ready.capacity
+        self._runner = runner
+        self._device = device
+        self._share = share
+        self._depth = 2 if config.async_scheduling else 1
+        self._scheduler = Scheduler(ready.capacity, prefix_caching=config.enable_prefix_caching)
+        self._in_flight: deque[Launched] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return self._scheduler.busy
+
+    @property
+    def load(self) -> Load:
+        return self._scheduler.load
+
+    def submit(self, request: Submit) -> None:
+        self._scheduler.submit(request)
+
+    def abort(self, sequence_id: int) -> None:
+        self._scheduler.abort(sequence_id)
+
+    def step(self) -> StepReport | None:
+        """Launches at most one step and retires at most one. None when it retired none and refused nothing."""
+        outputs = self._scheduler.take_refusals()
+        if (plan := self._scheduler.plan()) is not None:
+            self._share(plan)
+            self._in_flight.append(self._runner.launch(plan))
+        waiting = self._in_flight
+        if waiting and (plan is None or len(waiting) >= self._depth or waiting[0].done.query()):
+            outputs += self._scheduler.retire(waiting.popleft().wait())
+        elif not outputs:
+            return None
+        return StepReport(outputs, self.load)
+
+    def close(self) -> None:
+        """Gives the device's memory back. The engine cannot be used afterwards."""
+        if hasattr(self, "_runner"):
+            self._in_flight.clear()
+            del self._runner
+            gc.collect()
+            self._device.release_memory()
+
+
+def start_engine(config: EngineConfig, report: Report = lambda _: None, device: Device | None = None) -> Engine:
+    """An engine of one rank, in this process."""
+    device = device or open_device(config.device, 0)
+    runner, ready = start_runner(config, device, Alone(), report)
+    for fallback in ready.fallbacks:
+        logger.warning(fallback)
+    return Engine(config, runner, ready, device, share=lambda _: None)

@@ -1,0 +1,158 @@
+"""The life of one rank's process: join the group, start up, and then lead or follow."""
+
+import gc
+import os
+import traceback
+from collections import deque
+from contextlib import suppress
+
+import torch
+
+from xpuray_worker.channel import Channel, ChannelClosedError, accept, connect, frame, listen
+from xpuray_worker.collectives.distributed import (
+    CollectiveError,
+    TorchCollective,
+    choose_collective,
+    host_store,
+    join_store,
+)
+from xpuray_worker.collectives.interface import Alone, Collective
+from xpuray_worker.config import ConfigError, EngineConfig
+from xpuray_worker.device import open_device
+from xpuray_worker.engine import Engine
+from xpuray_worker.protocol import (
+    Abort,
+    Failed,
+    Hello,
+    Loading,
+    Rendezvous,
+    Shutdown,
+    StepReport,
+    Submit,
+    ToRank,
+    Wiring,
+)
+from xpuray_worker.running.runner import Launched, Runner
+from xpuray_worker.scheduling.plan import StepPlan
+from xpuray_worker.startup import start_runner
+
+CONNECT_DEADLINE_S = 30.0
+JOIN_DEADLINE_S = 600.0
+IDLE_WAIT_S = 1.0
+
+FromLeader = StepPlan | Shutdown
+
+
+def run_rank(config: EngineConfig, wiring: Wiring) -> None:
+    """Returns when the group shuts down, or after telling the front what went wrong."""
+    front: Channel[ToRank] = Channel(connect(wiring.front_address, wiring.secret, CONNECT_DEADLINE_S), ToRank)
+    peers: list[Channel[FromLeader]] = []
+    try:
+        front.send(Hello(wiring.rank, os.getpid()))
+        _serve(config, wiring, front, peers)
+    except Exception as error:
+        with suppress(ChannelClosedError):
+            front.send(_describe(error))
+    finally:
+        for channel in (front, *peers):
+            channel.close()
+
+
+def _serve(config: EngineConfig, wiring: Wiring, front: Channel[ToRank], peers: list[Channel[FromLeader]]) -> None:
+    front.send(Loading("device"))
+    device = open_device(config.device, wiring.device_index)
+    collective: Collective = Alone()
+    fallbacks: list[str] = []
+    if wiring.world_size > 1:
+        front.send(Loading("rendezvous"))
+        name, fallbacks = choose_collective(config.collective, config.device, config.ranks_per_device)
+        store = _gather_followers(wiring, front, peers) if wiring.rank == 0 else _find_leader(wiring, front, peers)
+        collective = TorchCollective(name, store, wiring)
+    runner, ready = start_runner(config, device, collective, front.send)
+    ready.fallbacks.extend(fallbacks)
+    gc.freeze()  # a full collection over the model's objects would hold up a step
+    front.send(ready)
+
+    if wiring.rank == 0:
+
+        def share(message: FromLeader) -> None:
+            data = frame(message) if peers else b""
+            for peer in peers:
+                peer.send_frame(data)
+
+        _lead(Engine(config, runner, ready, device, share), front)
+        share(Shutdown())
+    else:
+        _follow(runner, peers[0], front)
+    device.release_memory()
+    collective.close()
+
+
+def _gather_followers(
+    wiring: Wiring, front: Channel[ToRank], peers: list[Channel[FromLeader]]
+) -> torch.distributed.Store:
+    if wiring.folder is None:
+        listener, address = listen(f"tcp:{wiring.host or '127.0.0.1'}:0")
+    else:
+        listener, address = listen(f"unix:{wiring.folder}/plans-{os.getpid()}")
+    with listener:
+        store, store_address = host_store(wiring)
+        front.send(Rendezvous(address, store_address))
+        for _ in range(1, wiring.world_size):
+            peers.append(Channel(accept(listener, wiring.secret, JOIN_DEADLINE_S), FromLeader))
+    return store
+
+
+def _find_leader(wiring: Wiring, front: Channel[ToRank], peers: list[Channel[FromLeader]]) -> torch.distributed.Store:
+    for message in front.receive(JOIN_DEADLINE_S):
+        if isinstance(message, Rendezvous):
+            peers.append(Channel(connect(message.plan_address, wiring.secret, CONNECT_DEADLINE_S), FromLeader))
+            return join_store(message.store_address, wiring.world_size)
+    raise CollectiveError(f"rank 0 did not open the rendezvous within {JOIN_DEADLINE_S:.0f} s")
+
+
+def _lead(engine: Engine, front: Channel[ToRank]) -> None:
+    """Returns when the front says so or goes away."""
+    while True:
+        try:
+            messages = front.receive(0 if engine.busy else IDLE_WAIT_S)
+        except ChannelClosedError:
+            return
+        for message in messages:
+            if isinstance(message, Submit):
+                engine.submit(message)
+            elif isinstance(message, Abort):
+                engine.abort(message.id)
+            elif isinstance(message, Shutdown):
+                return
+        if (report := engine.step()) is not None:
+            front.send(report)
+        elif messages and not engine.busy:
+            front.send(StepReport([], engine.load))  # an abort emptied the engine
+
+
+def _follow(runner: Runner, leader: Channel[FromLeader], front: Channel[ToRank]) -> None:
+    in_flight: deque[Launched] = deque()
+    while True:
+        messages = leader.receive(0 if in_flight else IDLE_WAIT_S)
+        for message in messages:
+            if isinstance(message, Shutdown):
+                return
+            in_flight.append(runner.launch(message))
+        # Waiting on the only step in flight would hold up the launch of the next, so that one is polled.
+        while len(in_flight) > 1 or (in_flight and in_flight[0].done.query()):
+            in_flight.popleft().wait()
+        if not messages and not in_flight:
+            front.receive(0)  # raises once the front is gone
+
+
+def _describe(error: Exception) -> Failed:
+    if isinstance(error, ConfigError):
+        return Failed("config", str(error))
+    message = f"{type(error).__name__}: {error}"
+    trace = "".join(traceback.format_exception(error))
+    if isinstance(error, CollectiveError | ChannelClosedError):
+        return Failed("peer", message, trace)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in message:
+        return Failed("out_of_memory", message, trace)
+    return Failed("exception", message, trace)

@@ -1,0 +1,60 @@
+"""What a request does to the logits before the draw: biases, a minimum length, and the three penalties.
+
+All of it is worked out from the row's tokens in each step, so a resumed sequence has no state to restore.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xpuray_worker.device import Device
+from xpuray_worker.protocol import Sampling
+from xpuray_worker.running.rows import Rows
+
+ROWS_AT_ONCE = 32  # bounds the memory for token counts
+
+
+def adjust(logits: Tensor, rows: list[int], lengths: list[int], state: Rows, device: Device) -> Tensor:
+    """`logits` itself if no row asks for anything, or else a float32 copy. `lengths` count each row's tokens."""
+    biases: list[tuple[int, int, float]] = []
+    penalised: list[int] = []
+    for place, row in enumerate(rows):
+        sampling = state.sampling[row]
+        if sampling.logit_bias:
+            biases += [(place, token, bias) for token, bias in sampling.logit_bias]
+        if lengths[place] - state.prompt_lens[row] < sampling.min_tokens:
+            biases += [(place, token, -np.inf) for token in sampling.stop_token_ids]
+        if _penalties(sampling) != (1, 0, 0):
+            penalised.append(place)
+    if not biases and not penalised:
+        return logits
+
+    logits = logits.to(torch.float32, copy=True)
+    if biases:
+        places, tokens, values = zip(*biases, strict=True)
+        cells = device.upload(places), device.upload(tokens)
+        logits.index_put_(cells, device.upload(values, np.float32), accumulate=True)
+    for start in range(0, len(penalised), ROWS_AT_ONCE):
+        some = penalised[start : start + ROWS_AT_ONCE]
+        index = device.upload(some)
+        logits[index] = _penalise(logits[index], [rows[i] for i in some], [lengths[i] for i in some], state, device)
+    return logits
+
+
+def _penalties(sampling: Sampling) -> tuple[float, float, float]:
+    return sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
+
+
+def _penalise(logits: Tensor, rows: list[int], lengths: list[int], state: Rows, device: Device) -> Tensor:
+    """Repetition counts prompt and output. Frequency and presence count the output alone."""
+    repetition, frequency, presence = device.upload([_penalties(state.sampling[row]) for row in rows], np.float32).T
+    row_ids, ends, prompt_ends = device.upload([rows, lengths, [state.prompt_lens[row] for row in rows]])
+    tokens = state.tokens[:, : max(lengths)][row_ids].long()  # [rows, positions]
+    positions = torch.arange(tokens.shape[1], device=tokens.device)
+    known = positions < ends[:, None]
+    generated = known & (positions >= prompt_ends[:, None])
+
+    seen = torch.zeros_like(logits).scatter_add_(1, tokens, known.float()) > 0
+    counts = torch.zeros_like(logits).scatter_add_(1, tokens, generated.float())
+    damped = torch.where(logits > 0, logits / repetition[:, None], logits * repetition[:, None])
+    return torch.where(seen, damped, logits) - frequency[:, None] * counts - presence[:, None] * (counts > 0)

@@ -1,0 +1,109 @@
+"""Carries out a step plan on one rank, without waiting for the device."""
+
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from xpuray_kernels.interface import Batch, Kernels
+from xpuray_worker.collectives.interface import Collective
+from xpuray_worker.device import Device, Event
+from xpuray_worker.models import Model
+from xpuray_worker.protocol import Capacity
+from xpuray_worker.running.graphs import DecodeGraphs
+from xpuray_worker.running.penalties import adjust
+from xpuray_worker.running.rows import Rows
+from xpuray_worker.running.scores import Scores
+from xpuray_worker.scheduling.plan import StepPlan, StepResult
+from xpuray_worker.sizing import SCORED_ROWS
+
+
+@dataclass
+class Launched:
+    """A step that the device may still be working on. Only on rank 0 does it have results."""
+
+    step: int
+    done: Event = field(init=False)
+    token_ids: Tensor | None = None
+    logprobs: tuple[list[int], Scores] | None = None
+    prompt_logprobs: dict[int, list[Scores]] = field(default_factory=dict)
+
+    def wait(self) -> StepResult:
+        self.done.synchronize()
+        return StepResult(
+            [] if self.token_ids is None else self.token_ids.tolist(),
+            {} if self.logprobs is None else dict(zip(self.logprobs[0], self.logprobs[1].read(), strict=True)),
+            {index: [row for part in parts for row in part.read()] for index, parts in self.prompt_logprobs.items()},
+        )
+
+
+class Runner:
+    def __init__(
+        self, model: Model, kernels: Kernels, collective: Collective, device: Device, capacity: Capacity
+    ) -> None:
+        self._model = model
+        self._kernels = kernels
+        self._collective = collective
+        self._device = device
+        self._caches = [
+            kernels.attention.allocate_cache(shape, capacity.num_pages + 1, capacity.block_size, device.torch_device)
+            for shape in model.cache_shapes
+        ]
+        self._rows = Rows(capacity, device)
+        self.graphs = DecodeGraphs(self._forward, self._rows, device)
+
+    @torch.inference_mode()
+    def launch(self, plan: StepPlan) -> Launched:
+        launched = Launched(plan.step)
+        self._rows.update(plan)
+        if plan.bucket is None:
+            hidden = self._forward(*self._rows.inputs(plan))
+        else:
+            hidden = self.graphs.replay(plan, plan.bucket)
+
+        if plan.num_decodes < len(plan.rows):
+            ends = list(accumulate(plan.counts))
+            for index in plan.scoring:
+                chunk = hidden[ends[index] - plan.counts[index] : ends[index]]
+                launched.prompt_logprobs[index] = self._score_prompt(chunk, plan.rows[index], plan.starts[index])
+            hidden = hidden[self._device.upload([ends[index] - 1 for index in plan.all_drawing])]
+        if len(hidden):
+            self._draw(hidden, plan, launched)
+        launched.done = self._device.mark()
+        return launched
+
+    def _forward(self, token_ids: Tensor, batch: Batch) -> Tensor:
+        return self._model.forward(token_ids, batch, self._caches)
+
+    def _draw(self, hidden: Tensor, plan: StepPlan, launched: Launched) -> None:
+        """Rank 0 alone draws. Were each rank to draw for itself, one rounding could part their sequences for good."""
+        drawing = plan.all_drawing
+        host_rows = [plan.rows[index] for index in drawing]
+        lengths = [plan.starts[index] + plan.counts[index] for index in drawing]
+        positions, rows = self._device.upload([lengths, host_rows])
+        logits = self._model.logits(hidden)
+        if self._collective.rank == 0:
+            settings = [self._rows.sampling[row] for row in host_rows]
+            draw = self._rows.draw(rows, positions) if any(each.temperature for each in settings) else None
+            token_ids = self._kernels.sample.sample(adjust(logits, host_rows, lengths, self._rows, self._device), draw)
+            launched.token_ids = self._device.download(token_ids)
+            if widths := {place: each.logprobs for place, each in enumerate(settings) if each.logprobs is not None}:
+                index = self._device.upload(list(widths))
+                scores = Scores(logits[index], token_ids[index], list(widths.values()), self._device)
+                launched.logprobs = list(widths), scores
+        else:
+            token_ids = torch.empty_like(rows)
+        self._rows.store(rows, positions, self._collective.broadcast(token_ids))
+
+    def _score_prompt(self, hidden: Tensor, row: int, start: int) -> list[Scores]:
+        """Position p gives the logprob of the prompt's token p + 1."""
+        hidden = hidden[: self._rows.prompt_lens[row] - 1 - start]
+        width = self._rows.sampling[row].prompt_logprobs or 0
+        parts = []
+        for offset in range(0, len(hidden), SCORED_ROWS):
+            logits = self._model.logits(hidden[offset : offset + SCORED_ROWS])
+            if self._collective.rank == 0:
+                following = self._rows.tokens[row, start + offset + 1 :][: len(logits)]
+                parts.append(Scores(logits, following, [width] * len(logits), self._device))
+        return parts

@@ -1,0 +1,32 @@
+"""Made-up steps that take every path once, so that no user's request waits for a compiler or finds memory short."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from xpuray_worker.protocol import Capacity, Sampling, Submit
+from xpuray_worker.scheduling.plan import StepPlan, StepResult
+from xpuray_worker.scheduling.scheduler import Scheduler
+
+_GREEDY = Sampling(max_tokens=2)
+_FILTERED = replace(_GREEDY, temperature=0.8, top_p=0.9, top_k=20, min_p=0.01)
+_PENALISED = replace(_GREEDY, repetition_penalty=1.1, logit_bias=((0, 1.0),), logprobs=2, prompt_logprobs=2)
+_EVERYTHING = replace(_PENALISED, temperature=0.8, top_p=0.9)
+
+
+def warm_up_plans(capacity: Capacity) -> Iterator[StepPlan]:
+    """They follow from the capacity alone, so every rank makes the same ones."""
+    longest = max(1, capacity.max_model_len - _GREEDY.max_tokens)
+    short = min(3, longest)
+    rounds = [[(short, sampling)] for sampling in (_GREEDY, _FILTERED, _PENALISED, _EVERYTHING)]
+    rounds.append([(short, _GREEDY), (min(capacity.max_num_batched_tokens + 17, longest), _GREEDY)])
+    rounds += [[(1, _GREEDY)] * min(count, capacity.max_num_seqs) for count in (2, 9, 33)]
+    rounds.append([(1, _EVERYTHING)] * capacity.max_num_seqs)
+
+    for requests in rounds:
+        scheduler = Scheduler(capacity, prefix_caching=False)
+        for number, (length, sampling) in enumerate(requests):
+            scheduler.submit(Submit(number, [token % capacity.vocab_size for token in range(length)], sampling))
+        while (plan := scheduler.plan()) is not None:
+            yield plan
+            scheduler.retire(StepResult([0] * len(plan.all_drawing)))

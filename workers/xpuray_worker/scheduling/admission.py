@@ -1,0 +1,29 @@
+"""Whether a sequence may be queued, and how many pages to set aside before it may run."""
+
+from xpuray_worker.protocol import Capacity, Submit
+from xpuray_worker.scheduling.pages import pages_for
+from xpuray_worker.scheduling.sequence import Sequence
+
+# Chat clients leave max_tokens at the whole context and use little of it, so setting aside all that a sequence may
+# need would run them one at a time. A sequence is admitted when everyone can grow by this much, or finish. No
+# preemption can then follow for as many tokens, which is what rules out thrash.
+LOOKAHEAD_TOKENS = 128
+
+
+def refusal(request: Submit, capacity: Capacity) -> str | None:
+    """Why the request could never finish, if it could not."""
+    if not request.prompt:
+        return "The prompt is empty. Give at least one token."
+    if len(request.output) >= request.sampling.max_tokens:
+        return "There is no token left to generate. Raise max_tokens."
+    wanted = len(request.prompt) + request.sampling.max_tokens
+    limit = min(capacity.max_model_len, capacity.num_pages * capacity.block_size)
+    if wanted > limit:
+        return f"Prompt and output need {wanted:,} tokens, and {limit:,} fit. Shorten the prompt or lower max_tokens."
+    return None
+
+
+def pages_owed(sequence: Sequence, block_size: int, lookahead_tokens: int) -> int:
+    """The pages that a sequence is promised beyond those it holds. Its last token is never computed."""
+    horizon = min(sequence.num_known_tokens + lookahead_tokens, sequence.max_len - 1)
+    return max(0, pages_for(horizon, block_size) - len(sequence.pages))

@@ -1,0 +1,46 @@
+"""What rank 0 tells every rank to do in one step, and what came of it."""
+
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from xpuray_worker.protocol import Logprobs, Sampling
+
+
+class Admission(Struct, frozen=True, array_like=True):
+    """A sequence takes a row, where its tokens and settings then stay on the device."""
+
+    row: int
+    prompt: list[int]
+    output: list[int]
+    sampling: Sampling
+
+
+class StepPlan(Struct, frozen=True, tag=True, kw_only=True):
+    """Every choice that a step involves, so that ranks have none left to make.
+
+    Sequence i computes `counts[i]` tokens of row `rows[i]`, from position `starts[i]`. The first `num_decodes`
+    compute one token each and draw the next.
+    """
+
+    step: int
+    admissions: list[Admission]
+    new_pages: list[tuple[int, int, int]]  # row, place in the row's page table, page
+    rows: list[int]
+    starts: list[int]
+    counts: list[int]
+    num_decodes: int
+    drawing: list[int]  # the later sequences that reach their last known token, and so draw too
+    scoring: list[int]  # the later sequences whose prompt logprobs are wanted
+    bucket: int | None  # the size of the graph to replay
+
+    @property
+    def all_drawing(self) -> list[int]:
+        return [*range(self.num_decodes), *self.drawing]
+
+
+@dataclass(frozen=True)
+class StepResult:
+    token_ids: list[int]  # in the order of `all_drawing`; -1 where the logits were not finite
+    logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by place in `token_ids`
+    prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)  # by sequence of the plan

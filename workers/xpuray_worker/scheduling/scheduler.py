@@ -1,0 +1,247 @@
+"""The policy. There are no prefill and decode phases: computed tokens catch up with known tokens."""
+
+from bisect import bisect_left
+from collections import deque
+
+from xpuray_worker.protocol import Capacity, Load, Output, Submit
+from xpuray_worker.scheduling.admission import LOOKAHEAD_TOKENS, pages_owed, refusal
+from xpuray_worker.scheduling.pages import PagePool, pages_for
+from xpuray_worker.scheduling.plan import Admission, StepPlan, StepResult
+from xpuray_worker.scheduling.sequence import NO_ROW, Sequence
+
+NOT_FINITE = (
+    "The model's logits were not finite (NaN or infinity), so no token was drawn. "
+    "In float16 this is usually an overflow: try --dtype bfloat16 or float32."
+)
+
+Work = list[tuple[Sequence, int]]  # each with the number of tokens to compute
+
+
+class Scheduler:
+    """`plan` may be called again before the last plan is retired. Plans are retired in order."""
+
+    def __init__(self, capacity: Capacity, *, prefix_caching: bool, lookahead_tokens: int = LOOKAHEAD_TOKENS) -> None:
+        self._capacity = capacity
+        self._block_size = capacity.block_size
+        self._prefix_caching = prefix_caching
+        self._lookahead_tokens = lookahead_tokens
+        self._pool = PagePool(capacity.num_pages)
+        self._free_rows = list(reversed(range(capacity.max_num_seqs)))
+        self._waiting: dict[int, Sequence] = {}  # both in order of arrival, and every runner is older than any waiter
+        self._running: dict[int, Sequence] = {}
+        self._in_flight: deque[tuple[StepPlan, list[Sequence]]] = deque()
+        self._refused: list[Output] = []
+        self._num_steps = self._num_preemptions = self._num_prefix_queries = self._num_prefix_hits = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._running or self._in_flight or self._refused)
+
+    @property
+    def load(self) -> Load:
+        return Load(
+            len(self._running),
+            len(self._waiting),
+            self._pool.num_pages - self._pool.num_free,
+            self._num_preemptions,
+            self._num_prefix_queries,
+            self._num_prefix_hits,
+        )
+
+    def submit(self, request: Submit) -> None:
+        if (reason := refusal(request, self._capacity)) is None:
+            self._waiting[request.id] = Sequence(request)
+        else:
+            self._refused.append(Output(request.id, [], "error", error=reason))
+
+    def take_refusals(self) -> list[Output]:
+        refused, self._refused = self._refused, []
+        return refused
+
+    def abort(self, sequence_id: int) -> None:
+        self._waiting.pop(sequence_id, None)
+        if (sequence := self._running.get(sequence_id)) is not None:
+            self._end(sequence)
+
+    def plan(self) -> StepPlan | None:
+        """The next step, or None when nothing can be done until a step is retired or a request comes."""
+        decodes, chunks, budget = self._continue_running()
+        while self._pages_missing(decodes + chunks) > self._pool.num_free:
+            if self._in_flight:
+                return None  # retiring may free enough, and a victim must have all its tokens on the host
+            self._preempt_youngest()
+            decodes, chunks, budget = self._continue_running()
+
+        new_pages: list[tuple[int, int, int]] = []
+        for sequence, count in decodes + chunks:
+            self._advance(sequence, count, new_pages)
+        admissions = self._admit(budget, chunks, new_pages)
+        if not decodes and not chunks:
+            return None
+        return self._record(decodes, chunks, admissions, new_pages)
+
+    def retire(self, result: StepResult) -> list[Output]:
+        plan, sequences = self._in_flight.popleft()
+        for index, scores in result.prompt_logprobs.items():
+            sequences[index].prompt_logprobs += scores
+        outputs = [
+            self._accept(sequences[index], place, result)
+            for place, index in enumerate(plan.all_drawing)
+            if not sequences[index].ended
+        ]
+        for sequence in sequences:
+            sequence.num_steps_in_flight -= 1
+            if sequence.ended and not sequence.num_steps_in_flight:
+                self._release(sequence)
+        return outputs
+
+    def _continue_running(self) -> tuple[Work, Work, int]:
+        """Decodes go first, so that a long prompt slows the open streams but never stops them."""
+        decodes: Work = []
+        behind: Work = []
+        for sequence in self._running.values():
+            if sequence.num_known_tokens < sequence.max_len:
+                count = sequence.num_known_tokens - sequence.num_computed_tokens
+                (decodes if count == 1 else behind).append((sequence, count))
+        budget = self._capacity.max_num_batched_tokens - len(decodes)
+        chunks: Work = []
+        for sequence, count in behind:
+            if budget > 0:
+                chunks.append((sequence, min(count, budget)))
+                budget -= chunks[-1][1]
+        return decodes, chunks, budget
+
+    def _pages_missing(self, work: Work) -> int:
+        size = self._block_size
+        return sum(-(-(sequence.num_computed_tokens + count) // size) - len(sequence.pages) for sequence, count in work)
+
+    def _preempt_youngest(self) -> None:
+        """The oldest is never reached: alone, it has the whole cache, and `refusal` saw that it fits."""
+        _, victim = self._running.popitem()
+        self._release(victim)
+        victim.prompt_logprobs = []
+        self._waiting = {victim.id: victim} | self._waiting
+        self._num_preemptions += 1
+
+    def _admit(self, budget: int, chunks: Work, new_pages: list[tuple[int, int, int]]) -> list[Admission]:
+        """Starts waiting sequences in order, while there are rows, tokens and pages for them."""
+        admissions: list[Admission] = []
+        owed = None
+        while self._waiting and self._free_rows and budget > 0:
+            if owed is None:
+                owed = sum(map(self._pages_owed, self._running.values()))
+            sequence = next(iter(self._waiting.values()))
+            cached = self._find_prefix(sequence)
+            needed = self._pages_owed(sequence) - len(cached) + self._pool.count_free(cached)
+            if owed + needed > self._pool.num_free:
+                break
+            admissions.append(self._seat(sequence, cached))
+            new_pages += [(sequence.row, place, page) for place, page in enumerate(cached)]
+            owed += self._pages_owed(sequence)
+            count = min(budget, sequence.num_known_tokens - sequence.num_computed_tokens)
+            self._advance(sequence, count, new_pages)
+            owed -= len(sequence.pages) - len(cached)
+            chunks.append((sequence, count))
+            budget -= count
+        return admissions
+
+    def _pages_owed(self, sequence: Sequence) -> int:
+        return pages_owed(sequence, self._block_size, self._lookahead_tokens)
+
+    def _find_prefix(self, sequence: Sequence) -> list[int]:
+        if not self._prefix_caching or sequence.scores_prompt:
+            return []
+        num_pages = (len(sequence.tokens) - 1) // self._block_size  # the last token is computed for its logits
+        return self._pool.find(sequence.page_keys(num_pages, self._block_size)[:num_pages])
+
+    def _seat(self, sequence: Sequence, cached: list[int]) -> Admission:
+        self._running[sequence.id] = self._waiting.pop(sequence.id)
+        self._pool.share(cached)
+        sequence.row = self._free_rows.pop()
+        sequence.pages = list(cached)
+        sequence.num_indexed_pages = len(cached)
+        sequence.num_computed_tokens = len(cached) * self._block_size
+        prompt, output = sequence.tokens[: sequence.prompt_len], sequence.tokens[sequence.prompt_len :]
+        if self._prefix_caching and not output:
+            sequence.num_cached_tokens = sequence.num_computed_tokens
+            self._num_prefix_queries += len(prompt)
+            self._num_prefix_hits += sequence.num_cached_tokens
+        return Admission(sequence.row, prompt, output, sequence.sampling)
+
+    def _advance(self, sequence: Sequence, count: int, new_pages: list[tuple[int, int, int]]) -> None:
+        sequence.num_computed_tokens += count
+        sequence.num_steps_in_flight += 1
+        pages = sequence.pages
+        if sequence.num_computed_tokens > len(pages) * self._block_size:
+            for place in range(len(pages), pages_for(sequence.num_computed_tokens, self._block_size)):
+                pages.append(self._pool.allocate())
+                new_pages.append((sequence.row, place, pages[-1]))
+        self._index_full_pages(sequence)
+
+    def _index_full_pages(self, sequence: Sequence) -> None:
+        """A page can be shared as soon as it is planned: each layer writes the cache before it reads it."""
+        num_full = min(sequence.num_computed_tokens, len(sequence.tokens)) // self._block_size
+        if num_full > sequence.num_indexed_pages and self._prefix_caching:
+            keys = sequence.page_keys(num_full, self._block_size)
+            for place in range(sequence.num_indexed_pages, num_full):
+                self._pool.index(sequence.pages[place], keys[place])
+            sequence.num_indexed_pages = num_full
+
+    def _record(
+        self, decodes: Work, chunks: Work, admissions: list[Admission], new_pages: list[tuple[int, int, int]]
+    ) -> StepPlan:
+        work = decodes + chunks
+        later = list(enumerate((sequence for sequence, _ in chunks), len(decodes)))
+        buckets = self._capacity.graph_buckets
+        replayable = not chunks and buckets and len(decodes) <= buckets[-1]
+        self._num_steps += 1
+        plan = StepPlan(
+            step=self._num_steps,
+            admissions=admissions,
+            new_pages=new_pages,
+            rows=[sequence.row for sequence, _ in work],
+            starts=[sequence.num_computed_tokens - count for sequence, count in work],
+            counts=[count for _, count in work],
+            num_decodes=len(decodes),
+            drawing=[index for index, sequence in later if sequence.num_computed_tokens == sequence.num_known_tokens],
+            scoring=[index for index, sequence in later if sequence.scores_prompt],
+            bucket=buckets[bisect_left(buckets, len(decodes))] if replayable else None,
+        )
+        sequences = [sequence for sequence, _ in work]
+        for index in plan.all_drawing:
+            sequences[index].num_known_tokens += 1
+        self._in_flight.append((plan, sequences))
+        return plan
+
+    def _accept(self, sequence: Sequence, place: int, result: StepResult) -> Output:
+        token_id = result.token_ids[place]
+        if token_id < 0:
+            self._pool.forget(sequence.pages)  # they may hold the NaN
+            sequence.num_indexed_pages = len(sequence.pages)
+            self._end(sequence)
+            return Output(sequence.id, [], "error", error=NOT_FINITE)
+        output = Output(sequence.id, [token_id])
+        if len(sequence.tokens) == sequence.prompt_len:
+            output.num_cached_tokens = sequence.num_cached_tokens
+            if sequence.scores_prompt:
+                output.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, []
+        if place in result.logprobs:
+            output.logprobs = [result.logprobs[place]]
+        output.finish_reason = sequence.append(token_id)
+        if output.finish_reason is not None:
+            self._end(sequence)
+        return output
+
+    def _end(self, sequence: Sequence) -> None:
+        """A step in flight may still write to the row and the pages. They are freed when it is retired."""
+        del self._running[sequence.id]
+        sequence.ended = True
+        if not sequence.num_steps_in_flight:
+            self._release(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
+        self._index_full_pages(sequence)
+        self._pool.release(sequence.pages)
+        self._free_rows.append(sequence.row)
+        sequence.pages, sequence.row = [], NO_ROW
+        sequence.num_computed_tokens = sequence.num_indexed_pages = 0

@@ -1,0 +1,61 @@
+"""One sequence, as the scheduler knows it."""
+
+from xpuray_worker.protocol import FinishReason, Logprobs, Submit
+from xpuray_worker.scheduling.pages import page_key
+
+NO_ROW = -1
+
+
+class Sequence:
+    __slots__ = (
+        "ended",
+        "id",
+        "keys",
+        "max_len",
+        "num_cached_tokens",
+        "num_computed_tokens",
+        "num_indexed_pages",
+        "num_known_tokens",
+        "num_steps_in_flight",
+        "pages",
+        "prompt_len",
+        "prompt_logprobs",
+        "row",
+        "sampling",
+        "tokens",
+    )
+
+    def __init__(self, request: Submit) -> None:
+        self.id = request.id
+        self.sampling = request.sampling
+        self.prompt_len = len(request.prompt)
+        self.max_len = self.prompt_len + request.sampling.max_tokens
+        self.tokens = request.prompt + request.output  # those that have reached the host
+        self.num_known_tokens = len(self.tokens)  # those, and the ones that steps in flight are drawing
+        self.num_computed_tokens = 0  # in the cache once the steps in flight are done
+        self.num_cached_tokens = 0
+        self.num_steps_in_flight = 0
+        self.row = NO_ROW
+        self.pages: list[int] = []
+        self.keys: list[bytes] = []
+        self.num_indexed_pages = 0
+        self.prompt_logprobs: list[Logprobs] = []
+        self.ended = False
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Prompt logprobs leave with the first token, so a sequence that has output needs them no more."""
+        return self.sampling.prompt_logprobs is not None and len(self.tokens) == self.prompt_len
+
+    def page_keys(self, num_pages: int, block_size: int) -> list[bytes]:
+        """The keys of at least the first `num_pages`, which must be full of tokens that have reached the host."""
+        keys = self.keys
+        for start in range(len(keys) * block_size, num_pages * block_size, block_size):
+            keys.append(page_key(keys[-1] if keys else b"", self.tokens[start : start + block_size]))
+        return keys
+
+    def append(self, token_id: int) -> FinishReason | None:
+        self.tokens.append(token_id)
+        if token_id in self.sampling.stop_token_ids:
+            return "stop"
+        return "length" if len(self.tokens) >= self.max_len else None

@@ -1,0 +1,84 @@
+"""How large the batch and the cache can be. Pure."""
+
+from dataclasses import dataclass
+
+from xpuray_worker.architecture import Architecture
+from xpuray_worker.config import ConfigError, EngineConfig
+from xpuray_worker.scheduling.pages import pages_for
+
+HOST_MEMORY_SHARE = 0.1  # for the caches of all CPU ranks together
+SCORED_ROWS = 128  # prompt logprobs are computed this many positions at a time
+SLACK_BYTES = 512 << 20  # graphs, library workspaces, fragmentation
+MAX_GRAPH_BUCKET = 512
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    block_size: int
+
+
+def choose_limits(config: EngineConfig, architecture: Architecture) -> Limits:
+    default_seqs, default_tokens, default_block_size = (32, 512, 16) if config.device == "cpu" else (256, 2048, 64)
+    max_model_len = config.max_model_len or architecture.max_context
+    if max_model_len > architecture.max_context:
+        raise ConfigError(
+            f"--max-model-len is {max_model_len:,}, and the model was made for {architecture.max_context:,} tokens. "
+            "Lower it, or give the model's config a RoPE scaling."
+        )
+    max_tokens = config.max_num_batched_tokens or max(default_tokens, config.max_num_seqs or 0)
+    max_seqs = config.max_num_seqs or min(default_seqs, max_tokens)
+    if max_tokens < max_seqs:
+        raise ConfigError(
+            f"A step of {max_tokens} tokens cannot serve {max_seqs} sequences. "
+            "Raise --max-num-batched-tokens or lower --max-num-seqs."
+        )
+    return Limits(max_model_len, max_seqs, max_tokens, config.block_size or default_block_size)
+
+
+def graph_buckets(max_num_seqs: int) -> tuple[int, ...]:
+    largest = min(max_num_seqs, MAX_GRAPH_BUCKET)
+    ladder = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, MAX_GRAPH_BUCKET, 32))
+    return (*(size for size in ladder if size < largest), largest)
+
+
+def working_bytes(architecture: Architecture, limits: Limits, world_size: int, item_bytes: int) -> int:
+    """An upper bound on what a step needs besides weights and cache."""
+    heads = 3 * architecture.num_heads * architecture.head_size
+    per_token = 6 * architecture.hidden_size + (4 * architecture.intermediate_size + 2 * heads) // world_size
+    logits = max(limits.max_num_seqs, SCORED_ROWS) * architecture.vocab_size * 4
+    token_table = limits.max_num_seqs * limits.max_model_len * 4
+    return limits.max_num_batched_tokens * per_token * item_bytes + 6 * logits + token_table + SLACK_BYTES
+
+
+def card_cache_bytes(config: EngineConfig, free_bytes: int, total_bytes: int, step_bytes: int) -> int:
+    """What is left for one rank's cache, from the card's memory as measured with the weights loaded."""
+    allowed = config.gpu_memory_utilization * total_bytes - (total_bytes - free_bytes)
+    return max(0, int(allowed / config.ranks_per_device) - step_bytes)
+
+
+def count_pages(config: EngineConfig, limits: Limits, cache_bytes: list[int], page_bytes: list[int]) -> int:
+    """The pages that every rank has room for. The lists have an entry for each rank."""
+    needed = pages_for(limits.max_model_len, limits.block_size)
+    room, rank_page_bytes = min(zip(cache_bytes, page_bytes, strict=True), key=lambda rank: rank[0] // rank[1])
+    fitting = max(0, room // rank_page_bytes - 1)  # less the spare page
+
+    if (override := config.num_gpu_blocks_override) is not None:
+        if override < needed:
+            raise ConfigError(
+                f"{limits.max_model_len:,} tokens need {needed:,} pages, and --num-gpu-blocks-override gives "
+                f"{override:,}. Raise it, or lower --max-model-len to {override * limits.block_size:,}."
+            )
+        return override
+    if fitting < needed:
+        more = "set --num-gpu-blocks-override" if config.device == "cpu" else "raise --gpu-memory-utilization"
+        if config.device != "cpu":
+            more += " or --tensor-parallel-size"
+        shorter = f"Lower --max-model-len to {fitting * limits.block_size:,}" if fitting else "Use a smaller model"
+        raise ConfigError(
+            f"{limits.max_model_len:,} tokens need {needed * rank_page_bytes / 2**30:.2f} GiB of cache a rank, "
+            f"and {room / 2**30:.2f} GiB is free for it. {shorter}, or {more}."
+        )
+    return min(fitting, needed * limits.max_num_seqs) if config.device == "cpu" else fitting
