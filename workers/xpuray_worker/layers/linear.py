@@ -1,0 +1,49 @@
+"""Projections split over ranks. A column-parallel one feeds a row-parallel one with no exchange between them."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from xpuray_worker.layers.parts import Parts
+from xpuray_worker.weights import Slice
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A projection of the hidden state, and those of its outputs that this rank computes."""
+
+    name: str
+    num_outputs: int
+    span: range
+
+
+class ColumnParallelLinear:
+    """Several projections of one input in a single matmul, their outputs side by side."""
+
+    def __init__(self, parts: Parts, *projections: Projection, bias: bool) -> None:
+        hidden_size = parts.architecture.hidden_size
+        matrices = [Slice(f"{each.name}.weight", (each.num_outputs, hidden_size), each.span) for each in projections]
+        biases = [Slice(f"{each.name}.bias", (each.num_outputs,), each.span) for each in projections]
+        self._linear = parts.kernels.linear.linear
+        self._packed = parts.kernels.linear.pack_weight(
+            parts.weights.load(*matrices), parts.weights.load(*biases) if bias else None
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._linear(x, self._packed)
+
+
+class RowParallelLinear:
+    """Projects this rank's `span` of the inputs back to the hidden state, and sums over ranks."""
+
+    def __init__(self, parts: Parts, name: str, num_inputs: int, span: range, *, bias: bool) -> None:
+        hidden_size = parts.architecture.hidden_size
+        matrix = parts.weights.load(Slice(f"{name}.weight", (hidden_size, num_inputs), columns=span))
+        adds_bias = bias and parts.collective.rank == 0  # the sum must hold it once
+        offset = parts.weights.load(Slice(f"{name}.bias", (hidden_size,))) if adds_bias else None
+        self._linear = parts.kernels.linear.linear
+        self._packed = parts.kernels.linear.pack_weight(matrix, offset)
+        self._collective = parts.collective
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._collective.all_reduce(self._linear(x, self._packed))

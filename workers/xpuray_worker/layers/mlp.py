@@ -1,0 +1,19 @@
+"""The gated feed-forward block."""
+
+from torch import Tensor
+
+from xpuray_worker.layers.linear import ColumnParallelLinear, Projection, RowParallelLinear
+from xpuray_worker.layers.parts import Parts
+
+
+class GatedMLP:
+    def __init__(self, parts: Parts, name: str) -> None:
+        width, span, bias = parts.architecture.intermediate_size, parts.shard.mlp, parts.architecture.mlp_bias
+        self._gate_up = ColumnParallelLinear(
+            parts, Projection(f"{name}.gate_proj", width, span), Projection(f"{name}.up_proj", width, span), bias=bias
+        )
+        self._down = RowParallelLinear(parts, f"{name}.down_proj", width, span, bias=bias)
+        self._gated_silu = parts.kernels.activation.gated_silu
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._down.forward(self._gated_silu(self._gate_up.forward(x)))

@@ -1,0 +1,56 @@
+"""The embedding and the output head, each split over ranks by token."""
+
+import torch
+from torch import Tensor
+
+from xpuray_worker.layers.parts import Parts
+from xpuray_worker.sharding import shard
+from xpuray_worker.weights import Slice
+
+
+class Vocabulary:
+    """In a group, each rank's rows are padded with zeros to the widest rank's count, and one more.
+
+    The padding gives the gather equal parts, and the last row is the embedding of every token held elsewhere.
+    """
+
+    def __init__(self, parts: Parts, embedding_name: str, head_name: str) -> None:
+        architecture, weights, span = parts.architecture, parts.weights, parts.shard.vocab
+        world_size = parts.collective.world_size
+        self._widths = [len(shard(architecture, rank, world_size).vocab) for rank in range(world_size)]
+        widest = max(self._widths)
+
+        def load(name: str) -> Tensor:
+            rows = Slice(f"{name}.weight", (architecture.vocab_size, architecture.hidden_size), span)
+            return weights.load(rows, zero_rows=widest - len(span) + (world_size > 1))
+
+        tied, head_stored = architecture.tied_embeddings, weights.stores(f"{head_name}.weight")
+        if tied and head_stored and not weights.stores(f"{embedding_name}.weight"):
+            self._table = head = load(head_name)
+        else:
+            self._table = load(embedding_name)
+            head = self._table if tied and not head_stored else load(head_name)
+            # Some tied checkpoints store the matrix twice. Where the two differ, a fine-tune has untied them.
+            if tied and head_stored and torch.equal(head, self._table):
+                head = self._table
+        self._head = parts.kernels.linear.pack_weight(head[:widest], None)
+        self._linear = parts.kernels.linear.linear
+        self._collective = parts.collective
+        self._row_of_token: Tensor | None = None
+        if world_size > 1:
+            row_of_token = torch.full((architecture.vocab_size,), widest)
+            row_of_token[span.start : span.stop] = torch.arange(len(span))
+            self._row_of_token = row_of_token.to(weights.device)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        if self._row_of_token is None:
+            return self._table.index_select(0, token_ids)
+        rows = self._row_of_token.index_select(0, token_ids)
+        return self._collective.all_reduce(self._table.index_select(0, rows))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        own = self._linear(hidden, self._head)
+        if self._row_of_token is None:
+            return own
+        gathered = self._collective.all_gather(own)  # [ranks, rows, widest]
+        return torch.cat([part[:, :width] for part, width in zip(gathered.unbind(), self._widths, strict=True)], dim=1)

@@ -1,0 +1,37 @@
+"""Builds one rank's part of a model."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from xpuray_kernels.interface import Kernels
+from xpuray_worker.architecture import Architecture
+from xpuray_worker.collectives.interface import Collective
+from xpuray_worker.layers.parts import Parts
+from xpuray_worker.models.interface import Model
+from xpuray_worker.models.llama import Llama
+from xpuray_worker.sharding import shard
+from xpuray_worker.weights import CheckpointWeights, DummyWeights
+
+__all__ = ["Model", "load_model"]
+
+
+def load_model(
+    architecture: Architecture,
+    folder: Path | None,
+    *,
+    kernels: Kernels,
+    collective: Collective,
+    device: torch.device,
+    dtype: torch.dtype,
+    max_model_len: int,
+    on_progress: Callable[[int, int], None],
+) -> Model:
+    """Without a `folder` the weights are random. Positions must stay below `max_model_len`.
+
+    `on_progress(done, total)` counts the vocabulary and the layers. Loading makes no collective call.
+    """
+    own = shard(architecture, collective.rank, collective.world_size)
+    weights = DummyWeights(device, dtype) if folder is None else CheckpointWeights(folder, device, dtype)
+    return Llama(Parts(architecture, own, weights, kernels, collective), max_model_len, on_progress)

@@ -1,0 +1,58 @@
+"""Llama's decoder. Mistral, Qwen2 and Qwen3 are the same but for options that `Architecture` carries."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from xpuray_kernels.interface import Batch, KVCache
+from xpuray_worker.layers.attention import Attention
+from xpuray_worker.layers.mlp import GatedMLP
+from xpuray_worker.layers.norm import RMSNorm
+from xpuray_worker.layers.parts import Parts
+from xpuray_worker.layers.rotary import rotation_table
+from xpuray_worker.layers.vocabulary import Vocabulary
+from xpuray_worker.models.interface import Model
+
+
+class _Layer(NamedTuple):
+    attention_norm: RMSNorm
+    attention: Attention
+    mlp_norm: RMSNorm
+    mlp: GatedMLP
+
+
+class Llama(Model):
+    def __init__(self, parts: Parts, max_model_len: int, on_progress: Callable[[int, int], None]) -> None:
+        architecture = parts.architecture
+        size, total = architecture.hidden_size, architecture.num_layers + 1
+        on_progress(0, total)
+        cos_sin = rotation_table(architecture, max_model_len).to(parts.weights.device)
+        self._vocabulary = Vocabulary(parts, "model.embed_tokens", "lm_head")
+        self._final_norm = RMSNorm(parts, "model.norm", size)
+        on_progress(1, total)
+        self._layers: list[_Layer] = []
+        for index, window in enumerate(architecture.windows):
+            name = f"model.layers.{index}"
+            layer = _Layer(
+                RMSNorm(parts, f"{name}.input_layernorm", size),
+                Attention(parts, f"{name}.self_attn", cos_sin, window),
+                RMSNorm(parts, f"{name}.post_attention_layernorm", size),
+                GatedMLP(parts, f"{name}.mlp"),
+            )
+            self._layers.append(layer)
+            on_progress(index + 2, total)
+        self.cache_shapes = [layer.attention.cache_shape for layer in self._layers]
+
+    def forward(self, token_ids: Tensor, batch: Batch, caches: Sequence[KVCache]) -> Tensor:
+        residual = self._vocabulary.embed(token_ids)
+        update: Tensor | None = None  # each block's output joins the residual inside the next norm
+        for (attention_norm, attention, mlp_norm, mlp), cache in zip(self._layers, caches, strict=True):
+            x = attention_norm.forward(residual) if update is None else attention_norm.add_and_forward(update, residual)
+            update = attention.forward(x, batch, cache)
+            update = mlp.forward(mlp_norm.add_and_forward(update, residual))
+        assert update is not None
+        return self._final_norm.add_and_forward(update, residual)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._vocabulary.logits(hidden)

@@ -1,0 +1,72 @@
+"""Which part of a model each rank of a tensor-parallel group holds. Parts need not be equal."""
+
+from dataclasses import dataclass
+
+from xpuray_worker.architecture import Architecture
+from xpuray_worker.config import ConfigError
+
+# Matmuls are fastest on widths that fill whole tiles. The first that leaves every rank a unit is used.
+ALIGNMENTS = (128, 64, 32, 16, 8, 1)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """`heads` are the query heads. Each of `kv_heads` serves the same number of them, in order."""
+
+    heads: range
+    kv_heads: range
+    mlp: range
+    vocab: range
+
+
+def shard(architecture: Architecture, rank: int, world_size: int) -> Shard:
+    limit, what = min(
+        (architecture.num_heads, "query heads"),
+        (architecture.intermediate_size, "MLP columns"),
+        (architecture.vocab_size, "tokens"),
+    )
+    if world_size > limit:
+        raise ConfigError(
+            f"This model has {limit} {what}, too few for {world_size} ranks. "
+            f"Lower --tensor-parallel-size to {limit} or less."
+        )
+    if not 0 <= rank < world_size:
+        raise ValueError(f"there is no rank {rank} in a group of {world_size}")
+    heads, kv_heads = _split_heads(architecture.num_heads, architecture.num_kv_heads, rank, world_size)
+    return Shard(
+        heads=heads,
+        kv_heads=kv_heads,
+        mlp=_split_aligned(architecture.intermediate_size, rank, world_size),
+        vocab=_split_aligned(architecture.vocab_size, rank, world_size),
+    )
+
+
+def scaled(span: range, factor: int) -> range:
+    """The elements of a span of units, such as heads, that have `factor` elements each."""
+    return range(span.start * factor, span.stop * factor)
+
+
+def _split(count: int, index: int, parts: int) -> range:
+    """One of `parts` runs that differ in length by one at most, the longer ones first."""
+    length, extra = divmod(count, parts)
+    start = index * length + min(index, extra)
+    return range(start, start + length + (index < extra))
+
+
+def _split_aligned(size: int, rank: int, world_size: int) -> range:
+    unit = next(unit for unit in ALIGNMENTS if size // unit >= world_size)
+    span = scaled(_split(size // unit, rank, world_size), unit)
+    return range(span.start, size) if rank == world_size - 1 else span
+
+
+def _split_heads(num_heads: int, num_kv_heads: int, rank: int, world_size: int) -> tuple[range, range]:
+    group_size = num_heads // num_kv_heads
+    if world_size <= num_kv_heads:
+        kv_heads = _split(num_kv_heads, rank, world_size)
+        return scaled(kv_heads, group_size), kv_heads
+    # Here the ranks are dealt out to the KV heads, and those of one KV head divide its queries.
+    kv_head = next(head for head in range(num_kv_heads) if rank in _split(world_size, head, num_kv_heads))
+    sharers = _split(world_size, kv_head, num_kv_heads)
+    within = _split(group_size, rank - sharers.start, len(sharers))
+    first = kv_head * group_size
+    return range(first + within.start, first + within.stop), range(kv_head, kv_head + 1)
