@@ -39,6 +39,7 @@ from xpuray_worker.startup import start_runner
 CONNECT_DEADLINE_S = 30.0
 JOIN_DEADLINE_S = 600.0
 IDLE_WAIT_S = 1.0
+POLL_S = 0.001
 
 FromLeader = StepPlan | Shutdown
 
@@ -134,7 +135,7 @@ def _lead(engine: Engine, front: Channel[ToRank]) -> None:
 def _follow(runner: Runner, leader: Channel[FromLeader], front: Channel[ToRank]) -> None:
     in_flight: deque[Launched] = deque()
     while True:
-        messages = leader.receive(0 if in_flight else IDLE_WAIT_S)
+        messages = leader.receive(POLL_S if in_flight else IDLE_WAIT_S)
         for message in messages:
             if isinstance(message, Shutdown):
                 return

@@ -1,0 +1,73 @@
+"""A stand-in for model and device whose next token is a hash of all that it reads through the page table."""
+
+import zlib
+from array import array
+
+from xpuray_worker.protocol import Logprobs
+from xpuray_worker.scheduling.plan import StepResult
+
+VOCAB_SIZE = 23
+POISON = VOCAB_SIZE  # a context that holds this token has logits that are not finite
+
+
+def next_token(context, seed):
+    return -1 if POISON in context else zlib.crc32(array("i", [seed, *context]).tobytes()) % VOCAB_SIZE
+
+
+def score(context):
+    return Logprobs(float(next_token(context, 0)), [], [])
+
+
+def expected_output(prompt, sampling):
+    """The oracle: one sequence alone, with no cache. Gives the tokens and the finish reason."""
+    output = []
+    while len(output) < sampling.max_tokens:
+        token = next_token(prompt + output, sampling.seed)
+        if token < 0:
+            return output, "error"
+        output.append(token)
+        if token in sampling.stop_token_ids:
+            return output, "stop"
+    return output, "length"
+
+
+class HashModel:
+    """Knows nothing but the plans, as a rank does. Every new token is written before any context is read."""
+
+    def __init__(self, capacity):
+        self.capacity = capacity
+        self.cache = {}
+        self.rows = {}
+
+    def run(self, plan):
+        size = self.capacity.block_size
+        assert sum(plan.counts) <= self.capacity.max_num_batched_tokens
+        assert len(set(plan.rows)) == len(plan.rows) and max(plan.rows) < self.capacity.max_num_seqs
+        assert plan.bucket is None or plan.bucket >= len(plan.rows) == plan.num_decodes
+        for admission in plan.admissions:
+            self.rows[admission.row] = admission, admission.prompt + admission.output, {}
+        for row, place, page in plan.new_pages:
+            assert 1 <= page <= self.capacity.num_pages
+            self.rows[row][2][place] = page
+
+        work = list(zip(plan.rows, plan.starts, plan.counts, strict=True))
+        for row, start, count in work:
+            _, tokens, table = self.rows[row]
+            for position in range(start, start + count):
+                self.cache[table[position // size], position % size] = tokens[position]
+
+        def read(row, length):
+            return [self.cache[self.rows[row][2][position // size], position % size] for position in range(length)]
+
+        scores = {}
+        for index in plan.scoring:
+            row, start, count = work[index]
+            last = min(start + count, len(self.rows[row][0].prompt) - 1)
+            scores[index] = [score(read(row, position + 1)) for position in range(start, last)]
+        drawn = []
+        for index in plan.all_drawing:
+            row, start, count = work[index]
+            admission, tokens, _ = self.rows[row]
+            drawn.append(next_token(read(row, start + count), admission.sampling.seed))
+            tokens[start + count :] = [max(drawn[-1], 0)]
+        return StepResult(drawn, prompt_logprobs=scores)

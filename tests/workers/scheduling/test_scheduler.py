@@ -1,0 +1,181 @@
+import random
+from collections import defaultdict, deque
+
+import pytest
+
+from tests.support.hash_model import POISON, VOCAB_SIZE, HashModel, expected_output, score
+from xpuray_worker.protocol import Capacity, Sampling, Submit
+from xpuray_worker.scheduling.scheduler import Scheduler
+
+
+def capacity_of(*, rows=4, tokens=16, block_size=4, pages=64, context=None):
+    return Capacity(
+        max_model_len=context or pages * block_size,
+        max_num_seqs=rows,
+        max_num_batched_tokens=tokens,
+        block_size=block_size,
+        num_pages=pages,
+        vocab_size=VOCAB_SIZE,
+        graph_buckets=(1, 2, 4),
+    )
+
+
+class Bench:
+    """The real scheduler over the hash model, with up to `depth` steps in flight."""
+
+    def __init__(self, capacity, depth=2, **options):
+        self.scheduler = Scheduler(capacity, **{"prefix_caching": True} | options)
+        self.model = HashModel(capacity)
+        self.depth = depth
+        self.in_flight = deque()
+        self.plans = []
+        self.outputs = defaultdict(list)
+
+    def step(self):
+        outputs = self.scheduler.take_refusals()
+        if (plan := self.scheduler.plan()) is not None:
+            self.plans.append(plan)
+            self.in_flight.append(self.model.run(plan))
+        if self.in_flight and (plan is None or len(self.in_flight) >= self.depth):
+            outputs += self.scheduler.retire(self.in_flight.popleft())
+        for output in outputs:
+            self.outputs[output.id].append(output)
+
+    def finish(self):
+        for _ in range(20_000):
+            if not self.scheduler.busy:
+                assert self.scheduler.load.num_used_pages == 0
+                return
+            self.step()
+        raise AssertionError("the requests never ended")
+
+    def tokens(self, sequence_id):
+        return [token for output in self.outputs[sequence_id] for token in output.token_ids]
+
+
+def random_request(rng, number, capacity, stems):
+    room = capacity.max_model_len
+    prompt = rng.choice(stems)[: rng.randrange(room - 1)] + rng.choices(range(VOCAB_SIZE), k=rng.randint(1, 6))
+    prompt = prompt[: room - 1]
+    if rng.random() < 0.05:
+        prompt[-1] = POISON
+    sampling = Sampling(
+        max_tokens=rng.randint(1, room - len(prompt)),
+        seed=rng.randrange(3),
+        stop_token_ids=tuple(rng.sample(range(VOCAB_SIZE), rng.randrange(2))),
+        prompt_logprobs=0 if rng.random() < 0.2 else None,
+    )
+    whole, _ = expected_output(prompt, sampling)
+    resumed = whole[: rng.randrange(len(whole))] if whole and rng.random() < 0.2 else []
+    stems.append(prompt[:-1] + whole)
+    return Submit(number, prompt, sampling, resumed)
+
+
+def run_random_workload(seed):
+    rng = random.Random(seed)
+    rows, block_size, pages = rng.randint(1, 6), rng.choice([1, 2, 4, 8]), rng.randint(3, 20)
+    context = rng.randint(3, min(60, pages * block_size))
+    capacity = capacity_of(rows=rows, tokens=rng.randint(rows, 24), block_size=block_size, pages=pages, context=context)
+    bench = Bench(
+        capacity, rng.choice([1, 2, 2]), prefix_caching=rng.random() < 0.8, lookahead_tokens=rng.choice([0, 0, 3, 128])
+    )
+    stems = [rng.choices(range(VOCAB_SIZE), k=60)]
+    requests, aborted = [], {}
+    for number in range(rng.randint(1, 25)):
+        requests.append(random_request(rng, number, capacity, stems))
+        bench.scheduler.submit(requests[-1])
+        for _ in range(rng.choice([0, 0, 1, 3, 10])):
+            bench.step()
+        if rng.random() < 0.15:
+            victim = rng.randrange(number + 1)
+            bench.scheduler.abort(victim)
+            aborted.setdefault(victim, len(bench.outputs[victim]))
+    bench.finish()
+
+    for request in requests:
+        whole, reason = expected_output(request.prompt, request.sampling)
+        outputs, got = bench.outputs[request.id], request.output + bench.tokens(request.id)
+        if request.id in aborted:
+            assert len(outputs) == aborted[request.id] and got == whole[: len(got)]
+            continue
+        assert got == whole
+        assert [output.finish_reason for output in outputs] == [None] * (len(outputs) - 1) + [reason]
+        if request.sampling.prompt_logprobs is not None and not request.output and whole:
+            assert outputs[0].prompt_logprobs == [score(request.prompt[:end]) for end in range(1, len(request.prompt))]
+
+    for number in range(rows):  # no row has leaked either
+        bench.scheduler.submit(Submit(100 + number, [1], Sampling(max_tokens=1)))
+    assert len(bench.scheduler.plan().rows) == min(rows, pages)
+    return bench.scheduler.load
+
+
+@pytest.mark.parametrize("seeds", [range(600), pytest.param(range(600, 20_000), marks=pytest.mark.slow)])
+def test_random_workloads_end_with_the_right_output_and_no_leak(seeds):
+    loads = [run_random_workload(seed) for seed in seeds]
+    assert sum(load.num_preemptions > 0 for load in loads) > len(seeds) / 20
+    assert sum(load.num_prefix_hits > 0 for load in loads) > len(seeds) / 4
+
+
+@pytest.mark.parametrize("clients", [3, 4, 5, 16])
+@pytest.mark.parametrize("max_tokens", [20, 300])
+def test_a_cache_that_just_holds_the_batch_runs_it_whole_and_preempts_nothing(clients, max_tokens):
+    bench = Bench(capacity_of(rows=4, pages=4 * (12 + max_tokens) // 4))
+    for number in range(clients):
+        bench.scheduler.submit(Submit(number, [number] * 12, Sampling(max_tokens=max_tokens)))
+    bench.finish()
+    assert max(plan.num_decodes for plan in bench.plans) == min(clients, 4)
+    assert bench.scheduler.load.num_preemptions == 0
+
+
+def test_the_oldest_sequence_is_never_evicted():
+    bench = Bench(capacity_of(pages=12), lookahead_tokens=0)
+    for number in range(4):
+        bench.scheduler.submit(Submit(number, [number] * 4, Sampling(max_tokens=40)))
+    bench.finish()
+    seated = [admission.prompt[0] for plan in bench.plans for admission in plan.admissions]
+    assert bench.scheduler.load.num_preemptions > 0 and seated.count(0) == 1
+
+
+def test_open_ended_requests_share_a_tight_cache_without_thrash():
+    bench = Bench(capacity_of(rows=8, tokens=64, block_size=16, pages=40), prefix_caching=False)
+    for number in range(8):
+        bench.scheduler.submit(Submit(number, [number] * 10, Sampling(max_tokens=400)))
+    bench.finish()
+    assert max(plan.num_decodes for plan in bench.plans) >= 4
+    assert sum(sum(plan.counts) for plan in bench.plans) < 2 * 8 * 410
+
+
+def test_a_long_prompt_never_keeps_an_open_stream_out_of_a_step():
+    bench = Bench(capacity_of(tokens=8))
+    bench.scheduler.submit(Submit(0, [1], Sampling(max_tokens=60)))
+    bench.step()
+    bench.scheduler.submit(Submit(1, [2] * 100, Sampling(max_tokens=1)))
+    bench.finish()
+    assert all(plan.num_decodes == 1 for plan in bench.plans[1:60])
+
+
+def test_a_request_that_can_never_fit_is_refused_and_not_queued():
+    bench = Bench(capacity_of(pages=4))
+    bench.scheduler.submit(Submit(0, [1] * 10, Sampling(max_tokens=7)))
+    assert bench.scheduler.load.num_waiting == 0
+    bench.finish()
+    [output] = bench.outputs[0]
+    assert output.finish_reason == "error" and "17 tokens, and 16 fit" in output.error
+
+
+def test_a_second_turn_computes_only_what_is_new():
+    bench = Bench(capacity_of())
+    bench.scheduler.submit(Submit(0, [3] * 10, Sampling(max_tokens=11)))
+    bench.finish()
+    bench.scheduler.submit(Submit(1, [3] * 10 + bench.tokens(0) + [5], Sampling(max_tokens=1)))
+    bench.finish()
+    assert bench.outputs[1][0].num_cached_tokens == 20 and bench.plans[-1].counts == [2]
+
+
+def test_pages_that_gave_no_finite_logits_are_not_shared():
+    bench = Bench(capacity_of())
+    bench.scheduler.submit(Submit(0, [3] * 12 + [POISON], Sampling(max_tokens=3)))
+    bench.finish()
+    bench.scheduler.submit(Submit(1, [3] * 13, Sampling(max_tokens=1)))
+    bench.finish()
+    assert bench.outputs[0][0].finish_reason == "error" and bench.outputs[1][0].num_cached_tokens == 0
