@@ -1,0 +1,117 @@
+"""`/v1/completions`."""
+
+from typing import Any, NamedTuple
+
+from xpuray.api.bodies import GenerationBody
+from xpuray.api.generation import Generation
+from xpuray.api.openai_reply import OpenAIReply
+from xpuray.checking import MAX_LOGPROBS, MAX_N, check_integer
+from xpuray.choice import Choice, Delta
+from xpuray.intake import Intake
+from xpuray.request_error import RequestError
+from xpuray.text.detokenizer import Detokenizer
+from xpuray.text.tokenizer import Tokenizer
+from xpuray_worker.protocol import Capacity, Logprobs
+
+MAX_CHOICES = 1024
+DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionBody(GenerationBody, kw_only=True):
+    prompt: str | list[str | int | list[int]]
+    echo: bool = False
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+
+class _Echo(NamedTuple):
+    text: str
+    offsets: list[int]  # of the prompt's tokens
+
+
+def translate(body: CompletionBody, model: str, intake: Intake, capacity: Capacity) -> Generation:
+    prompts = _split(body.prompt)
+    n = check_integer("n", body.n, 1, MAX_N)
+    if len(prompts) * n > MAX_CHOICES:
+        message = f"{len(prompts):,} prompts with n={n} are over the limit of {MAX_CHOICES:,} choices in a request."
+        raise RequestError(message, "prompt")
+    params = body.sampling_params(logprobs=body.logprobs, echo=body.echo)
+    if body.echo and body.logprobs is not None:
+        params.prompt_logprobs = max(
+            check_integer("logprobs", body.logprobs, 0, MAX_LOGPROBS),
+            check_integer("prompt_logprobs", body.prompt_logprobs or 0, 0, MAX_LOGPROBS),
+        )
+    uses_default_limit = params.max_tokens is None
+    choices: list[Choice] = []
+    echoes: list[_Echo] = []
+    for prompt in prompts:
+        is_text = isinstance(prompt, str)
+        ids = intake.encode(prompt, capacity, add_special_tokens=body.add_special_tokens) if is_text else prompt
+        if uses_default_limit:
+            params.max_tokens = min(max(DEFAULT_MAX_TOKENS, body.min_tokens), capacity.max_model_len - len(ids))
+        choices += intake.admit(ids, params, capacity)
+        if body.echo:
+            echoes.append(_echo(prompt if is_text else None, ids, intake.tokenizer, body.skip_special_tokens))
+    return Generation(choices, _CompletionReply(body, model, choices, intake.tokenizer, echoes), body.stream)
+
+
+def _split(prompt: str | list[Any]) -> list[Any]:
+    """The request's prompts, each a text or a list of ids."""
+    if isinstance(prompt, str) or all(isinstance(item, int) for item in prompt):
+        return [prompt]
+    if any(isinstance(item, int) for item in prompt):
+        raise RequestError("prompt must be a text, a list of token ids, or a list of either.", "prompt")
+    return prompt
+
+
+def _echo(given: str | None, ids: list[int], tokenizer: Tokenizer | None, skip_special: bool) -> _Echo:
+    if tokenizer is None:
+        return _Echo("", [0] * len(ids))
+    pieces = tokenizer.pieces
+    detokenizer = Detokenizer(pieces, skip_special=skip_special or given is not None)
+    parts = list(map(detokenizer.step, ids))
+    text = "".join(parts) if given is None else given
+    offsets, offset = [], 0
+    for token, part in zip(ids, parts, strict=True):
+        offsets.append(offset)
+        # A special token takes up room if the caller wrote it, and none if the tokenizer added it.
+        if given is not None and token in pieces.special_ids and given.startswith(pieces[token].decode(), offset):
+            part = pieces[token].decode()
+        offset = min(offset + len(part), len(text))
+    return _Echo(text, offsets)
+
+
+class _CompletionReply(OpenAIReply):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(
+        self, body: CompletionBody, model: str, choices: list[Choice], tokenizer: Tokenizer | None, echoes: list[_Echo]
+    ) -> None:
+        super().__init__(body, model, choices, tokenizer)
+        self._body = body
+        self._echoes = echoes
+
+    def _content(self, index: int, choice: Choice, delta: Delta) -> dict[str, Any]:
+        body = self._body
+        echo = self._echoes[index // body.n] if body.echo else None
+        entry: dict[str, Any] = {"index": index, "text": delta.text, "logprobs": None}
+        if body.logprobs is not None:
+            entry["logprobs"] = self._scores(choice, delta, echo, body.logprobs)
+        if delta.is_first:
+            if echo:
+                entry["text"] = echo.text + delta.text
+            if body.return_token_ids:
+                entry["prompt_token_ids"] = choice.prompt
+            if body.prompt_logprobs is not None:
+                entry["prompt_logprobs"] = self._logprobs.for_prompt(choice, body.prompt_logprobs)
+        return entry
+
+    def _scores(self, choice: Choice, delta: Delta, echo: _Echo | None, num_top: int) -> dict[str, Any]:
+        ids = choice.token_ids[delta.start :]
+        logprobs: list[Logprobs | None] = [*choice.logprobs[delta.start :]]
+        offsets = [offset + (len(echo.text) if echo else 0) for offset in choice.text_offsets[delta.start :]]
+        if echo and delta.is_first:
+            ids, offsets = choice.prompt + ids, echo.offsets + offsets
+            logprobs = [None, *choice.prompt_logprobs, *logprobs]
+        return self._logprobs.for_completion(ids, logprobs, offsets, num_top)

@@ -1,0 +1,108 @@
+"""The one internal request that every protocol translates to, and the HTTP response that runs it."""
+
+import asyncio
+import logging
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from fastapi import Response
+from msgspec.json import encode
+from starlette.types import Receive, Scope, Send
+
+from xpuray.api.errors import EXPECTED, describe, json_response
+from xpuray.choice import Choice
+from xpuray.service import TokenService, TokenStream
+
+KEEP_ALIVE_S = 5.0
+
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+]
+_log = logging.getLogger(__name__)
+
+
+class Reply(Protocol):
+    """How one protocol words its answer."""
+
+    def whole(self) -> dict[str, Any]:
+        """The body, once every choice has finished."""
+
+    def event(self, index: int) -> bytes:
+        """What one choice has gained since its last event."""
+
+    def last_events(self) -> bytes: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    choices: list[Choice]
+    reply: Reply
+    streamed: bool
+
+
+class GenerationResponse(Response):
+    """Opens the sequences before it sends anything, and frees them however the exchange ends."""
+
+    def __init__(self, generation: Generation, service: TokenService) -> None:
+        super().__init__()
+        self._generation = generation
+        self._service = service
+        self._num_open = len(generation.choices)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        sequences = [(choice.prompt, choice.sampling) for choice in self._generation.choices]
+        with closing(self._service.open(sequences)) as stream:
+            streamed = self._generation.streamed
+            answer = asyncio.create_task(self._stream(stream, send) if streamed else self._gather(stream))
+            gone = asyncio.create_task(_wait_for_disconnect(receive))
+            try:
+                done, _ = await asyncio.wait((answer, gone), return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                answer.cancel()
+                gone.cancel()
+        if answer in done and (response := answer.result()):
+            await response(scope, receive, send)
+
+    async def _gather(self, stream: TokenStream) -> Response | None:
+        while self._num_open:
+            await self._advance(stream)
+        # With logprobs a body can run to megabytes, and other streams must not wait while it is built.
+        return await asyncio.to_thread(lambda: json_response(self._generation.reply.whole()))
+
+    async def _stream(self, stream: TokenStream, send: Send) -> Response | None:
+        reply = self._generation.reply
+        await send({"type": "http.response.start", "status": 200, "headers": list(_EVENT_HEADERS)})
+        while self._num_open:
+            try:
+                events = b"".join(map(reply.event, await self._advance(stream))) or b": keep-alive\n\n"
+                if not self._num_open:
+                    events += reply.last_events()
+            except Exception as error:  # the status has gone out, so an event is the only way to tell
+                if not isinstance(error, EXPECTED):
+                    _log.exception("A stream failed.")
+                events = b"data: %b\n\ndata: [DONE]\n\n" % encode(describe(error)[1])
+                self._num_open = 0
+            await send({"type": "http.response.body", "body": events, "more_body": self._num_open > 0})
+        return None
+
+    async def _advance(self, stream: TokenStream) -> dict[int, None]:
+        """Reads once, and returns the indices of the choices that moved, in order."""
+        moved: dict[int, None] = {}
+        for index, output in await stream.read(KEEP_ALIVE_S):
+            choice = self._generation.choices[index]
+            if choice.finish_reason:  # tokens past a stop string that were already on their way
+                continue
+            moved[index] = None
+            if choice.advance(output):
+                self._num_open -= 1
+                if output.finish_reason is None:
+                    stream.cancel(index)
+        return moved
+
+
+async def _wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,102 @@
+"""One sequence as its caller sees it: tokens come in, and text, logprobs and a finish reason come out."""
+
+from typing import NamedTuple
+
+from xpuray.sampling_params import SamplingParams
+from xpuray.text.detokenizer import Detokenizer
+from xpuray.text.stop_strings import StopScanner
+from xpuray_worker.protocol import FinishReason, Logprobs, Output, Sampling
+
+
+class GenerationError(RuntimeError):
+    """The engine gave up on a sequence."""
+
+
+class Delta(NamedTuple):
+    """What a choice has gained since it was last asked."""
+
+    text: str
+    start: int  # the first new one among the choice's tokens
+    is_first: bool
+
+
+class Choice:
+    """The result does not depend on how the engine's tokens were grouped into outputs."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        sampling: Sampling,
+        params: SamplingParams,
+        stops: tuple[str, ...],
+        detokenizer: Detokenizer | None,
+    ) -> None:
+        self.prompt = prompt
+        self.sampling = sampling
+        self.token_ids: list[int] = []
+        self.logprobs: list[Logprobs] = []
+        self.text_offsets: list[int] = []  # where each token's text begins
+        self.prompt_logprobs: list[Logprobs] = []
+        self.num_cached_tokens = 0
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: str | int | None = None
+        self._scores_only = params.max_tokens == 0
+        self._callers_stop_ids = tuple(params.stop_token_ids or ())
+        self._keeps_stop = params.include_stop_str_in_output
+        self._detokenizer = detokenizer
+        self._scanner = StopScanner(stops, keep_match=self._keeps_stop) if stops else None
+        self._texts: list[str] = []
+        self._num_characters = 0
+        self._num_taken: int | None = None
+
+    def advance(self, output: Output) -> bool:
+        """Returns whether the choice is finished. If `output` is not, the caller must free the sequence."""
+        if output.finish_reason == "error":
+            raise GenerationError(output.error or "The engine failed on this request.")
+        if not self.token_ids:
+            self.num_cached_tokens = output.num_cached_tokens
+            self.prompt_logprobs = output.prompt_logprobs or self.prompt_logprobs
+        if self._scores_only:
+            if output.finish_reason:
+                self._finish("length")
+            return self.finish_reason is not None
+        for position, token in enumerate(output.token_ids):
+            self.token_ids.append(token)
+            self.text_offsets.append(self._num_characters)
+            if output.logprobs:
+                self.logprobs.append(output.logprobs[position])
+            if output.finish_reason == "stop" and position == len(output.token_ids) - 1:
+                self.stop_reason = token if token in self._callers_stop_ids else None
+                if not self._keeps_stop:
+                    break
+            if self._detokenizer and self._write(self._detokenizer.step(token)):
+                return True
+        if output.finish_reason:
+            self._finish(output.finish_reason)
+            return True
+        return False
+
+    def take(self) -> Delta:
+        delta = Delta("".join(self._texts), self._num_taken or 0, self._num_taken is None)
+        self._texts.clear()
+        self._num_taken = len(self.token_ids)
+        return delta
+
+    def _write(self, text: str) -> bool:
+        """Returns whether the text completed a stop string."""
+        self._num_characters += len(text)
+        if self._scanner is None:
+            self._texts.append(text)
+            return False
+        self._texts.append(self._scanner.feed(text, armed=len(self.token_ids) > self.sampling.min_tokens))
+        if self._scanner.match is None:
+            return False
+        self.finish_reason, self.stop_reason = "stop", self._scanner.match
+        return True
+
+    def _finish(self, reason: FinishReason) -> None:
+        if self._detokenizer and self._write(self._detokenizer.flush()):
+            return
+        if self._scanner:
+            self._texts.append(self._scanner.flush())
+        self.finish_reason = reason

@@ -1,0 +1,89 @@
+"""Generation from Python, without a server."""
+
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from numbers import Integral
+from typing import Any, Self
+
+from xpuray.intake import Intake
+from xpuray.offline import open_driver
+from xpuray.request_error import RequestError
+from xpuray.results import RequestOutput, request_output
+from xpuray.sampling_params import SamplingParams
+from xpuray.settings import parse_settings
+from xpuray_worker.config import ConfigError
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+
+_SERVER_ONLY = ("host", "port", "served_model_name")
+
+
+class LLM:
+    """Takes the server's settings as keywords. With one rank, the engine runs in this process."""
+
+    def __init__(self, model: str, **settings: Any) -> None:
+        parsed = parse_settings({"model": str(model), **settings})
+        for name in _SERVER_ONLY:
+            if name in parsed.model_fields_set:
+                raise ConfigError(f"{name} is a setting of the server, and LLM starts none. Leave it out.")
+        self._intake = Intake(parsed)
+        self._lock = threading.Lock()
+        resources = ExitStack()
+        self._driver = resources.enter_context(open_driver(parsed))
+        self._release = weakref.finalize(self, resources.close)
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+    ) -> list[RequestOutput]:
+        """One result for each prompt, in order. If any is invalid, raises `ValueError` before running the others."""
+        batch = _as_batch(prompts)
+        if sampling_params is None or isinstance(sampling_params, SamplingParams):
+            sampling_params = [sampling_params or SamplingParams()] * len(batch)
+        if not all(isinstance(params, SamplingParams) for params in sampling_params):
+            raise RequestError("sampling_params must be a SamplingParams, or a list of them.")
+        if len(sampling_params) != len(batch):
+            raise RequestError(
+                f"There are {len(batch)} prompts and {len(sampling_params)} SamplingParams. Give one, or one for each."
+            )
+        with self._lock:
+            if not self._release.alive:
+                raise RuntimeError("This LLM has been closed. Make another.")
+            intake, capacity = self._intake, self._driver.capacity
+            groups = [
+                intake.admit(intake.encode(prompt, capacity) if isinstance(prompt, str) else prompt, params, capacity)
+                for prompt, params in zip(batch, sampling_params, strict=True)
+            ]
+            self._driver.run([choice for group in groups for choice in group])
+        return [
+            request_output(prompt if isinstance(prompt, str) else None, group, intake.tokenizer)
+            for prompt, group in zip(batch, groups, strict=True)
+        ]
+
+    def close(self) -> None:
+        """Frees the model's memory, and ends any process that was started for it."""
+        with self._lock:
+            self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _as_batch(prompts: Any) -> list[str | Sequence[int]]:
+    batch = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    if batch and isinstance(batch[0], Integral):
+        return [batch]
+    return [_unwrap(prompt) if isinstance(prompt, Mapping) else prompt for prompt in batch]
+
+
+def _unwrap(prompt: Mapping[str, Any]) -> Any:
+    """vLLM's way of writing a prompt."""
+    if list(prompt) not in (["prompt"], ["prompt_token_ids"]):
+        raise RequestError("A prompt given as a dict has one key, prompt or prompt_token_ids.", "prompt")
+    return next(iter(prompt.values()))

@@ -1,0 +1,128 @@
+"""Runs a batch of choices to their end: on an engine in this process, or on a group of Ray actors."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from xpuray.choice import Choice
+from xpuray.service import TokenService
+from xpuray.settings import Settings
+from xpuray_worker.protocol import Capacity, Submit
+
+if TYPE_CHECKING:
+    from xpuray_worker.engine import Engine
+
+Result = TypeVar("Result")
+
+_READ_WAIT_S = 5.0
+_LOOP_EXIT_S = 10.0
+
+
+class Driver(Protocol):
+    capacity: Capacity
+
+    def run(self, choices: list[Choice]) -> None:
+        """Leaves nothing running, even when it raises or is interrupted."""
+
+
+@contextmanager
+def open_driver(settings: Settings) -> Iterator[Driver]:
+    # Each branch imports its own needs: one rank must do without Ray, and several need no engine here.
+    with ExitStack() as stack:
+        if settings.tensor_parallel_size == 1:
+            from xpuray.cluster.cards import resolve_device
+            from xpuray_worker.engine import start_engine
+
+            config = settings.engine_config(resolve_device(settings.device))
+            yield _EngineDriver(stack.enter_context(closing(start_engine(config))))
+        else:
+            from xpuray.cluster.runtime import ray_runtime
+            from xpuray.supervisor import Supervisor
+
+            async def start() -> Capacity:
+                await supervisor.start()
+                return supervisor.capacity
+
+            stack.enter_context(ray_runtime())
+            loop = stack.enter_context(closing(_BackgroundLoop()))
+            supervisor = Supervisor(settings)
+            stack.callback(lambda: loop.run(supervisor.stop()))
+            yield _ServiceDriver(supervisor, loop.run(start()), loop)
+
+
+class _EngineDriver:
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+        self._next_id = 0
+        self.capacity = engine.capacity
+
+    def run(self, choices: list[Choice]) -> None:
+        engine = self._engine
+        unfinished = dict(enumerate(choices, self._next_id))
+        self._next_id += len(choices)
+        try:
+            for key, choice in unfinished.items():
+                engine.submit(Submit(key, choice.prompt, choice.sampling))
+            while engine.busy:
+                report = engine.step()
+                for output in report.outputs if report else ():
+                    if output.id in unfinished and unfinished[output.id].advance(output):
+                        del unfinished[output.id]
+                        if output.finish_reason is None:
+                            engine.abort(output.id)
+        finally:
+            for key in unfinished:
+                engine.abort(key)
+
+
+class _BackgroundLoop:
+    """An event loop of its own, so that `LLM` also works where one is running already, as in a notebook."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="xpuray-llm", daemon=True)
+        self._thread.start()
+
+    def run(self, work: Coroutine[Any, Any, Result]) -> Result:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join(_LOOP_EXIT_S)
+        if not self._thread.is_alive():
+            self._loop.close()
+
+
+class _ServiceDriver:
+    def __init__(self, service: TokenService, capacity: Capacity, loop: _BackgroundLoop) -> None:
+        self._service = service
+        self._loop = loop
+        self.capacity = capacity
+
+    def run(self, choices: list[Choice]) -> None:
+        self._loop.run(self._run(choices))
+
+    async def _run(self, choices: list[Choice]) -> None:
+        # Enough are open to refill the batch at once, and too few to overflow the service's queue.
+        waiting = iter(choices)
+        num_lanes = min(len(choices), 2 * self.capacity.max_num_seqs)
+        lanes = [asyncio.create_task(self._work_through(waiting)) for _ in range(num_lanes)]
+        try:
+            await asyncio.gather(*lanes)
+        finally:
+            for lane in lanes:
+                lane.cancel()
+
+    async def _work_through(self, waiting: Iterator[Choice]) -> None:
+        for choice in waiting:
+            with closing(self._service.open([(choice.prompt, choice.sampling)])) as stream:
+                while choice.finish_reason is None:
+                    for _, output in await stream.read(_READ_WAIT_S):
+                        if choice.advance(output):
+                            break

@@ -1,0 +1,18 @@
+"""The error for a request that cannot be served as it stands."""
+
+
+class RequestError(ValueError):
+    """`param` names the field at fault, and `status` is the HTTP status to answer with."""
+
+    def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.status = status
+        self.code = code
+
+
+def check_text(name: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"{name} has a lone surrogate at character {error.start}. Send valid text.", name) from None
