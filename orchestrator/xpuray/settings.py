@@ -69,6 +69,8 @@ class Settings(BaseModel):
     """The most tokens of prompt and output together. By default, the model's own limit."""
     max_num_seqs: PositiveInt | None = None
     """The most sequences that run together. By default 256 on a GPU and 32 on the CPU."""
+    max_num_queued_seqs: int = Field(4096, ge=0)
+    """The most sequences that wait beyond those. A request that would pass it gets a 429."""
     max_num_batched_tokens: PositiveInt | None = None
     """The most tokens in one step; longer prompts go in chunks. By default 2,048 on a GPU and 512 on the CPU."""
     block_size: Annotated[Literal[8, 16, 32, 64, 128, 256] | None, BeforeValidator(_as_int)] = None

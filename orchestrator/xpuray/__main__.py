@@ -1,0 +1,5 @@
+import sys
+
+from xpuray.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Where ranks run: cards, the Ray runtime, placement and the lifetime of a group."""

@@ -1,0 +1,56 @@
+"""The Ray actor that one rank runs in."""
+
+import contextlib
+import os
+import shlex
+from typing import Any
+
+import psutil
+import ray
+
+from xpuray.cluster.cards import MASK_VARIABLES
+from xpuray.cluster.environment import RankEnvironment
+from xpuray.cluster.placement import Placement
+from xpuray.cluster.process import ProcessId
+from xpuray_worker.config import EngineConfig
+from xpuray_worker.protocol import Wiring
+
+
+class Rank:
+    """Its methods are synchronous, so Ray calls them on the main thread, where signals are handled."""
+
+    def identify(self) -> ProcessId:
+        return ProcessId.own()
+
+    def run(self, environment: RankEnvironment, config: EngineConfig, wiring: Wiring) -> None:
+        _check_birth(environment)
+        if environment.cpus:
+            for thread in psutil.Process().threads():
+                with contextlib.suppress(ProcessLookupError):
+                    os.sched_setaffinity(thread.id, environment.cpus)
+        from xpuray_worker.rank import run_rank  # loads torch, and with it the device's driver
+
+        run_rank(config, wiring)
+
+
+def create_actor(placement: Placement, rank: int) -> Any:
+    """A runtime environment of its own makes Ray start a new process, in place of reusing an idle one."""
+    environment = placement.environments[rank]
+    removals = [word for name in environment.removed for word in ("-u", name)]  # `env_vars` can only set
+    python = shlex.join(["env", *removals, placement.seats[rank].host.python])
+    options = {
+        "num_cpus": 0,
+        "scheduling_strategy": placement.strategy(rank),
+        "runtime_env": {"env_vars": environment.variables, "py_executable": python},
+    }
+    return ray.remote(Rank).options(**options).remote()
+
+
+def _check_birth(environment: RankEnvironment) -> None:
+    born_with = psutil.Process().environ()  # from /proc, which later changes to os.environ do not reach
+    expected = {name: value for name, value in environment.variables.items() if name in MASK_VARIABLES.values()}
+    for name, value in (
+        expected | {"RANK": environment.variables["RANK"]} | dict.fromkeys(environment.removed)
+    ).items():
+        if born_with.get(name) != value:
+            raise RuntimeError(f"Ray started this rank with {name}={born_with.get(name)!r}, in place of {value!r}.")

@@ -1,0 +1,68 @@
+"""The environment that each rank's process is born with. Pure.
+
+Level Zero and CUDA read their mask once, so it must be right from exec onwards.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from xpuray.cluster.cards import MASK_VARIABLES
+from xpuray.cluster.layout import Seat
+
+# The selector counts cards after the mask has renumbered them, so beside a rank's mask it can select nothing.
+SELECTOR_VARIABLE = "ONEAPI_DEVICE_SELECTOR"
+
+HUB_PREFIXES = ("HF_", "HUGGINGFACE_", "HUGGING_FACE_", "TRANSFORMERS_")
+_PREFIXES = (
+    *HUB_PREFIXES,
+    *("CCL_", "ZE_", "ZES_", "UR_", "SYCL_", "FI_", "I_MPI_", "IPEX_", "NEO_"),
+    *("NCCL_", "GLOO_", "PYTORCH_", "TORCH_", "TRITON_", "OMP_"),
+)
+_NAMES = ("NEOReadDebugKeys", "EnableDeferBacking", "CUDA_VISIBLE_DEVICES", SELECTOR_VARIABLE)
+
+_RAY_SETS_NO_MASK = {f"RAY_EXPERIMENTAL_NOSET_{name}": "1" for name in MASK_VARIABLES.values()}
+
+
+@dataclass(frozen=True)
+class RankEnvironment:
+    variables: dict[str, str]
+    removed: tuple[str, ...]  # from what the Ray node would hand down
+    cpus: tuple[int, ...]  # empty leaves the rank free to run on any
+    device_index: int  # of the rank's own card, among those it sees
+
+
+def operator_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """The part of the operator's environment that concerns the ranks."""
+    return {name: value for name, value in environ.items() if name.startswith(_PREFIXES) or name in _NAMES}
+
+
+def rank_environment(
+    seats: Sequence[Seat], rank: int, operator: Mapping[str, str], *, sees_group: bool = False
+) -> RankEnvironment:
+    host, card = seats[rank].host, seats[rank].card
+    neighbours = [other for other, seat in enumerate(seats) if seat.host == host]
+    local_rank, local_size = neighbours.index(rank), len(neighbours)
+    # Equal shares, because every step waits for the slowest rank.
+    share = len(host.cores) // local_size
+    cores = host.cores[local_rank * share : (local_rank + 1) * share]
+
+    variables = {"OMP_NUM_THREADS": str(max(1, min(share, host.cpu_quota // local_size)))}
+    if local_size == len(seats):
+        variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    variables |= operator_variables(operator) | _RAY_SETS_NO_MASK
+    variables.pop(SELECTOR_VARIABLE, None)
+    variables |= {
+        "RANK": str(rank),
+        "WORLD_SIZE": str(len(seats)),
+        "LOCAL_RANK": str(local_rank),
+        "LOCAL_WORLD_SIZE": str(local_size),
+    }
+    if card is None:
+        return RankEnvironment(variables, (SELECTOR_VARIABLE,), tuple(cpu for core in cores for cpu in core), 0)
+
+    # Sorted, because Level Zero's mask filters and does not reorder.
+    visible = sorted({seat.card for seat in seats if seat.host == host and seat.card}) if sees_group else [card]
+    variables[MASK_VARIABLES[card.kind]] = ",".join(str(each.index) for each in visible)
+    if card.kind == "cuda":
+        variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # the order of nvidia-smi
+    return RankEnvironment(variables, (SELECTOR_VARIABLE,), (), visible.index(card))

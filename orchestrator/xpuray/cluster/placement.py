@@ -1,0 +1,144 @@
+"""Reserves a seat for each rank. A placement outlives the groups that run in it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import ray
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from xpuray.cluster.cards import Card, choose_device, count_cards_needed, require_cards
+from xpuray.cluster.environment import SELECTOR_VARIABLE, RankEnvironment, rank_environment
+from xpuray.cluster.hosts import TASK_DEADLINE_S, survey_hosts
+from xpuray.cluster.layout import Host, Seat, spread_ranks
+from xpuray.settings import Settings
+from xpuray_worker.config import ConfigError, DeviceKind
+
+RESERVE_DEADLINE_S = 60.0
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: DeviceKind
+    front: Host  # where this process runs
+    seats: tuple[Seat, ...]
+    environments: tuple[RankEnvironment, ...]
+    fallbacks: tuple[str, ...]
+    group: PlacementGroup
+
+    @property
+    def is_local(self) -> bool:
+        return all(seat.host == self.front for seat in self.seats)
+
+    def strategy(self, rank: int) -> PlacementGroupSchedulingStrategy:
+        return PlacementGroupSchedulingStrategy(self.group, rank)
+
+    def release(self) -> None:
+        remove_placement_group(self.group)
+
+
+async def place(settings: Settings, operator: Mapping[str, str]) -> Placement:
+    """Raises a `ConfigError` if the cluster has too few cards. `operator` holds the operator's variables."""
+    hosts = await survey_hosts(settings.device)
+    device = choose_device(settings.device, lambda kind: any(host.allowed_cards(kind, operator) for host in hosts))
+    sharing = settings.ranks_per_device
+    shares = spread_ranks(hosts, device, settings.tensor_parallel_size, sharing, operator)
+    # Of the ranks that share a card, the first one's bundle holds all of it.
+    bundles = [
+        (host, device != "cpu" and host.num_slots > 0 and local_rank % sharing == 0)
+        for host, num_ranks in shares
+        for local_rank in range(num_ranks)
+    ]
+    async with _masked_cards_held_back(shares, device, sharing, operator):
+        group = await _reserve(bundles)
+    try:
+        seats: list[Seat] = []
+        for host, num_ranks in shares:
+            if device == "cpu":
+                seats += [Seat(host)] * num_ranks
+                continue
+            holders = range(len(seats), len(seats) + num_ranks, sharing)
+            cards = host.allowed_cards(device, operator)
+            if host.num_slots and len(holders) < len(cards):
+                cards = sorted(filter(None, [await _card_in(group, bundle, host, device) for bundle in holders]))
+            seats += [Seat(host, cards[local_rank // sharing]) for local_rank in range(num_ranks)]
+    except BaseException:
+        remove_placement_group(group)
+        raise
+    sees_group = settings.device_visibility == "group"
+    environments = tuple(rank_environment(seats, rank, operator, sees_group=sees_group) for rank in range(len(seats)))
+    return Placement(device, hosts[0], tuple(seats), environments, _fallbacks(shares, device, operator), group)
+
+
+async def _reserve(bundles: Sequence[tuple[Host, bool]]) -> PlacementGroup:
+    """Each bundle is given as its host and whether it holds a card. None holds CPUs: ranks may outnumber them."""
+    group = placement_group(
+        [{f"node:{host.address}": 0.001} | ({"GPU": 1} if holds_card else {}) for host, holds_card in bundles],
+        bundle_label_selector=[{"ray.io/node-id": host.node_id} for host, _ in bundles],
+    )
+    try:
+        if not await asyncio.to_thread(group.wait, RESERVE_DEADLINE_S):
+            raise ConfigError(f"Ray could not reserve the cards in {RESERVE_DEADLINE_S:.0f} s. See `ray status`.")
+    except BaseException:
+        remove_placement_group(group)
+        raise
+    return group
+
+
+@asynccontextmanager
+async def _masked_cards_held_back(
+    shares: Sequence[tuple[Host, int]], device: DeviceKind, ranks_per_device: int, operator: Mapping[str, str]
+) -> AsyncIterator[None]:
+    """Ray cannot be asked for a particular card, so the ones outside the operator's mask are taken meanwhile."""
+    held: list[PlacementGroup] = []
+    try:
+        for host, num_ranks in shares:
+            allowed = host.allowed_cards(device, operator)
+            if device == "cpu" or len(allowed) >= host.num_slots:
+                continue
+            wanted = []
+            for _ in range(host.num_free_slots):
+                hold = await _reserve([(host, True)])
+                held.append(hold)
+                if await _card_in(hold, 0, host, device) in allowed:
+                    wanted.append(hold)
+            needed = count_cards_needed(num_ranks, ranks_per_device)
+            require_cards(device, needed, len(allowed), operator, busy=len(allowed) - len(wanted))
+            for hold in wanted:
+                held.remove(hold)
+                remove_placement_group(hold)
+        yield
+    finally:
+        for hold in held:
+            remove_placement_group(hold)
+
+
+async def _card_in(group: PlacementGroup, bundle: int, host: Host, device: DeviceKind) -> Card | None:
+    """None if Ray was told of more cards than the host has, and gave out one of those."""
+    strategy = PlacementGroupSchedulingStrategy(group, bundle)
+    task = ray.remote(num_cpus=0, num_gpus=1, max_calls=0, scheduling_strategy=strategy)(_own_slot).remote()
+    slot: int = await asyncio.wait_for(task, TASK_DEADLINE_S)
+    cards = host.cards_of(device)
+    return cards[slot] if slot < len(cards) else None
+
+
+def _own_slot() -> int:
+    # `ray.get_gpu_ids` would translate the slot through whichever vendor's mask Ray has settled on.
+    resources = ray.get_runtime_context().worker.core_worker.resource_ids()
+    return next(int(slots[0][0]) for name, slots in resources.items() if name.startswith("GPU"))
+
+
+def _fallbacks(shares: Sequence[tuple[Host, int]], device: DeviceKind, operator: Mapping[str, str]) -> tuple[str, ...]:
+    fallbacks = [
+        f"Ray does not know of the cards on {host.address}, so they are used without being reserved. "
+        "Start that node with --num-gpus."
+        for host, _ in shares
+        if device != "cpu" and not host.num_slots
+    ]
+    if len(shares) > 1:
+        fallbacks.append(f"No host has enough free cards, so the group spans {len(shares)} hosts.")
+    if device == "xpu" and SELECTOR_VARIABLE in operator:
+        fallbacks.append(f"{SELECTOR_VARIABLE} is kept from the ranks. Choose cards with ZE_AFFINITY_MASK.")
+    return tuple(fallbacks)

@@ -1,0 +1,79 @@
+"""Our stay in Ray Serve, which ends with this process however that ends.
+
+A Serve application outlives the driver that deployed it. So on a cluster that we joined, a small process waits
+for the driver's end of a pipe to close, and removes the application if the driver did not.
+"""
+
+import contextlib
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from xpuray.preflight import check_port
+from xpuray_worker.config import ConfigError
+
+APP_NAME = "xpuray"
+
+
+@contextlib.contextmanager
+def serve_tenancy(cluster: str | None, host: str, port: int, logging_config: Mapping[str, Any]) -> Iterator[None]:
+    """Serve listens within the block. After it `APP_NAME` is gone, and so is Serve if it was started for that."""
+    from ray import serve
+
+    shares_serve = cluster is not None and _can_share_serve(host, port)
+    janitor = None
+    if cluster:
+        command = [sys.executable, "-m", __name__, cluster, "shared" if shares_serve else "own"]
+        janitor = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
+    try:
+        if not shares_serve:
+            serve.start(http_options={"host": host, "port": port}, logging_config=dict(logging_config))
+        yield
+    finally:
+        _leave(ends_serve=cluster is not None and not shares_serve)
+        if janitor:
+            janitor.kill()
+            janitor.wait()
+
+
+def _serve_client() -> Any:
+    from ray.serve.context import _get_global_client
+
+    return _get_global_client(raise_if_no_controller_running=False)
+
+
+def _can_share_serve(host: str, port: int) -> bool:
+    """False if Serve is not running. Raises a `ConfigError` if it is, in a way that leaves no room for us."""
+    client = _serve_client()
+    if client is None:
+        check_port(host, port)
+        return False
+    way_out = "or set RAY_ADDRESS=local for a private cluster."
+    options = client.http_config
+    if (options.host, options.port) != (host, port):
+        raise ConfigError(
+            f"Serve already runs on this Ray cluster, at {options.host}:{options.port}. "
+            f"Give that --host and --port, {way_out}"
+        )
+    for name, app in client.get_serve_details()["applications"].items():
+        if name == APP_NAME or app["route_prefix"] == "/":
+            raise ConfigError(f"Port {port} on {host} is in use by the Serve application {name!r}. Stop it, {way_out}")
+    return True
+
+
+def _leave(*, ends_serve: bool) -> None:
+    from ray import serve
+
+    if _serve_client() is not None:
+        serve.delete(APP_NAME)
+        if ends_serve and not serve.status().applications:
+            serve.shutdown()
+
+
+if __name__ == "__main__":
+    sys.stdin.read()
+    import ray
+
+    ray.init(address=sys.argv[1], log_to_driver=False, logging_level="ERROR")
+    _leave(ends_serve=sys.argv[2] == "own")

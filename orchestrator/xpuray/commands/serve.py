@@ -1,0 +1,100 @@
+"""Serve a model over the OpenAI API."""
+
+import argparse
+import contextlib
+import logging
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from xpuray.cluster.runtime import find_cluster, ray_runtime
+from xpuray.cluster.tenancy import APP_NAME, serve_tenancy
+from xpuray.flags import add_settings_flags, settings_from
+from xpuray.preflight import check_cards, check_model, check_port
+from xpuray.progress import LoadingDisplay
+from xpuray.settings import Settings
+from xpuray_worker.protocol import Loading
+
+if TYPE_CHECKING:
+    from xpuray.app import StartUp
+
+REPLICA_DEADLINE_S = 300.0
+START_POLL_S = 0.2
+WATCH_POLL_S = 5.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = _with_absolute_folders(settings_from(arguments))
+    _interrupt_on_signals()
+    is_private = find_cluster() is None
+    if is_private:
+        check_port(settings.host, settings.port)
+        settings = settings.model_copy(update={"device": check_cards(settings)})
+    check_model(settings, fetch_weights=is_private)
+    with contextlib.suppress(KeyboardInterrupt):
+        print(_serve(settings), file=sys.stderr)
+        return 1
+    return 0
+
+
+def _serve(settings: Settings) -> str:
+    """Runs until it is interrupted, or returns what went wrong."""
+    environ = dict(os.environ)
+    with contextlib.ExitStack() as stack:
+        with LoadingDisplay() as display:
+            display.show(Loading("starting Ray"))
+            cluster = stack.enter_context(ray_runtime(settings.device))
+            _interrupt_on_signals()  # again, as Ray has put in handlers of its own
+            from ray import serve
+
+            from xpuray.app import QUIET_LOGS, application
+
+            logging.getLogger("ray.serve").setLevel(logging.WARNING)
+            display.show(Loading(f"starting Serve on the Ray cluster at {cluster}" if cluster else "starting Serve"))
+            stack.enter_context(serve_tenancy(cluster, settings.host, settings.port, QUIET_LOGS))
+            target = serve.RunTarget(application(settings, environ, attended=True), name=APP_NAME)
+            (replica,) = serve.run_many([target], wait_for_applications_running=False)
+            outcome = _follow_start_up(replica, display)
+        if outcome.error:
+            return outcome.error
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        print(f"Serving {settings.model_names[0]} at http://{host}:{settings.port}/v1 ({outcome.summary})", flush=True)
+        while APP_NAME in serve.status().applications:
+            time.sleep(WATCH_POLL_S)
+        return "The application was removed from Serve."
+
+
+def _follow_start_up(replica: Any, display: LoadingDisplay) -> "StartUp":
+    from ray.exceptions import RayError
+    from ray.serve.exceptions import RayServeException
+
+    from xpuray.app import StartUp
+
+    while True:
+        try:
+            state: StartUp = replica.start_up.remote().result(timeout_s=REPLICA_DEADLINE_S)
+        except (TimeoutError, RayError, RayServeException) as error:
+            return StartUp(Loading("failed"), error=f"The Serve replica did not start: {error}")
+        if state.summary or state.error:
+            return state
+        display.show(state.loading)
+        time.sleep(START_POLL_S)
+
+
+def _interrupt_on_signals() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+
+
+def _with_absolute_folders(settings: Settings) -> Settings:
+    """The processes of a cluster that we join have another working directory."""
+    sources = {"model": settings.model, "tokenizer": settings.tokenizer}
+    folders = {key: str(Path(name).absolute()) for key, name in sources.items() if name and os.path.isdir(name)}
+    return settings.model_copy(update={**folders, "served_model_name": settings.model_names})

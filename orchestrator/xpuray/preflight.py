@@ -1,0 +1,38 @@
+"""What can be refused before Ray or any rank has started."""
+
+import errno
+import os
+import socket
+
+from xpuray.cluster.cards import count_cards_needed, find_cards, require_cards, resolve_device
+from xpuray.settings import Settings
+from xpuray_worker.config import ConfigError, DeviceKind
+
+
+def check_port(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise ConfigError(f"Port {port} on {host} is in use. Stop what holds it, or give another --port.") from None
+        raise ConfigError(f"Cannot listen on {host}:{port}: {error.strerror}. Check --host and --port.") from None
+
+
+def check_cards(settings: Settings) -> DeviceKind:
+    """For a group that will run on this host."""
+    device = resolve_device(settings.device)
+    needed = count_cards_needed(settings.tensor_parallel_size, settings.ranks_per_device)
+    require_cards(device, needed, len(find_cards(device)), os.environ)
+    return device
+
+
+def check_model(settings: Settings, *, fetch_weights: bool) -> None:
+    # Imported late, because the hub's library reads HF_* on import and `--help` has no use for it.
+    from xpuray_worker.architecture import read_architecture
+    from xpuray_worker.checkpoint import locate, read_config
+    from xpuray_worker.sharding import shard
+
+    architecture = read_architecture(read_config(locate(settings.model, settings.revision, weights=False)))
+    shard(architecture, 0, settings.tensor_parallel_size)
+    if fetch_weights and settings.load_format != "dummy":
+        locate(settings.model, settings.revision, weights=True)

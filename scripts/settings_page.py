@@ -1,0 +1,34 @@
+"""Prints docs/settings.md."""
+
+from xpuray.flags import SHORT_FLAGS, choices, default_text
+from xpuray.settings import Settings, flag
+
+INTRODUCTION = """\
+# Settings
+
+<!-- `make docs` writes this page from orchestrator/xpuray/settings.py. -->
+
+A setting has one name everywhere. An unknown name is an error that suggests the nearest one.
+
+| Where | Example |
+|---|---|
+| Flag | `xpuray serve MODEL --max-model-len 4096 --no-enable-prefix-caching` |
+| `--config FILE.yaml` (flags win over it) | `max-model-len: 4096` or `max_model_len: 4096` |
+| `args` in `deploy/app.py` | `"max_model_len": 4096` |
+| Python | `LLM(model, max_model_len=4096)` |
+
+Every setting that is true or false also has a `--no-` flag.
+
+| Flag | Default | Meaning |
+|---|---|---|"""
+
+
+def row(name: str) -> str:
+    flags = ", ".join(f"`{each}`" for each in (flag(name), SHORT_FLAGS.get(name)) if each)
+    default = "" if default_text(name) is None else f"`{default_text(name)}`"
+    values = f" One of {', '.join(f'`{each}`' for each in choices(name))}." if choices(name) else ""
+    meaning = " ".join(str(Settings.model_fields[name].description).split())
+    return f"| {flags} | {default} | {meaning}{values} |"
+
+
+print(INTRODUCTION, *map(row, Settings.model_fields), sep="\n")
