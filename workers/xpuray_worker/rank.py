@@ -7,6 +7,7 @@ from collections import deque
 from contextlib import suppress
 
 import torch
+from torch._C._distributed_c10d import Store
 
 from xpuray_worker.channel import Channel, ChannelClosedError, accept, connect, frame, listen
 from xpuray_worker.collectives.distributed import (
@@ -55,8 +56,9 @@ def run_rank(config: EngineConfig, wiring: Wiring) -> None:
         with suppress(ChannelClosedError):
             front.send(_describe(error))
     finally:
-        for channel in (front, *peers):
-            channel.close()
+        front.close()
+        for peer in peers:
+            peer.close()
 
 
 def _serve(config: EngineConfig, wiring: Wiring, front: Channel[ToRank], peers: list[Channel[FromLeader]]) -> None:
@@ -89,9 +91,7 @@ def _serve(config: EngineConfig, wiring: Wiring, front: Channel[ToRank], peers: 
     collective.close()
 
 
-def _gather_followers(
-    wiring: Wiring, front: Channel[ToRank], peers: list[Channel[FromLeader]]
-) -> torch.distributed.Store:
+def _gather_followers(wiring: Wiring, front: Channel[ToRank], peers: list[Channel[FromLeader]]) -> Store:
     if wiring.folder is None:
         listener, address = listen(f"tcp:{wiring.host or '127.0.0.1'}:0")
     else:
@@ -104,7 +104,7 @@ def _gather_followers(
     return store
 
 
-def _find_leader(wiring: Wiring, front: Channel[ToRank], peers: list[Channel[FromLeader]]) -> torch.distributed.Store:
+def _find_leader(wiring: Wiring, front: Channel[ToRank], peers: list[Channel[FromLeader]]) -> Store:
     for message in front.receive(JOIN_DEADLINE_S):
         if isinstance(message, Rendezvous):
             peers.append(Channel(connect(message.plan_address, wiring.secret, CONNECT_DEADLINE_S), FromLeader))

@@ -10,6 +10,7 @@ import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
 from xpuray_worker.collectives.interface import Collective
 from xpuray_worker.config import CollectiveChoice, ConfigError, DeviceKind
@@ -43,26 +44,26 @@ def choose_collective(wanted: CollectiveChoice, device: DeviceKind, ranks_per_de
     return "gloo", [f"Sums go through host memory with gloo, which is slow, because {obstacle}."]
 
 
-def host_store(wiring: Wiring) -> tuple[dist.Store, str]:
+def host_store(wiring: Wiring) -> tuple[Store, str]:
     """Rank 0's side of the rendezvous, and its address."""
     if wiring.folder is not None:
         path = os.path.join(wiring.folder, f"store-{os.getpid()}")
-        return dist.FileStore(path, wiring.world_size), f"file:{path}"
+        return FileStore(path, wiring.world_size), f"file:{path}"
     host = wiring.host or "127.0.0.1"
     listener = socket.create_server((host, 0))  # left to itself, the store would listen on every interface
     port = listener.getsockname()[1]
-    store = dist.TCPStore(
+    store = TCPStore(
         host, port, wiring.world_size, True, DEADLINE, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     return store, f"tcp:{host}:{port}"
 
 
-def join_store(address: str, world_size: int) -> dist.Store:
+def join_store(address: str, world_size: int) -> Store:
     scheme, _, place = address.partition(":")
     if scheme == "file":
-        return dist.FileStore(place, world_size)
+        return FileStore(place, world_size)
     host, _, port = place.rpartition(":")
-    return dist.TCPStore(host, int(port), world_size, False, DEADLINE)
+    return TCPStore(host, int(port), world_size, False, DEADLINE)
 
 
 def interface_of(host: str | None) -> str:
@@ -73,7 +74,7 @@ def interface_of(host: str | None) -> str:
 
 
 class TorchCollective(Collective):
-    def __init__(self, name: str, store: dist.Store, wiring: Wiring) -> None:
+    def __init__(self, name: str, store: Store, wiring: Wiring) -> None:
         self.name = name
         self.rank = wiring.rank
         self.world_size = wiring.world_size

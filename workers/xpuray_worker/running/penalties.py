@@ -57,4 +57,4 @@ def _penalise(logits: Tensor, rows: list[int], lengths: list[int], state: Rows, 
     seen = torch.zeros_like(logits).scatter_add_(1, tokens, known.float()) > 0
     counts = torch.zeros_like(logits).scatter_add_(1, tokens, generated.float())
     damped = torch.where(logits > 0, logits / repetition[:, None], logits * repetition[:, None])
-    return torch.where(seen, damped, logits) - frequency[:, None] * counts - presence[:, None] * (counts > 0)
+    return torch.where(seen, damped, logits).sub_(frequency[:, None] * counts + presence[:, None] * (counts > 0))

@@ -1,0 +1,46 @@
+"""The time that a step's weight matmuls take with nothing else to do."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from xpuray_worker.device import Device
+
+
+def median_ms(run: Callable[[], object], device: Device, repeats: int = 20) -> float:
+    times = []
+    for _ in range(6):
+        device.mark().synchronize()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            run()
+        device.mark().synchronize()
+        times.append((time.perf_counter() - start) / repeats)
+    return 1e3 * statistics.median(times[1:])
+
+
+def matmul_floors_ms(shape: dict[str, Any], device: Device, row_counts: tuple[int, ...]) -> dict[int, float]:
+    """torch's matmuls over fused q/k/v and gate/up weights, replayed as a graph. The head sees at most 256 rows."""
+    hidden, mlp, heads = shape["hidden_size"], shape["intermediate_size"], shape["num_attention_heads"]
+    qkv = hidden + 2 * shape["num_key_value_heads"] * hidden // heads
+    sizes = [(qkv, hidden), (hidden, hidden), (2 * mlp, hidden), (hidden, mlp)] * shape["num_hidden_layers"]
+
+    def random(*size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.bfloat16, device=device.torch_device).normal_(std=0.02)
+
+    weights, head = [random(*size) for size in sizes], random(shape["vocab_size"], hidden)
+
+    def floor_ms(rows: int) -> float:
+        inputs = {width: random(rows, width) for width in (hidden, mlp)}
+
+        def multiply() -> torch.Tensor:
+            for weight in weights:
+                torch.nn.functional.linear(inputs[weight.shape[1]], weight)
+            return torch.nn.functional.linear(inputs[hidden][:256], head)
+
+        return median_ms(device.capture(multiply) if device.has_graphs else multiply, device, max(1, 20 // rows))
+
+    return {rows: round(floor_ms(rows), 3) for rows in row_counts}
