@@ -62,13 +62,14 @@ class Intake:
             seed = self._seeds.getrandbits(_SEED_BITS)
         else:
             seed = checking.check_integer("seed", params.seed) % 2**_SEED_BITS
+        tokenizer = self.tokenizer
         return [
             Choice(
                 ids,
                 replace(sampling, seed=_seed_of_choice(seed, index)),
                 params,
                 stops,
-                self.tokenizer and Detokenizer(self.tokenizer.pieces, ids, skip_special=params.skip_special_tokens),
+                Detokenizer(tokenizer.pieces, ids, skip_special=params.skip_special_tokens) if tokenizer else None,
             )
             for index in range(n)
         ]

@@ -1,5 +1,6 @@
 """Generation from Python, without a server."""
 
+import atexit
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,7 @@ from xpuray_worker.config import ConfigError
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 
-_SERVER_ONLY = ("host", "port", "served_model_name")
+_SERVER_ONLY = ("host", "port", "served_model_name", "max_num_queued_seqs")
 
 
 class LLM:
@@ -33,6 +34,9 @@ class LLM:
         resources = ExitStack()
         self._driver = resources.enter_context(open_driver(parsed))
         self._release = weakref.finalize(self, resources.close)
+        if parsed.tensor_parallel_size > 1:
+            # Keeps this object from the garbage collector, which might try to stop the group on its own thread.
+            atexit.register(self.close)
 
     def generate(
         self,
@@ -65,6 +69,7 @@ class LLM:
 
     def close(self) -> None:
         """Frees the model's memory, and ends any process that was started for it."""
+        atexit.unregister(self.close)
         with self._lock:
             self._release()
 
@@ -76,7 +81,7 @@ class LLM:
 
 
 def _as_batch(prompts: Any) -> list[str | Sequence[int]]:
-    batch = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    batch: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
     if batch and isinstance(batch[0], Integral):
         return [batch]
     return [_unwrap(prompt) if isinstance(prompt, Mapping) else prompt for prompt in batch]

@@ -39,17 +39,18 @@ def open_driver(settings: Settings) -> Iterator[Driver]:
             yield _EngineDriver(stack.enter_context(closing(start_engine(config))))
         else:
             from xpuray.cluster.runtime import ray_runtime
-            from xpuray.supervisor import Supervisor
+
+            stack.enter_context(ray_runtime(settings.device))
+            from xpuray.supervisor import Supervisor  # imports Ray, which must come after the runtime's switches
 
             async def start() -> Capacity:
                 await supervisor.start()
                 return supervisor.capacity
 
-            stack.enter_context(ray_runtime())
             loop = stack.enter_context(closing(_BackgroundLoop()))
             supervisor = Supervisor(settings)
             stack.callback(lambda: loop.run(supervisor.stop()))
-            yield _ServiceDriver(supervisor, loop.run(start()), loop)
+            yield _ServiceDriver(supervisor, loop.run(start()), settings.max_num_queued_seqs, loop)
 
 
 class _EngineDriver:
@@ -100,8 +101,10 @@ class _BackgroundLoop:
 
 
 class _ServiceDriver:
-    def __init__(self, service: TokenService, capacity: Capacity, loop: _BackgroundLoop) -> None:
+    def __init__(self, service: TokenService, capacity: Capacity, max_queued: int, loop: _BackgroundLoop) -> None:
         self._service = service
+        # Enough are open to refill the batch at once, and too few to overflow the service's queue.
+        self._max_open = capacity.max_num_seqs + min(capacity.max_num_seqs, max_queued)
         self._loop = loop
         self.capacity = capacity
 
@@ -109,9 +112,8 @@ class _ServiceDriver:
         self._loop.run(self._run(choices))
 
     async def _run(self, choices: list[Choice]) -> None:
-        # Enough are open to refill the batch at once, and too few to overflow the service's queue.
         waiting = iter(choices)
-        num_lanes = min(len(choices), 2 * self.capacity.max_num_seqs)
+        num_lanes = min(len(choices), self._max_open)
         lanes = [asyncio.create_task(self._work_through(waiting)) for _ in range(num_lanes)]
         try:
             await asyncio.gather(*lanes)

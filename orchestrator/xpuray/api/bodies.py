@@ -54,7 +54,8 @@ class GenerationBody(Body, kw_only=True):
         if self.stream and self.prompt_logprobs is not None:
             raise RequestError("prompt_logprobs cannot be streamed. Set stream to false.", "prompt_logprobs")
         shared = {name: getattr(self, name) for name in SamplingParams.__dataclass_fields__}
-        params = SamplingParams(**shared | {"logprobs": logprobs})
+        shared["logprobs"] = logprobs
+        params = SamplingParams(**shared)
         if self.max_completion_tokens is not None:
             params.max_tokens = self.max_completion_tokens
         if params.max_tokens == 0 and not echo and self.prompt_logprobs is None:

@@ -3,7 +3,7 @@
 import reprlib
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from xpuray.api.bodies import GenerationBody
 from xpuray.api.generation import Generation
@@ -41,7 +41,7 @@ class ChatBody(GenerationBody, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False  # the template writes them
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 def translate(body: ChatBody, model: str, intake: Intake, capacity: Capacity) -> Generation:

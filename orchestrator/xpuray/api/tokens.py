@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from msgspec import field
+
 from xpuray.api import chat
 from xpuray.api.bodies import Body
 from xpuray.checking import check_token_ids
@@ -16,7 +18,7 @@ class TokenizeBody(Body, kw_only=True):
     add_special_tokens: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     return_token_strs: bool = False
 
 

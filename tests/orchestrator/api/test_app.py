@@ -1,0 +1,88 @@
+import json
+import shutil
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.support.local_server import serve
+from xpuray.api.logprobs import LogprobWriter
+from xpuray.intake import Intake
+from xpuray.sampling_params import SamplingParams
+from xpuray.settings import Settings
+from xpuray_worker.config import ConfigError
+from xpuray_worker.protocol import Logprobs
+
+
+def test_models_lists_every_name_with_the_context_length(client):
+    assert [(model.id, model.max_model_len) for model in client.models.list()] == [("small", 512), ("alias", 512)]
+
+
+def test_health_liveness_and_status_are_the_services(http, service, monkeypatch):
+    assert [http.get(path).status_code for path in ("/health", "/live")] == [200, 200]
+    assert http.get("/status").json().keys() == service.status().keys()
+    monkeypatch.setattr(service, "refusal", RuntimeError())
+    assert [http.get(path).status_code for path in ("/health", "/live")] == [503, 200]
+    monkeypatch.setattr(service, "live", False)
+    assert http.get("/live").status_code == 503
+
+
+def test_tokenize_agrees_with_transformers_and_detokenize_undoes_it(http, oracle):
+    text = "<|im_start|> Snow  falls , 雪🦉\n"
+    answer = http.post("/tokenize", json={"prompt": text, "return_token_strs": True}).json()
+    assert answer["tokens"] == oracle.tokenizer.encode(text)
+    assert answer["token_strs"] == oracle.tokenizer.tokenize(text)
+    assert (answer["count"], answer["max_model_len"]) == (len(answer["tokens"]), 512)
+    assert http.post("/detokenize", json={"tokens": answer["tokens"]}).json() == {"prompt": text}
+    assert http.post("/detokenize", json={"tokens": [-1]}).status_code == 400
+
+
+def test_without_a_tokenizer_only_token_ids_work(settings, service, http):
+    body = {"prompt": [504, 2365], "max_tokens": 3, "temperature": 0}
+    expected = http.post("/v1/completions", json=body | {"return_token_ids": True}).json()["choices"][0]["token_ids"]
+    with serve(settings.model_copy(update={"skip_tokenizer_init": True}), service) as url:
+        with httpx.Client(base_url=url, timeout=60, trust_env=False) as bare:
+            lines = bare.post("/v1/completions", json=body | {"stream": True}).text.splitlines()
+            refusals = [bare.post("/v1/completions", json=body | more) for more in ({"prompt": "a"}, {"stop": "a"})]
+        chunks = [json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: {")]
+    assert [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]] == expected
+    assert all("skip_tokenizer_init" in refusal.json()["error"]["message"] for refusal in refusals)
+
+
+def test_minus_infinity_is_written_as_a_finite_number():
+    scores = Logprobs(float("-inf"), [1], [float("-inf")])
+    writer = LogprobWriter(None, as_ids=True)
+    assert writer.for_completion([2], [scores], [0], 1)["top_logprobs"] == [{"token_id:1": -9999, "token_id:2": -9999}]
+    assert writer.for_chat([2], [scores])["content"][0]["logprob"] == -9999
+
+
+@pytest.fixture
+def admit(small_model, service, tmp_path):
+    """The sampling that a server gives its first request, under a generation config."""
+    shutil.copy(Path(small_model) / "config.json", tmp_path)
+
+    def admit(generation, params, **settings):
+        (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+        intake = Intake(Settings(model=str(tmp_path), skip_tokenizer_init=True, **settings))
+        return intake.admit([1], params, service.capacity)[0].sampling
+
+    return admit
+
+
+def test_defaults_and_end_tokens_come_from_the_generation_config(admit):
+    generation = {"temperature": 0.6, "top_k": 20, "top_p": None, "max_new_tokens": 99, "eos_token_id": [7, 8]}
+    sampling = admit(generation, SamplingParams(max_tokens=None, top_k=5))
+    assert (sampling.temperature, sampling.top_k, sampling.top_p, sampling.max_tokens) == (0.6, 5, 1, 99)
+    assert sampling.stop_token_ids == (2, 7, 8)
+    neutral = admit(generation, SamplingParams(max_tokens=None), generation_config="vllm")
+    assert (neutral.temperature, neutral.top_k, neutral.max_tokens, neutral.stop_token_ids) == (1, 0, 511, (2, 7, 8))
+
+
+def test_a_bad_generation_config_is_refused_at_start_up(admit):
+    with pytest.raises(ConfigError, match=r"temperature.*--generation-config vllm"):
+        admit({"temperature": -1}, SamplingParams())
+
+
+def test_the_seed_setting_fixes_the_seeds_of_unseeded_requests(admit):
+    first, again, other = (admit({}, SamplingParams(), seed=seed).seed for seed in (0, 0, 1))
+    assert first == again != other

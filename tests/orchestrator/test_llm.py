@@ -1,0 +1,88 @@
+import subprocess
+import sys
+
+import numpy
+import pytest
+
+from xpuray import LLM, SamplingParams
+from xpuray_worker.config import ConfigError
+
+DAYS = "Monday, Tuesday, Wednesday,"
+GREEDY = SamplingParams(temperature=0, max_tokens=3)
+
+
+@pytest.fixture(scope="module")
+def llm(small_model):
+    with LLM(small_model, device="cpu", max_model_len=128) as llm:
+        yield llm
+
+
+def test_text_and_logprobs_are_those_of_transformers(llm, small_model):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(small_model)
+    model = AutoModelForCausalLM.from_pretrained(small_model, dtype="float32").requires_grad_(False)
+    (result,) = llm.generate(DAYS, SamplingParams(temperature=0, max_tokens=5, logprobs=2, prompt_logprobs=0))
+    (output,) = result.outputs
+    assert (result.prompt, result.prompt_token_ids) == (DAYS, tokenizer.encode(DAYS))
+    ids = result.prompt_token_ids + output.token_ids
+    rows = model(torch.tensor([ids[:-1]])).logits[0].log_softmax(-1)
+    assert output.token_ids == rows[-5:].argmax(-1).tolist()
+    assert (output.text, output.finish_reason) == (tokenizer.decode(output.token_ids), "length")
+    for token, row, scores in zip(ids[1:], rows, result.prompt_logprobs[1:] + output.logprobs, strict=True):
+        assert scores[token].logprob == pytest.approx(row[token].item(), abs=1e-3)
+    assert [entry.rank for entry in output.logprobs[0].values()] == [1, 2]
+
+
+def test_every_way_to_write_a_prompt_gives_the_same_result(llm):
+    (expected,) = llm.generate(DAYS, GREEDY)
+    ids = expected.prompt_token_ids
+    results = llm.generate(ids, GREEDY) + llm.generate([DAYS, numpy.array(ids), {"prompt_token_ids": ids}], GREEDY)
+    assert [result.outputs for result in results] == [expected.outputs] * 4
+    assert llm.generate([]) == []
+
+
+def test_each_prompt_may_have_its_own_parameters(llm):
+    params = [SamplingParams(temperature=0, max_tokens=100, stop=","), SamplingParams(n=2, seed=1, max_tokens=3)]
+    stopped, sampled = llm.generate([DAYS, "Once upon"], params)
+    assert [(output.text, output.stop_reason) for output in stopped.outputs] == [(" Thursday", ",")]
+    assert [(output.index, len(output.token_ids)) for output in sampled.outputs] == [(0, 3), (1, 3)]
+    assert llm.generate("Once upon", params[1])[0].outputs == sampled.outputs
+
+
+@pytest.mark.parametrize(
+    ("prompts", "params", "message"),
+    [
+        ([DAYS, [10**6]], GREEDY, "token id"),
+        ([[1.5]], GREEDY, "integers"),
+        ("\ud800", GREEDY, "lone surrogate"),
+        (DAYS, SamplingParams(temperature=float("nan")), "temperature"),
+        (DAYS, SamplingParams(max_tokens=128), "Lower max_tokens"),
+        ([DAYS, DAYS], [GREEDY], "one for each"),
+    ],
+)
+def test_bad_input_is_a_value_error_that_names_it(llm, prompts, params, message):
+    with pytest.raises(ValueError, match=message):
+        llm.generate(prompts, params)
+
+
+@pytest.mark.parametrize(("settings", "message"), [({"port": 8001}, "server"), ({"max_len": 8}, "max_model_len")])
+def test_a_server_setting_or_an_unknown_one_is_refused(small_model, settings, message):
+    with pytest.raises(ConfigError, match=message):
+        LLM(small_model, **settings)
+
+
+def test_one_rank_imports_no_ray_and_a_closed_llm_says_so(small_model):
+    script = """
+import sys
+import xpuray
+assert not {"torch", "pydantic", "xpuray.llm"} & sys.modules.keys()
+with xpuray.LLM(sys.argv[1], device="cpu", max_model_len=64, skip_tokenizer_init=True) as llm:
+    print(len(llm.generate([1, 2], xpuray.SamplingParams(max_tokens=2, ignore_eos=True))[0].outputs[0].token_ids))
+print("ray" in sys.modules)
+llm.generate([1, 2])
+"""
+    ended = subprocess.run([sys.executable, "-c", script, small_model], capture_output=True, text=True, timeout=300)
+    assert ended.stdout.split() == ["2", "False"], ended.stderr
+    assert "has been closed" in ended.stderr
