@@ -1,0 +1,71 @@
+"""Launches attention: one kernel for a step's decodes, and one for its prompts."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from xpuray_kernels.interface import Batch, KVCache
+from xpuray_kernels.triton.jit import attention as kernels
+from xpuray_kernels.triton.tiles import Tiles, count_tiles, padded
+
+_NO_WINDOW = 1 << 30
+_LOG2_E = math.log2(math.e)
+_MIN_DOT_SIZE = 16
+
+
+def attend(query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None, tiles: Tiles) -> Tensor:
+    if query.is_cpu and query.dtype == torch.bfloat16:
+        raise ValueError("Triton's interpreter gives wrong matrix products in bfloat16. Use float32 or float16.")
+    output = query.new_empty(query.shape)
+    window = min(window or _NO_WINDOW, _NO_WINDOW)
+    if batch.num_decodes < len(batch.host_query_lens):
+        _prefill(query, cache, batch, scale * _LOG2_E, window, tiles, output)
+    if batch.num_decodes:
+        _decode(query, cache, batch, scale * _LOG2_E, window, tiles, output)
+    return output
+
+
+def _is_wide(query: Tensor) -> bool:
+    return query.itemsize > 2 or query.shape[2] > 128
+
+
+def _prefill(
+    query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int, tiles: Tiles, output: Tensor
+) -> None:
+    tokens, heads, head_size = query.shape
+    kv_heads, sequences, decodes = cache.keys.shape[1], len(batch.host_query_lens), batch.num_decodes
+    group = heads // kv_heads
+    tile = tiles.wide_prefill if _is_wide(query) else tiles.prefill
+    row_tiles = (tokens - decodes) * group // tile.rows + sequences - decodes
+    kernels.prefill[(row_tiles * kv_heads,)](
+        query, cache.keys, cache.values, output, batch.page_tables, batch.query_starts, batch.context_lens,
+        scale, window, decodes, sequences, batch.page_tables.stride(0), query.stride(0), query.stride(1),
+        kv_heads, group, cache.block_size, head_size, max(_MIN_DOT_SIZE, padded(head_size)), tile.rows, tile.keys,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+
+
+def _decode(
+    query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int, tiles: Tiles, output: Tensor
+) -> None:
+    _, heads, head_size = query.shape
+    kv_heads, decodes = cache.keys.shape[1], batch.num_decodes
+    group = heads // kv_heads
+    tile = tiles.wide_decode if _is_wide(query) else tiles.decode
+    # The lengths play no part here: a graph replays this launch for any of them.
+    splits = max(1, min(tiles.max_splits, tiles.decode_programs // (decodes * kv_heads)))
+    partial = head_size + 4  # room for the peak and the total, in a size that keeps rows aligned
+    partials = query.new_empty(decodes * heads * splits * partial if splits > 1 else 1, dtype=torch.float32)
+    kernels.decode[(decodes * kv_heads, splits)](
+        query, cache.keys, cache.values, output, partials, batch.page_tables, batch.context_lens,
+        scale, window, batch.page_tables.stride(0), query.stride(0), query.stride(1),
+        kv_heads, group, cache.block_size, head_size, max(_MIN_DOT_SIZE, padded(head_size)),
+        max(tile.rows, padded(group)), tile.keys, partial,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    if splits > 1:
+        rows, columns = padded(tiles.max_splits), tiles.merge_columns
+        kernels.merge[(decodes * heads, count_tiles(head_size, columns))](
+            partials, output, splits, head_size, partial, rows, columns, num_warps=tiles.warps(rows * columns // 4)
+        )

@@ -1,0 +1,105 @@
+"""The Triton backend. Launches go to the process's current device."""
+
+import os
+import re
+
+import torch
+from torch import Tensor
+
+from xpuray_kernels.interface import Backend, Batch, CacheShape, Draw, KVCache
+from xpuray_kernels.triton import attention, sampling
+from xpuray_kernels.triton.jit import elementwise, rotary
+from xpuray_kernels.triton.tiles import TILES, Tiles, count_tiles, padded
+
+_NORM_TILE_ELEMENTS = 1024
+
+
+class TritonBackend(Backend):
+    """Keys and values are each [pages, kv_heads, block_size, head_size].
+
+    For one model, every kernel has compiled after a step with a prompt, a step with one decode, and a greedy and a
+    drawn sample for each dtype of logits.
+    """
+
+    name = "triton"
+
+    def __init__(self, device: torch.device, tiles: Tiles | None = None) -> None:
+        self.tiles = tiles or TILES[_device_kind(device)]
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        heads, head_stride = (x.shape[1], x.stride(1)) if x.dim() == 3 else (1, 0)
+        width = x.shape[-1]
+        head_tile = min(padded(heads), max(1, _NORM_TILE_ELEMENTS // padded(width)))
+        output = x.new_empty(x.shape)
+        elementwise.rms_norm[(x.shape[0], count_tiles(heads, head_tile))](
+            x, weight, output, eps, x.stride(0), head_stride, heads, width, head_tile, padded(width),
+            num_warps=self.tiles.warps(head_tile * padded(width)),
+        )  # fmt: skip
+        return output
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        tokens, width = x.shape
+        elementwise.add_rms_norm[(tokens,)](
+            x, residual, weight, eps, x.stride(0), residual.stride(0), width, padded(width),
+            num_warps=self.tiles.warps(padded(width)),
+        )  # fmt: skip
+        return x
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        tokens, width, tile = gate_up.shape[0], gate_up.shape[1] // 2, self.tiles.activation_columns
+        output = gate_up.new_empty((tokens, width))
+        elementwise.gated_silu[(tokens, count_tiles(width, tile))](
+            gate_up, output, gate_up.stride(0), width, tile, num_warps=self.tiles.warps(tile)
+        )
+        return output
+
+    def rope(self, query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
+        (tokens, heads, head_size), kv_heads, tile = query.shape, key.shape[1], self.tiles.rope_heads
+        rotary.rope[(tokens, count_tiles(heads, tile) + count_tiles(kv_heads, tile))](
+            query, key, positions.contiguous(), cos_sin, *query.stride()[:2], *key.stride()[:2],
+            heads, kv_heads, head_size, padded(head_size), tile,
+            num_warps=self.tiles.warps(tile * padded(head_size) // 2),
+        )  # fmt: skip
+
+    def allocate_cache(self, shape: CacheShape, num_pages: int, block_size: int, device: torch.device) -> KVCache:
+        if block_size != padded(block_size):
+            raise ValueError(f"The Triton kernels need a block size that is a power of two, not {block_size}.")
+        size = (num_pages, shape.num_kv_heads, block_size, shape.head_size)
+        keys = torch.empty(size, dtype=shape.dtype, device=device)
+        return KVCache(keys, torch.empty_like(keys), block_size)
+
+    def write_cache(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
+        tokens, kv_heads, head_size = key.shape
+        tile = min(padded(kv_heads), self.tiles.write_heads)
+        rotary.write_cache[(tokens, count_tiles(kv_heads, tile))](
+            key, value, cache.keys, cache.values, slots.contiguous(), *key.stride()[:2], *value.stride()[:2],
+            kv_heads, cache.block_size, head_size, padded(head_size), tile,
+            num_warps=self.tiles.warps(tile * padded(head_size) // 2),
+        )  # fmt: skip
+
+    def rope_and_write_cache(
+        self, query: Tensor, key: Tensor, value: Tensor, cos_sin: Tensor, cache: KVCache, batch: Batch
+    ) -> None:
+        (tokens, heads, head_size), kv_heads, tile = query.shape, key.shape[1], self.tiles.rope_heads
+        rotary.rope_and_write_cache[(tokens, count_tiles(heads, tile) + count_tiles(kv_heads, tile))](
+            query, key, value, cache.keys, cache.values, batch.positions.contiguous(), batch.slots.contiguous(),
+            cos_sin, *query.stride()[:2], *key.stride()[:2], *value.stride()[:2],
+            heads, kv_heads, cache.block_size, head_size, padded(head_size), tile,
+            num_warps=self.tiles.warps(tile * padded(head_size) // 2),
+        )  # fmt: skip
+
+    def attend(self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+        return attention.attend(query, cache, batch, scale, window, self.tiles)
+
+    def sample(self, logits: Tensor, draw: Draw | None) -> Tensor:
+        return sampling.sample(logits, draw, self.tiles)
+
+
+def _device_kind(device: torch.device) -> str:
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return "interpreter"
+    if device.type == "xpu":
+        alchemist = re.search(r"\bA\d{2,3}M?\b|Flex", torch.xpu.get_device_name(device))
+        return "a770" if alchemist else "battlemage"
+    # Only these generations have the shared memory for the large tiles.
+    return "cuda" if torch.cuda.get_device_capability(device)[0] in (9, 10) else "cuda-small"

@@ -1,0 +1,46 @@
+# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
+"""Norms and the gated activation."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def rms_norm(
+    x, weight, output, eps, token_stride, head_stride,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, HEAD_TILE: tl.constexpr, WIDTH_PAD: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    heads = tl.program_id(1) * HEAD_TILE + tl.arange(0, HEAD_TILE)[:, None]
+    columns = tl.arange(0, WIDTH_PAD)[None, :]
+    inside = (heads < HEADS) & (columns < WIDTH)
+    values = tl.load(x + token * token_stride + heads * head_stride + columns, inside, 0.0).to(tl.float32)
+    gains = tl.load(weight + columns, columns < WIDTH, 0.0).to(tl.float32)
+    factor = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)[:, None]
+    tl.store(output + (token * HEADS + heads) * WIDTH + columns, values * factor * gains, inside)
+
+
+@triton.jit
+def add_rms_norm(x, residual, weight, eps, x_stride, residual_stride, WIDTH: tl.constexpr, WIDTH_PAD: tl.constexpr):
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, WIDTH_PAD)
+    inside = columns < WIDTH
+    x += token * x_stride + columns
+    residual += token * residual_stride + columns
+    gains = tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    total = tl.load(x, inside, 0.0).to(tl.float32) + tl.load(residual, inside, 0.0).to(tl.float32)
+    # The norm is of the sum as it is stored, as it would be with two operations.
+    stored = total.to(residual.dtype.element_ty)
+    tl.store(residual, stored, inside)
+    values = stored.to(tl.float32)
+    tl.store(x, values * tl.rsqrt(tl.sum(values * values, 0) / WIDTH + eps) * gains, inside)
+
+
+@triton.jit
+def gated_silu(gate_up, output, token_stride, WIDTH: tl.constexpr, TILE: tl.constexpr):
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside = columns < WIDTH
+    gate = tl.load(gate_up + token * token_stride + columns, inside, 0.0).to(tl.float32)
+    up = tl.load(gate_up + token * token_stride + WIDTH + columns, inside, 0.0).to(tl.float32)
+    tl.store(output + token * WIDTH + columns, gate / (1.0 + tl.exp(-gate)) * up, inside)

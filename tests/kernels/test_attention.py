@@ -1,0 +1,177 @@
+"""The cache's layout is the backend's own, so writes are judged by what attention reads back."""
+
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import pytest
+import torch
+
+from xpuray_kernels.interface import Batch, CacheShape
+
+MIXED = ((1, 1), (1, 33), (1, 150), (21, 21), (1, 40), (19, 131))
+
+
+@dataclass(frozen=True)
+class Step:
+    """Sequences are (new tokens, context). Pages are shuffled, and every slot that must not be read holds NaN."""
+
+    sequences: tuple = MIXED
+    kv_heads: int = 2
+    group: int = 3
+    head_size: int = 32
+    block_size: int = 16
+    window: int | None = None
+    dtype: torch.dtype = torch.float32
+    shuffled: bool = True
+    first_page: int = 1
+
+    def __str__(self):
+        return f"{self.kv_heads}x{self.group}x{self.head_size}-block{self.block_size}-window{self.window}"
+
+    def prepare(self, backend, device):
+        """The cache with the earlier tokens in it, the batch, the new q/k/v, and the keys and values of all tokens."""
+        if device.type == "cpu" and backend.name == "triton" and self.dtype == torch.bfloat16:
+            pytest.skip("Triton's interpreter cannot multiply matrices in bfloat16")
+        counts, lengths = (list(column) for column in zip(*self.sequences, strict=True))
+        width, size = -(-max(lengths) // self.block_size) + 1, len(lengths)
+        order = torch.randperm if self.shuffled else torch.arange
+        tables = order(size * width).view(size, width) + self.first_page
+        shape = CacheShape(self.kv_heads, self.head_size, self.dtype)
+        cache = backend.allocate_cache(shape, size * width + self.first_page, self.block_size, device)
+        cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
+
+        tokens, slots, positions = [], [], []
+        for table, (count, length) in zip(tables, self.sequences, strict=True):
+            every = torch.arange(length)
+            own_slots = (table[every // self.block_size] * self.block_size + every % self.block_size).to(device)
+            table[-(-length // self.block_size) :] = 0
+            tokens.append(torch.randn(length, 2 * self.kv_heads, self.head_size).to(device, self.dtype))
+            seen = slice(max(0, length - count + 1 - (self.window or length)), length - count)
+            if seen.start < seen.stop:
+                backend.write_cache(*tokens[-1][seen].chunk(2, dim=1), cache, own_slots[seen])
+            slots.append(own_slots[-count:]), positions.append(every[-count:])
+
+        def int32(values):
+            return torch.as_tensor(values, dtype=torch.int32).to(device)
+
+        decodes = next((index for index, count in enumerate(counts) if count > 1), size)
+        batch = Batch(
+            torch.cat(positions).to(device), torch.cat(slots), int32(tables), int32([0, *accumulate(counts)]),
+            int32(lengths), decodes, counts, lengths,
+        )  # fmt: skip
+        new = torch.cat([own[-count:] for own, count in zip(tokens, counts, strict=True)])
+        query = (2 * torch.randn(len(new), self.kv_heads * self.group, self.head_size)).to(new)
+        fused = torch.cat((query, new), dim=1).split([query.shape[1], self.kv_heads, self.kv_heads], dim=1)
+        return cache, batch, fused, tokens
+
+    def expected(self, query, tokens):
+        outputs = []
+        exact = torch.device("cpu") if query.device.type == "xpu" else query.device  # not every Arc has float64
+        for queries, own in zip(query.split([count for count, _ in self.sequences]), tokens, strict=True):
+            keys, values = own.to(exact).double().repeat_interleave(self.group, dim=1).chunk(2, dim=1)
+            scores = torch.einsum("qhd,khd->hqk", queries.to(exact).double(), keys) * self.head_size**-0.5
+            every = torch.arange(len(own), device=exact)
+            distance = every[-len(queries) :, None] - every
+            scores.masked_fill_((distance < 0) | (distance >= (self.window or len(own))), -torch.inf)
+            outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
+        return torch.cat(outputs).cpu()
+
+    def attend(self, backend, query, cache, batch):
+        return backend.attend(query, cache, batch, self.head_size**-0.5, self.window)
+
+    def check(self, backend, device, assert_close, **batch_changes):
+        cache, batch, (query, key, value), tokens = self.prepare(backend, device)
+        batch = replace(batch, **batch_changes)
+        backend.write_cache(key, value, cache, batch.slots)
+        output = self.attend(backend, query, cache, batch)
+        assert output.is_contiguous()
+        assert_close(output, self.expected(query, tokens))
+
+
+def test_a_mixed_step_matches_float64(backend, device, dtype, assert_close):
+    Step(dtype=dtype).check(backend, device, assert_close)
+
+
+SHORT = ((1, 70), (23, 75))
+SHAPES = [
+    Step(SHORT, kv_heads=3, group=1, head_size=80, block_size=8),
+    Step(SHORT, kv_heads=1, group=5, head_size=96, block_size=256),
+    Step(SHORT, kv_heads=1, group=7, head_size=128, block_size=64),
+    Step(SHORT, kv_heads=1, group=16, head_size=8, block_size=32),
+    Step(SHORT, kv_heads=1, group=2, head_size=256, block_size=128),
+]
+
+
+@pytest.mark.parametrize("step", SHAPES, ids=str)
+def test_any_group_head_size_and_block_size_works(backend, device, assert_close, step):
+    replace(step, dtype=torch.float16).check(backend, device, assert_close)
+
+
+@pytest.mark.parametrize("window", [1, 5, 32, 100, 1000])
+def test_a_window_reads_nothing_before_it(backend, device, assert_close, window):
+    Step(((1, 3), (1, 70), (45, 45), (25, 140)), kv_heads=1, window=window).check(backend, device, assert_close)
+
+
+@pytest.mark.parametrize("lengths", [(200,), (64, 64), (1, 2, 3, 31, 32, 33, 65), (5, 300, 9, 290)], ids=str)
+def test_decodes_match_whether_split_or_grouped(backend, device, assert_close, lengths):
+    step = Step(tuple((1, length) for length in lengths), kv_heads=1, shuffled=len(lengths) > 1)
+    step.check(backend, device, assert_close)
+
+
+def test_a_long_chunk_over_a_cached_prefix_matches(backend, device, assert_close):
+    Step(((530, 540),), kv_heads=1, group=1).check(backend, device, assert_close)
+
+
+@pytest.mark.parametrize("window", [None, 20])
+def test_decodes_need_no_lengths_on_the_host(backend, device, assert_close, window):
+    Step(((1, 1), (1, 70), (1, 16)), window=window).check(backend, device, assert_close, host_context_lens=None)
+
+
+@pytest.mark.parametrize(("kv_heads", "group", "head_size"), [(2, 5, 80), (9, 1, 16)])
+def test_rope_fused_with_the_write_matches_float64(backend, device, dtype, assert_close, kv_heads, group, head_size):
+    step = Step(((1, 9), (5, 5)), kv_heads, group, head_size, dtype=dtype)
+    cache, batch, (query, key, value), tokens = step.prepare(backend, device)
+    angles = torch.randn(9, head_size // 2).double()
+
+    def turned(x):
+        pairs = torch.complex(*x.cpu().double().chunk(2, dim=-1)) * torch.exp(1j * angles[batch.positions.cpu(), None])
+        return torch.cat((pairs.real, pairs.imag), dim=-1)
+
+    expected_query, expected_keys = turned(query), turned(key).to(key)
+    tokens[0][-1:, :kv_heads], tokens[1][:, :kv_heads] = expected_keys.split([1, 5])
+    cos_sin = torch.cat((angles.cos(), angles.sin()), dim=1).float().to(device)
+    backend.rope_and_write_cache(query, key, value, cos_sin, cache, batch)
+    assert_close(query, expected_query)
+    # A small query keeps a key's last bit, which depends on how it was rounded, from moving the weights.
+    assert_close(step.attend(backend, query / 8, cache, batch), step.expected(query / 8, tokens))
+
+
+LARGE = Step(((1, 9000), (1, 1), (700, 700), (513, 4100), (2, 2)), 8, 4, 128, 64, dtype=torch.bfloat16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "step", [LARGE, replace(LARGE, window=1000), replace(LARGE, sequences=((1, 300), (1, 77)) * 80)], ids=str
+)
+def test_steps_of_a_large_model_match_float64(backend, gpu, assert_close, step):
+    step.check(backend, gpu, assert_close)
+
+
+@pytest.mark.gpu
+def test_pages_beyond_two_billion_elements_are_reached(backend, gpu, assert_close):
+    if torch.get_device_module(gpu).get_device_properties(gpu).total_memory < 20 << 30:
+        pytest.skip("needs a card with 20 GiB")
+    replace(LARGE, sequences=SHORT, first_page=2**31 // (8 * 128 * 64)).check(backend, gpu, assert_close)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 300])
+def test_a_graph_replays_right_with_other_lengths(backend, gpu, assert_close, record, window):
+    step = replace(LARGE, sequences=((1, 5000), (1, 1), (1, 640)), window=window)
+    cache, batch, (query, key, value), tokens = step.prepare(backend, gpu)
+    backend.write_cache(key, value, cache, batch.slots)
+    padding = replace(batch, context_lens=torch.ones_like(batch.context_lens), host_context_lens=None)
+    replay, output = record(lambda: step.attend(backend, query, cache, padding))
+    padding.context_lens.copy_(batch.context_lens)
+    replay()
+    assert_close(output, step.expected(query, tokens))

@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+
+def exact(x):
+    return x.cpu().double()
+
+
+def normed(x, weight, eps):
+    return x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * exact(weight)
+
+
+def view(device, dtype, tokens, *shape):
+    """Random values inside a larger tensor, as the parts of a fused projection are."""
+    whole = torch.randn(tokens, shape[0] + 32, *shape[1:]).to(device, dtype)
+    return whole[:, 16:-16], whole
+
+
+@pytest.mark.parametrize("shape", [(3, 576), (1, 4096), (3, 5, 80), (2, 20, 128)], ids=str)
+def test_rms_norm_matches_float64(backend, device, dtype, assert_close, shape):
+    x, whole = view(device, dtype, *shape)
+    weight, before = torch.randn(shape[-1]).to(x), whole.clone()
+    assert_close(backend.rms_norm(x, weight, 0.01), normed(exact(x), weight, 0.01))
+    assert torch.equal(whole, before)
+
+
+def test_rms_norm_takes_values_whose_squares_overflow_float16(backend, device, assert_close):
+    x = (torch.randn(2, 64) * 5000).to(device, torch.float16)
+    weight = torch.ones(64).to(x)
+    assert_close(backend.rms_norm(x, weight, 1e-6), normed(exact(x), weight, 1e-6))
+
+
+@pytest.mark.parametrize("shape", [(3, 576), (1, 4096)], ids=str)
+def test_add_rms_norm_updates_the_residual_and_norms_it(backend, device, dtype, assert_close, shape):
+    (x, _), (residual, _) = view(device, dtype, *shape), view(device, dtype, *shape)
+    weight, total = torch.randn(shape[-1]).to(x), exact(x) + exact(residual)
+    output = backend.add_rms_norm(x, residual, weight, 0.01)
+    assert_close(residual, total)
+    assert_close(output, normed(exact(residual), weight, 0.01))
+
+
+@pytest.mark.parametrize("width", [43, 1536])
+def test_gated_silu_matches_float64(backend, device, dtype, assert_close, width):
+    gate_up, _ = view(device, dtype, 3, 2 * width)
+    gate_up[0, :2] = torch.tensor([-80.0, 80.0])
+    gate, up = exact(gate_up).chunk(2, dim=1)
+    assert_close(backend.gated_silu(gate_up), gate * gate.sigmoid() * up)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(9, 3, 64), (10, 10, 80), (1, 1, 8)])
+def test_rope_turns_each_pair_by_its_angle(backend, device, dtype, assert_close, heads, kv_heads, head_size):
+    fused = torch.randn(4, heads + 2 * kv_heads, head_size).to(device, dtype)
+    angles, positions = torch.randn(50, head_size // 2).double(), torch.tensor([0, 49, 7, 7])
+    pairs = torch.complex(*exact(fused).chunk(2, dim=-1)) * torch.exp(1j * angles[positions, None])
+    expected = torch.cat((pairs.real, pairs.imag), dim=-1)
+    query, key, value = fused.split([heads, kv_heads, kv_heads], dim=1)
+    expected[:, -kv_heads:] = exact(value)
+    backend.rope(query, key, positions.to(device), torch.cat((angles.cos(), angles.sin()), 1).float().to(device))
+    assert_close(fused, expected)
