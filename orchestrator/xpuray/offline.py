@@ -2,7 +2,8 @@
 
 import asyncio
 import threading
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -78,11 +79,23 @@ class _EngineDriver:
                 engine.abort(key)
 
 
+class _LastingExecutor(ThreadPoolExecutor):
+    """Python shuts thread pools before its exit hooks, where an `LLM` that was left open still has ranks to stop."""
+
+    def submit(self, fn: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Future[Result]:
+        if threading.main_thread().is_alive():
+            return super().submit(fn, *args, **kwargs)
+        done: Future[Result] = Future()
+        done.set_result(fn(*args, **kwargs))
+        return done
+
+
 class _BackgroundLoop:
     """An event loop of its own, so that `LLM` also works where one is running already, as in a notebook."""
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
+        self._loop.set_default_executor(_LastingExecutor())
         self._thread = threading.Thread(target=self._loop.run_forever, name="xpuray-llm", daemon=True)
         self._thread.start()
 

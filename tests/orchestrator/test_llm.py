@@ -1,9 +1,13 @@
+import json
+import os
 import subprocess
 import sys
 
 import numpy
+import psutil
 import pytest
 
+from tests.support.tiny_models import make_checkpoint
 from xpuray import LLM, SamplingParams
 from xpuray_worker.config import ConfigError
 
@@ -73,16 +77,49 @@ def test_a_server_setting_or_an_unknown_one_is_refused(small_model, settings, me
         LLM(small_model, **settings)
 
 
-def test_one_rank_imports_no_ray_and_a_closed_llm_says_so(small_model):
-    script = """
+@pytest.fixture(scope="module")
+def run_script(tmp_path_factory):
+    """Runs Python in a new process, with a tiny checkpoint as its argument."""
+    folder = make_checkpoint(tmp_path_factory.mktemp("tiny"))
+    environment = os.environ | {"RAY_ADDRESS": "local", "HOME": str(tmp_path_factory.mktemp("home"))}
+
+    def run_script(script):
+        command = [sys.executable, "-c", script, str(folder)]
+        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+
+    return run_script
+
+
+def test_one_rank_imports_no_ray_and_a_closed_llm_says_so(run_script):
+    ended = run_script("""
 import sys
 import xpuray
 assert not {"torch", "pydantic", "xpuray.llm"} & sys.modules.keys()
-with xpuray.LLM(sys.argv[1], device="cpu", max_model_len=64, skip_tokenizer_init=True) as llm:
-    print(len(llm.generate([1, 2], xpuray.SamplingParams(max_tokens=2, ignore_eos=True))[0].outputs[0].token_ids))
+with xpuray.LLM(sys.argv[1], device="cpu", skip_tokenizer_init=True) as llm:
+    print(len(llm.generate([1, 2], xpuray.SamplingParams(max_tokens=2))[0].outputs[0].token_ids))
 print("ray" in sys.modules)
 llm.generate([1, 2])
-"""
-    ended = subprocess.run([sys.executable, "-c", script, small_model], capture_output=True, text=True, timeout=300)
+""")
     assert ended.stdout.split() == ["2", "False"], ended.stderr
     assert "has been closed" in ended.stderr
+
+
+def test_two_ranks_draw_what_one_does_and_end_with_the_script_though_left_open(run_script):
+    ended = run_script("""
+import json, sys, psutil
+from xpuray import LLM, SamplingParams
+drawn = []
+for size in (1, 2):
+    llm = LLM(sys.argv[1], device="cpu", skip_tokenizer_init=True, tensor_parallel_size=size, max_num_seqs=2)
+    results = llm.generate([[1, 2, token] for token in range(5)], SamplingParams(n=2, seed=4, max_tokens=6))
+    drawn.append([output.token_ids for result in results for output in result.outputs])
+print(json.dumps([*drawn, [child.pid for child in psutil.Process().children(recursive=True)]]))
+""")
+    assert ended.returncode == 0 and "Traceback" not in ended.stderr, ended.stderr
+    (line,) = (line for line in ended.stdout.splitlines() if line.startswith("[["))
+    one, two, pids = json.loads(line)
+    assert [len(token_ids) for token_ids in one] == [6] * 10
+    assert two == one
+    statuses = {process.pid: process.info["status"] for process in psutil.process_iter(["status"])}
+    assert pids
+    assert all(statuses.get(pid) in (None, psutil.STATUS_ZOMBIE) for pid in pids)
