@@ -237,8 +237,10 @@ def _rope(fields: _Config) -> tuple[float, RopeScaling | None]:
     if fields.original_max_position_embeddings:
         rope["original_max_position_embeddings"] = fields.original_max_position_embeddings
     rope.setdefault("original_max_position_embeddings", fields.max_position_embeddings)
-    match rope.get("rope_type", rope.get("type", "default")):
-        case "default":
+    match rope.get("rope_type", rope.get("type")):
+        case None if "factor" in rope:
+            raise ConfigError("config.json scales RoPE by a factor but does not say how. Add a rope_type.")
+        case None | "default":
             return theta, None
         case "linear":
             return theta, _checked(rope, LinearScaling, "linear RoPE scaling")
@@ -274,6 +276,6 @@ def _windows(fields: _Config) -> tuple[int | None, ...]:
         )
     if window is None and "sliding_attention" in fields.layer_types:
         raise ConfigError(
-            "config.json has sliding_attention in layer_types, but no window. Set sliding_window and use_sliding_window."
+            "config.json has sliding_attention layers but no window. Set sliding_window and use_sliding_window."
         )
     return tuple(window if kind == "sliding_attention" else None for kind in fields.layer_types)

@@ -1,0 +1,169 @@
+"""The real engine without Ray: one rank in this process, or a group of subprocesses whose front is the test."""
+
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+
+import msgspec
+import torch
+
+from xpuray_worker.channel import SECRET_BYTES, Channel, accept, listen
+from xpuray_worker.protocol import Failed, FromRank, Hello, Load, Ready, Rendezvous, StepReport, Submit, Wiring
+
+DEADLINE_S = 300.0
+EXIT_DEADLINE_S = 20.0
+POLL_S = 0.02
+
+RANK_PROGRAM = """
+import sys, msgspec
+from xpuray_worker.config import EngineConfig
+from xpuray_worker.protocol import Wiring
+from xpuray_worker.rank import run_rank
+run_rank(*msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[EngineConfig, Wiring]))
+"""
+
+
+class RankFailedError(Exception):
+    def __init__(self, failed):
+        super().__init__(f"{failed.kind}: {failed.message}\n{failed.traceback}")
+        self.failed = failed
+
+
+@dataclass
+class Completion:
+    """All the outputs of one request, joined."""
+
+    request: Submit
+    token_ids: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
+    num_cached_tokens: int = 0
+
+
+class Front:
+    """`submit` takes a request, and `poll` returns the step reports that have come since it was last called."""
+
+    def __init__(self, ready, submit, poll):
+        self.ready = ready
+        self.load = Load()
+        self._submit = submit
+        self._poll = poll
+        self._num_requests = 0
+
+    def generate(self, prompts, sampling):
+        """Runs the prompts together to their end. `sampling` is one for all, or a list of one for each."""
+        completions = {}
+        settings = sampling if isinstance(sampling, list) else [sampling] * len(prompts)
+        for prompt, each in zip(prompts, settings, strict=True):
+            self._num_requests += 1
+            request = Submit(self._num_requests, prompt, each)
+            completions[request.id] = Completion(request)
+            self._submit(request)
+        unfinished = set(completions)
+        deadline = time.monotonic() + DEADLINE_S
+        while unfinished:
+            assert time.monotonic() < deadline, f"requests {unfinished} did not end; the load is {self.load}"
+            for report in self._poll():
+                self.load = report.load
+                for output in report.outputs:
+                    assert output.error is None, output.error
+                    completion = completions[output.id]
+                    completion.token_ids += output.token_ids
+                    completion.logprobs += output.logprobs or []
+                    completion.prompt_logprobs += output.prompt_logprobs or []
+                    completion.num_cached_tokens += output.num_cached_tokens
+                    if output.finish_reason is not None:
+                        unfinished.remove(output.id)
+        return list(completions.values())
+
+
+@contextmanager
+def one_thread():
+    """On busy cores torch's threads spin waiting for each other, and small operations take many times as long."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def start_ranks(config, world_size=1):
+    """A context manager that gives a `Front`."""
+    return _in_process(config) if world_size == 1 else in_subprocesses(config, world_size)
+
+
+@contextmanager
+def _in_process(config):
+    from xpuray_worker.engine import start_engine
+
+    with one_thread(), closing(start_engine(config)) as engine:
+        yield Front(engine.ready, engine.submit, lambda: filter(None, [engine.step()]))
+
+
+@contextmanager
+def in_subprocesses(config, world_size):
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ranks-"))
+        listener, address = listen(f"unix:{folder}/front")
+        stack.enter_context(listener)
+        secret = secrets.token_bytes(SECRET_BYTES)
+        for rank in range(world_size):
+            wiring = Wiring(rank=rank, world_size=world_size, front_address=address, secret=secret, folder=folder)
+            process = subprocess.Popen(
+                [sys.executable, "-c", RANK_PROGRAM], stdin=subprocess.PIPE, env=os.environ | {"OMP_NUM_THREADS": "1"}
+            )
+            stack.callback(_reap, process)
+            with process.stdin:
+                process.stdin.write(msgspec.json.encode((config, wiring)))
+        # Closing the channels is what tells the ranks to stop.
+        channels = [
+            stack.enter_context(closing(Channel(accept(listener, secret, DEADLINE_S), FromRank)))
+            for _ in range(world_size)
+        ]
+        leader, ready = _bring_up(channels)
+
+        def poll():
+            messages = [each for channel in channels for each in _receive(channel, POLL_S if channel is leader else 0)]
+            return [message for message in messages if isinstance(message, StepReport)]
+
+        yield Front(ready, leader.send, poll)
+
+
+def _bring_up(channels):
+    """Rank 0's channel and its `Ready`, once every rank has sent one."""
+    leader, ready = None, {}
+    deadline = time.monotonic() + DEADLINE_S
+    while len(ready) < len(channels):
+        assert time.monotonic() < deadline, f"only {len(ready)} of {len(channels)} ranks became ready"
+        for channel in channels:
+            for message in _receive(channel, POLL_S):
+                if isinstance(message, Hello) and message.rank == 0:
+                    leader = channel
+                elif isinstance(message, Rendezvous):
+                    for follower in set(channels) - {channel}:
+                        follower.send(message)
+                elif isinstance(message, Ready):
+                    ready[channel] = message
+    return leader, ready[leader]
+
+
+def _receive(channel, wait_s):
+    messages = channel.receive(wait_s)
+    for message in messages:
+        if isinstance(message, Failed):
+            raise RankFailedError(message)
+    return messages
+
+
+def _reap(process):
+    try:
+        process.wait(EXIT_DEADLINE_S)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()

@@ -1,0 +1,59 @@
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from xpuray_worker.architecture import read_architecture
+from xpuray_worker.config import ConfigError
+from xpuray_worker.sharding import shard
+
+
+def shards(world_size, heads, kv_heads, mlp=27648, vocab=152064):
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 128}
+    architecture = read_architecture({"model_type": "llama", "intermediate_size": mlp, "vocab_size": vocab, **sizes})
+    return [shard(architecture, rank, world_size) for rank in range(world_size)]
+
+
+def assert_tiles(spans, size):
+    assert all(spans)
+    assert (spans[0].start, spans[-1].stop) == (0, size)
+    assert all(left.stop == right.start for left, right in pairwise(spans))
+
+
+def test_forty_query_and_eight_kv_heads_on_three_ranks_are_15_15_10_and_3_3_2():
+    assert [(len(each.heads), len(each.kv_heads)) for each in shards(3, 40, 8)] == [(15, 3), (15, 3), (10, 2)]
+
+
+def test_more_ranks_than_kv_heads_replicate_them_and_split_their_queries():
+    held = [(list(each.heads), list(each.kv_heads)) for each in shards(4, 9, 3)]
+    assert held == [([0, 1], [0]), ([2], [0]), ([3, 4, 5], [1]), ([6, 7, 8], [2])]
+
+
+@pytest.mark.parametrize("kv_heads", range(1, 9))
+def test_at_every_size_each_query_head_is_held_once_and_beside_its_own_kv_head(kv_heads):
+    for group_size in range(1, 8):
+        heads = kv_heads * group_size
+        for world_size in range(1, heads + 1):
+            parts = shards(world_size, heads, kv_heads)
+            assert_tiles([each.heads for each in parts], heads)
+            for each in parts:
+                local_group_size, rest = divmod(len(each.heads), len(each.kv_heads))
+                assert rest == 0
+                paired = [each.kv_heads[place // local_group_size] for place in range(len(each.heads))]
+                assert paired == [head // group_size for head in each.heads]
+
+
+@given(world_size=st.integers(1, 16), size=st.integers(16, 300) | st.integers(16, 200_000))
+def test_mlp_and_vocabulary_are_covered_once_evenly_and_on_aligned_boundaries(world_size, size):
+    parts = shards(world_size, 16, 4, mlp=size, vocab=size)
+    for spans in ([each.mlp for each in parts], [each.vocab for each in parts]):
+        assert_tiles(spans, size)
+        assert max(map(len, spans)) - min(map(len, spans)) <= 128
+        if size >= 128 * world_size:
+            assert all(span.start % 128 == 0 for span in spans)
+
+
+def test_more_ranks_than_query_heads_are_refused_with_the_size_that_works():
+    with pytest.raises(ConfigError, match=r"9 query heads.*--tensor-parallel-size to 9"):
+        shards(10, 9, 3)
