@@ -1,5 +1,6 @@
 """The cache's layout is the backend's own, so writes are judged by what attention reads back."""
 
+import random
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -144,6 +145,16 @@ def test_rope_fused_with_the_write_matches_float64(backend, device, dtype, asser
     assert_close(query, expected_query)
     # A small query keeps a key's last bit, which depends on how it was rounded, from moving the weights.
     assert_close(step.attend(backend, query / 8, cache, batch), step.expected(query / 8, tokens))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(20))
+def test_random_steps_match_float64(backend, device, assert_close, seed):
+    dice = random.Random(seed)
+    counts = [dice.choice([1, dice.randint(2, 70)]) for _ in range(dice.randint(1, 6))]
+    sequences = tuple((count, count + dice.choice([0, dice.randint(1, 130)])) for count in counts)
+    group, block_size, window = dice.randint(1, 16), 8 << dice.randint(0, 5), dice.choice([None, dice.randint(1, 120)])
+    Step(sequences, 1, group, 16, block_size, window).check(backend, device, assert_close)
 
 
 LARGE = Step(((1, 9000), (1, 1), (700, 700), (513, 4100), (2, 2)), 8, 4, 128, 64, dtype=torch.bfloat16)

@@ -56,7 +56,7 @@ def plan_any_lengths(batch: Batch, cache: KVCache, window: int | None) -> Iterat
 
 def attend(query: Tensor, cache: KVCache, reads: Iterable[Read], scale: float) -> Tensor:
     _, kv_heads, head_size = cache.keys.shape
-    grouped = query.unflatten(1, (kv_heads, -1))  # [tokens, kv_heads, group, head_size]
+    grouped: Tensor = query.unflatten(1, (kv_heads, -1))  # [tokens, kv_heads, group, head_size]
     output = grouped.new_empty(grouped.shape)
     for read in reads:
         queries = _take(grouped, read.tokens)

@@ -39,7 +39,8 @@ def _prefill(
     tile = tiles.wide_prefill if _is_wide(query) else tiles.prefill
     row_tiles = (tokens - decodes) * group // tile.rows + sequences - decodes
     kernels.prefill[(row_tiles * kv_heads,)](
-        query, cache.keys, cache.values, output, batch.page_tables, batch.query_starts, batch.context_lens,
+        query, cache.keys, cache.values, output,
+        batch.page_tables, batch.query_starts.contiguous(), batch.context_lens.contiguous(),
         scale, window, decodes, sequences, batch.page_tables.stride(0), query.stride(0), query.stride(1),
         kv_heads, group, cache.block_size, head_size, max(_MIN_DOT_SIZE, padded(head_size)), tile.rows, tile.keys,
         num_warps=tile.warps, num_stages=tile.stages,
@@ -58,7 +59,7 @@ def _decode(
     partial = head_size + 4  # room for the peak and the total, in a size that keeps rows aligned
     partials = query.new_empty(decodes * heads * splits * partial if splits > 1 else 1, dtype=torch.float32)
     kernels.decode[(decodes * kv_heads, splits)](
-        query, cache.keys, cache.values, output, partials, batch.page_tables, batch.context_lens,
+        query, cache.keys, cache.values, output, partials, batch.page_tables, batch.context_lens.contiguous(),
         scale, window, batch.page_tables.stride(0), query.stride(0), query.stride(1),
         kv_heads, group, cache.block_size, head_size, max(_MIN_DOT_SIZE, padded(head_size)),
         max(tile.rows, padded(group)), tile.keys, partial,

@@ -70,9 +70,9 @@ class TritonBackend(Backend):
 
     def write_cache(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
         tokens, kv_heads, head_size = key.shape
-        tile = min(padded(kv_heads), self.tiles.write_heads)
-        rotary.write_cache[(tokens, count_tiles(kv_heads, tile))](
-            key, value, cache.keys, cache.values, slots.contiguous(), *key.stride()[:2], *value.stride()[:2],
+        tile = self.tiles.write_heads
+        rotary.write_cache[(count_tiles(tokens * kv_heads, tile),)](
+            key, value, cache.keys, cache.values, slots.contiguous(), tokens, *key.stride()[:2], *value.stride()[:2],
             kv_heads, cache.block_size, head_size, padded(head_size), tile,
             num_warps=self.tiles.warps(tile * padded(head_size) // 2),
         )  # fmt: skip

@@ -8,7 +8,7 @@ class AttentionTile:
     rows: int  # in a decode, the least: a larger group of heads gets more
     keys: int
     warps: int
-    stages: int
+    stages: int  # the page table takes its share: 5 keeps two tiles of keys in flight
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Tiles:
 
 
 _CUDA = Tiles(
-    prefill=AttentionTile(rows=128, keys=64, warps=8, stages=3),
-    decode=AttentionTile(rows=16, keys=64, warps=4, stages=3),
+    prefill=AttentionTile(rows=128, keys=64, warps=8, stages=5),
+    decode=AttentionTile(rows=16, keys=64, warps=4, stages=5),
     wide_prefill=AttentionTile(rows=32, keys=32, warps=8, stages=1),
     wide_decode=AttentionTile(rows=16, keys=32, warps=4, stages=1),
     decode_programs=1056,
@@ -67,6 +67,7 @@ TILES = {
         decode_programs=12,
         max_splits=3,
         merge_columns=64,
+        write_heads=128,
         sample_part=256,
         sample_tile=256,
     ),

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
 """Paged attention with a running softmax. Scores are in base 2: `scale` includes log2(e)."""
 
 import triton

@@ -1,5 +1,5 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
-"""RoPE, the cache write, and both in one launch. A program takes a tile of one token's heads."""
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+"""RoPE, the cache write, and both in one launch. A program takes a tile of heads."""
 
 import triton
 import triton.language as tl
@@ -43,16 +43,16 @@ def rope(
         _rotate(keys, keys, heads < KV_HEADS, angles, HEAD, HEAD_PAD)
 
 
-@triton.jit(do_not_specialize=["slots"])
+@triton.jit(do_not_specialize=["slots", "tokens"])
 def write_cache(
-    key, value, key_cache, value_cache, slots, key_stride, key_head_stride, value_stride, value_head_stride,
+    key, value, key_cache, value_cache, slots, tokens, key_stride, key_head_stride, value_stride, value_head_stride,
     KV_HEADS: tl.constexpr, BLOCK: tl.constexpr, HEAD: tl.constexpr, HEAD_PAD: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    token = tl.program_id(0).to(tl.int64)
-    heads = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
+    rows = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
+    token, heads = (rows // KV_HEADS).to(tl.int64), rows % KV_HEADS
     columns = tl.arange(0, HEAD_PAD)[None, :]
-    inside = (heads < KV_HEADS) & (columns < HEAD)
-    offsets = _cache_offsets(tl.load(slots + token), heads, KV_HEADS, BLOCK, HEAD) + columns
+    inside = (token < tokens) & (columns < HEAD)
+    offsets = _cache_offsets(tl.load(slots + token, token < tokens, 0), heads, KV_HEADS, BLOCK, HEAD) + columns
     keys = tl.load(key + token * key_stride + heads * key_head_stride + columns, inside)
     values = tl.load(value + token * value_stride + heads * value_head_stride + columns, inside)
     tl.store(key_cache + offsets, keys, inside)

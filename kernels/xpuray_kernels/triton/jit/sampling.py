@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
 """Sampling with no sort. A row is cut into parts for the passes that every row needs.
 
 Every filter keeps the tokens at or above some logit, the floor. The noise is fixed, so the winner above a low floor is
