@@ -7,6 +7,17 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 
 from xpuray_worker.protocol import Loading
 
+_TITLES = {
+    "ranks": "Starting the ranks",
+    "device": "Opening the devices",
+    "rendezvous": "Connecting the ranks",
+    "download": "Fetching the model",
+    "weights": "Loading weights",
+    "cache": "Sizing the cache",
+    "graphs": "Capturing graphs",
+    "warm-up": "Warming up",
+}
+
 
 class LoadingDisplay:
     def __init__(self, console: Console | None = None) -> None:
@@ -36,7 +47,7 @@ class LoadingDisplay:
             self._bar.stop()
 
     def show(self, loading: Loading) -> None:
-        title = loading.phase[:1].upper() + loading.phase[1:]
+        title = _TITLES.get(loading.phase, loading.phase)
         if not self._console.is_terminal and title not in self._printed:
             self._printed.add(title)
             self._console.out(title, highlight=False)

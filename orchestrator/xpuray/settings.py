@@ -92,7 +92,8 @@ class Settings(BaseModel):
 
     def engine_config(self, device: DeviceKind) -> EngineConfig:
         shared = {name: getattr(self, name) for name in EngineConfig.__struct_fields__}
-        return EngineConfig(**shared | {"device": device})
+        shared["device"] = device
+        return EngineConfig(**shared)
 
 
 def flag(name: str) -> str:

@@ -77,7 +77,7 @@ class Supervisor:
     def loading(self) -> Loading:
         """Start-up as one figure: the phase of the rank that spoke last, summed over the ranks in that phase."""
         if not self._loading:
-            return Loading("starting the ranks")
+            return Loading("ranks")
         phase = next(reversed(self._loading.values())).phase
         alike = [report for report in self._loading.values() if report.phase == phase]
         return Loading(phase, sum(report.done for report in alike), sum(report.total for report in alike))

@@ -20,7 +20,7 @@ class Rank:
     """Its methods are synchronous, so Ray calls them on the main thread, where signals are handled."""
 
     def identify(self) -> ProcessId:
-        return ProcessId.own()
+        return ProcessId.of(psutil.Process())
 
     def run(self, environment: RankEnvironment, config: EngineConfig, wiring: Wiring) -> None:
         _check_birth(environment)

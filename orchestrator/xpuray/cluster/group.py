@@ -16,15 +16,17 @@ from xpuray.cluster.actor import create_actor
 from xpuray.cluster.hosts import run_on
 from xpuray.cluster.link import Link
 from xpuray.cluster.placement import Placement
-from xpuray.cluster.process import ProcessId, kill_and_wait
+from xpuray.cluster.process import ProcessId, end_process
 from xpuray_worker.channel import SECRET_BYTES, listen
 from xpuray_worker.config import ConfigError, EngineConfig
-from xpuray_worker.protocol import Abort, Failed, FromRank, Hello, Ready, Rendezvous, Shutdown, Submit, Wiring
+from xpuray_worker.protocol import Abort, Failed, FromRank, Hello, Loading, Ready, Rendezvous, Shutdown, Submit, Wiring
 
 CONNECT_DEADLINE_S = 300.0
-SILENCE_DEADLINE_S = 1800.0  # between two reports of a starting group; a download or a compilation is one phase
+SILENCE_DEADLINE_S = 1800.0  # between two reports of a starting group
+DOWNLOAD_DEADLINE_S = 6 * 3600.0
 CAUSE_WAIT_S = 1.0
 GENTLE_DEADLINE_S = 5.0
+RAY_KILL_WAIT_S = 2.0  # Ray takes a death that it did not cause for a crash, and says so at length
 EXIT_DEADLINE_S = 30.0
 
 logger = logging.getLogger(__name__)
@@ -40,6 +42,7 @@ class _Member:
     life: asyncio.Task[None]  # ends when the rank's loop returns or its process dies
     process: ProcessId | None = None
     link: Link | None = None
+    phase: str = ""
     ready: Ready | None = None
     failure: Failed | None = None
     loss: str | None = None
@@ -137,6 +140,8 @@ class WorkerGroup:
             self._rendezvous = message
             for other in self._ranks.keys() - {link}:
                 other.send(message)
+        elif isinstance(message, Loading):
+            self._members[rank].phase = message.phase
         elif isinstance(message, Ready):
             self._members[rank].ready = message
         elif isinstance(message, Failed):
@@ -163,11 +168,13 @@ class WorkerGroup:
             late = [str(rank) for rank, member in enumerate(self._members) if not reached(member)]
             if not late:
                 return
+            is_downloading = any(member.phase == "download" for member in self._members)
+            wait_s = DOWNLOAD_DEADLINE_S if is_downloading else silence_s
             self._changed.clear()
             try:
-                await asyncio.wait_for(self._changed.wait(), silence_s)
+                await asyncio.wait_for(self._changed.wait(), wait_s)
             except TimeoutError:
-                raise StartError(f"Rank {', '.join(late)} {complaint} within {silence_s:.0f} s.") from None
+                raise StartError(f"Rank {', '.join(late)} {complaint} within {wait_s:.0f} s.") from None
 
     async def _start_error(self) -> Exception:
         """The first rank to fail may only have missed a peer, so its word counts last."""
@@ -209,9 +216,9 @@ class WorkerGroup:
             return True
         with contextlib.suppress(ray.exceptions.RayError, TimeoutError):
             if host == self._placement.front:
-                gone = await asyncio.to_thread(kill_and_wait, member.process, EXIT_DEADLINE_S)
+                gone = await asyncio.to_thread(end_process, member.process, RAY_KILL_WAIT_S, EXIT_DEADLINE_S)
             else:
-                gone = await run_on(host.node_id, kill_and_wait, member.process, EXIT_DEADLINE_S)
+                gone = await run_on(host.node_id, end_process, member.process, RAY_KILL_WAIT_S, EXIT_DEADLINE_S)
             if gone:
                 return True
         logger.error("Rank %d (pid %d on %s) may still hold its device.", rank, member.process.pid, host.address)

@@ -25,7 +25,7 @@ def own_node_id() -> str:
 
 
 async def run_on(node_id: str, function: Callable[..., Result], *arguments: Any) -> Result:
-    strategy = NodeAffinitySchedulingStrategy(node_id, soft=False)
+    strategy: Any = NodeAffinitySchedulingStrategy(node_id, soft=False)  # Ray's signature leaves this type out
     task = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=strategy)(function).remote(*arguments)
     try:
         result: Result = await asyncio.wait_for(task, TASK_DEADLINE_S)

@@ -74,7 +74,7 @@ async def place(settings: Settings, operator: Mapping[str, str]) -> Placement:
 
 async def _reserve(bundles: Sequence[tuple[Host, bool]]) -> PlacementGroup:
     """Each bundle is given as its host and whether it holds a card. None holds CPUs: ranks may outnumber them."""
-    group = placement_group(
+    group: PlacementGroup = placement_group(
         [{f"node:{host.address}": 0.001} | ({"GPU": 1} if holds_card else {}) for host, holds_card in bundles],
         bundle_label_selector=[{"ray.io/node-id": host.node_id} for host, _ in bundles],
     )

@@ -15,21 +15,27 @@ class ProcessId:
     created: float
 
     @classmethod
-    def own(cls) -> "ProcessId":
-        process = psutil.Process()
+    def of(cls, process: psutil.Process) -> "ProcessId":
         return cls(process.pid, process.create_time())
 
 
-def kill_and_wait(identity: ProcessId, deadline_s: float) -> bool:
-    """False if the process is still there, as one stuck in its driver can be."""
-    deadline = time.monotonic() + deadline_s
+def end_process(identity: ProcessId, patience_s: float, deadline_s: float) -> bool:
+    """Kills it unless it ends by itself first. False if it is still there, as one stuck in its driver can be."""
     with contextlib.suppress(psutil.NoSuchProcess):
         process = psutil.Process(identity.pid)
-        if process.create_time() != identity.created:
+        if ProcessId.of(process) != identity:
             return True
-        process.kill()
-        while process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1):
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.02)
+        if process.status() == psutil.STATUS_STOPPED or not _ends_within(process, patience_s):
+            process.kill()
+            return _ends_within(process, deadline_s)
+    return True
+
+
+def _ends_within(process: psutil.Process, wait_s: float) -> bool:
+    deadline = time.monotonic() + wait_s
+    # A process shows as a zombie once its first thread has ended, while the others may still hold its files.
+    while process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1):
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.02)
     return True

@@ -14,7 +14,7 @@ from unittest.mock import patch
 import psutil
 
 from xpuray.cluster.cards import DeviceChoice, find_cards, resolve_device
-from xpuray.cluster.process import ProcessId, kill_and_wait
+from xpuray.cluster.process import ProcessId, end_process
 from xpuray_worker.config import ConfigError
 
 REACH_DEADLINE_S = 3.0
@@ -25,6 +25,7 @@ _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "of
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # on Linux too; or Ray aims a socket at a public DNS server
 _QUIET = {"RAY_DEDUP_LOGS": "0"}
 _TRIMMED = {
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve's controller warns of its own calls
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
@@ -130,7 +131,7 @@ def _private(device: DeviceChoice) -> Iterator[None]:
             processes = _with_descendants(daemons)
             ray.shutdown()
             for process in processes:
-                kill_and_wait(process, EXIT_DEADLINE_S)
+                end_process(process, 0, EXIT_DEADLINE_S)
 
 
 @functools.cache
@@ -143,7 +144,7 @@ def _with_descendants(parents: set[psutil.Process]) -> list[ProcessId]:
     found = []
     for parent in parents:
         with contextlib.suppress(psutil.NoSuchProcess):
-            found += [ProcessId(each.pid, each.create_time()) for each in (parent, *parent.children(recursive=True))]
+            found += [ProcessId.of(each) for each in (parent, *parent.children(recursive=True))]
     return found
 
 

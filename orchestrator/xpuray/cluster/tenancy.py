@@ -5,6 +5,7 @@ for the driver's end of a pipe to close, and removes the application if the driv
 """
 
 import contextlib
+import logging
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
@@ -75,5 +76,5 @@ if __name__ == "__main__":
     sys.stdin.read()
     import ray
 
-    ray.init(address=sys.argv[1], log_to_driver=False, logging_level="ERROR")
+    ray.init(address=sys.argv[1], log_to_driver=False, logging_level=logging.ERROR)
     _leave(ends_serve=sys.argv[2] == "own")

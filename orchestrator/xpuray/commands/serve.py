@@ -49,7 +49,7 @@ def _serve(settings: Settings) -> str:
     environ = dict(os.environ)
     with contextlib.ExitStack() as stack:
         with LoadingDisplay() as display:
-            display.show(Loading("starting Ray"))
+            display.show(Loading("Starting Ray"))
             cluster = stack.enter_context(ray_runtime(settings.device))
             _interrupt_on_signals()  # again, as Ray has put in handlers of its own
             from ray import serve
@@ -57,7 +57,7 @@ def _serve(settings: Settings) -> str:
             from xpuray.app import QUIET_LOGS, application
 
             logging.getLogger("ray.serve").setLevel(logging.WARNING)
-            display.show(Loading(f"starting Serve on the Ray cluster at {cluster}" if cluster else "starting Serve"))
+            display.show(Loading(f"Starting Serve on the Ray cluster at {cluster}" if cluster else "Starting Serve"))
             stack.enter_context(serve_tenancy(cluster, settings.host, settings.port, QUIET_LOGS))
             target = serve.RunTarget(application(settings, environ, attended=True), name=APP_NAME)
             (replica,) = serve.run_many([target], wait_for_applications_running=False)

@@ -1,0 +1,80 @@
+"""How `xpuray serve` ends, on a private cluster and on one that it joined. SIGTERM is also in test_serve.py."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from tests.support.server import EXIT_DEADLINE_S, START_DEADLINE_S, Sandbox, wait_until
+
+OURS = ("ray::Serve", "ray::Proxy", "ray::Rank", "xpuray.cluster.tenancy")
+
+
+def send(server, number):
+    """A terminal sends Ctrl-C to the whole process group."""
+    (os.killpg if number == signal.SIGINT else os.kill)(server.process.pid, number)
+    assert server.wait_exit() == (-number if number == signal.SIGKILL else 0), server.output
+
+
+def titles(sandbox):
+    mine = set(sandbox.processes())
+    return [" ".join(process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"]) if process in mine]
+
+
+def ours(sandbox):
+    return [title for title in titles(sandbox) if any(mark in title for mark in OURS)]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
+def test_a_signal_leaves_no_process_of_a_private_cluster(tiny_model, number):
+    with Sandbox() as sandbox:
+        server = sandbox.serve(*tiny_model, "-tp", 2).wait_healthy()
+        assert sum("ray::Rank" in title for title in titles(sandbox)) == 2
+        send(server, number)
+        wait_until(lambda: not sandbox.processes(), EXIT_DEADLINE_S, lambda: titles(sandbox))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("phase", ["Starting Ray", "Starting Serve", "Starting the ranks"])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+def test_a_signal_during_start_up_leaves_no_process(tiny_model, phase, number):
+    with Sandbox() as sandbox:
+        server = sandbox.serve(*tiny_model, "-tp", 2)
+        server.wait_for(lambda: phase in server.output and len(sandbox.processes()) > 1)
+        server.process.send_signal(number)
+        server.wait_exit()
+        wait_until(lambda: not sandbox.processes(), EXIT_DEADLINE_S, lambda: titles(sandbox))
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Sandbox() as sandbox:
+        sandbox.start_cluster()
+        yield sandbox
+
+
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGKILL, *(pytest.param(number, marks=pytest.mark.slow) for number in (signal.SIGINT, signal.SIGTERM))],
+    ids=lambda number: number.name,
+)
+def test_a_signal_takes_our_processes_out_of_a_joined_cluster_and_leaves_it_running(cluster, tiny_model, number):
+    folder, *flags = tiny_model
+    server = cluster.serve(folder.name, *flags, cwd=folder.parent, CCL_LOG_LEVEL="warn").wait_healthy()
+    assert server.complete([1, 2, 3], model=folder.name, ignore_eos=True)["usage"]["completion_tokens"] == 4
+    rank = psutil.Process(server.replica()["workers"][0]["pid"])
+    raylet = rank.parent()
+    assert rank.environ()["CCL_LOG_LEVEL"] == "warn"
+    assert len(ours(cluster)) == 5
+    send(server, number)
+    wait_until(lambda: not ours(cluster), EXIT_DEADLINE_S, lambda: ours(cluster))
+    assert raylet.is_running()
+
+
+def test_a_setting_that_a_rank_refuses_ends_the_command_with_the_plain_message(cluster, tiny_model):
+    server = cluster.serve(*tiny_model, "--num-gpu-blocks-override", 2, "--max-model-len", 128)
+    assert server.wait_exit(START_DEADLINE_S) == 1
+    assert server.output.count("--max-model-len") == 1, server.output
+    assert "Traceback" not in server.output
+    wait_until(lambda: not ours(cluster), EXIT_DEADLINE_S, lambda: ours(cluster))

@@ -1,0 +1,82 @@
+from xpuray.cluster.cards import Card
+from xpuray.cluster.environment import rank_environment
+from xpuray.cluster.layout import Host, Seat
+
+
+def host(name="here", num_cores=8, cpu_quota=16):
+    return Host(name, name, "python", tuple((core, core + num_cores) for core in range(num_cores)), cpu_quota)
+
+
+def on_cards(*indices, kind="xpu", name="here"):
+    return [Seat(host(name), Card(index, kind, "")) for index in indices]
+
+
+def environments(seats, operator=None, **options):
+    return [rank_environment(seats, rank, operator or {}, **options) for rank in range(len(seats))]
+
+
+def values(ranks, name):
+    return [rank.variables.get(name) for rank in ranks]
+
+
+def test_each_rank_gets_its_own_card_in_place_of_the_operators_mask():
+    ranks = environments(on_cards(2, 3), {"ZE_AFFINITY_MASK": "2,3"})
+    assert values(ranks, "ZE_AFFINITY_MASK") == ["2", "3"]
+    assert [rank.device_index for rank in ranks] == [0, 0]
+
+
+def test_nvidia_ranks_count_cards_as_nvidia_smi_does():
+    ranks = environments(on_cards(1, 1, kind="cuda"))
+    assert values(ranks, "CUDA_VISIBLE_DEVICES") == ["1", "1"]
+    assert values(ranks, "CUDA_DEVICE_ORDER") == ["PCI_BUS_ID"] * 2
+    assert values(ranks, "ZE_AFFINITY_MASK") == [None, None]
+
+
+def test_under_group_visibility_a_rank_sees_the_groups_cards_on_its_host_and_knows_its_own():
+    ranks = environments(on_cards(3, 1) + on_cards(0, name="there"), sees_group=True)
+    assert values(ranks, "ZE_AFFINITY_MASK") == ["1,3", "1,3", "0"]
+    assert [rank.device_index for rank in ranks] == [1, 0, 0]
+
+
+def test_rank_variables_count_within_the_group_and_within_the_host():
+    ranks = environments(on_cards(0, 1) + on_cards(0, name="there"))
+    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    assert ["".join(rank.variables[name] for name in names) for rank in ranks] == ["0302", "1312", "2301"]
+    assert values(ranks, "GLOO_SOCKET_IFNAME") == [None] * 3
+
+
+def test_the_operators_driver_and_hub_variables_pass_and_the_selector_does_not():
+    passed = dict.fromkeys(
+        [
+            "CCL_ZE_IPC_EXCHANGE",
+            "ZE_FLAT_DEVICE_HIERARCHY",
+            "ZES_ENABLE_SYSMAN",
+            "UR_L0_USE_IMMEDIATE_COMMANDLISTS",
+            "HF_TOKEN",
+            "SYCL_CACHE_PERSISTENT",
+            "PYTORCH_ALLOC_CONF",
+            "NEOReadDebugKeys",
+            "EnableDeferBacking",
+            "OMP_NUM_THREADS",
+        ],
+        "given",
+    )
+    (rank,) = environments(on_cards(0), passed | {"ONEAPI_DEVICE_SELECTOR": "level_zero:1", "AWS_SECRET": "x"})
+    assert passed.items() <= rank.variables.items()
+    assert not {"ONEAPI_DEVICE_SELECTOR", "AWS_SECRET"} & rank.variables.keys()
+    assert rank.removed == ("ONEAPI_DEVICE_SELECTOR",)
+
+
+def test_cpu_ranks_get_equal_shares_of_whole_cores():
+    ranks = environments([Seat(host())] * 3)
+    assert [rank.cpus for rank in ranks] == [(0, 8, 1, 9), (2, 10, 3, 11), (4, 12, 5, 13)]
+    assert values(ranks, "OMP_NUM_THREADS") == ["2"] * 3
+
+
+def test_a_containers_quota_limits_the_threads():
+    assert values(environments([Seat(host(num_cores=64, cpu_quota=4))] * 2), "OMP_NUM_THREADS") == ["2", "2"]
+
+
+def test_ranks_that_outnumber_the_cores_get_one_thread_and_no_pinning():
+    ranks = environments([Seat(host(num_cores=2))] * 3)
+    assert [(rank.cpus, rank.variables["OMP_NUM_THREADS"]) for rank in ranks] == [((), "1")] * 3

@@ -1,0 +1,68 @@
+"""Real Ray, fake cards."""
+
+import json
+import sys
+
+import pytest
+
+from tests.support.fake_cards import FOUR_CARDS, INTEGRATED, fake_host
+from tests.support.server import CHECKOUT, START_DEADLINE_S, Sandbox
+
+
+@pytest.fixture(scope="module")
+def host(tmp_path_factory):
+    cards = fake_host(tmp_path_factory.mktemp("host"), intel=[INTEGRATED, *FOUR_CARDS], num_nvidia=4)
+    return cards | {"ONEAPI_DEVICE_SELECTOR": "level_zero:*"}
+
+
+@pytest.fixture(scope="module")
+def cluster(host):
+    with Sandbox(**host) as sandbox:
+        sandbox.start_cluster("--num-gpus=4")
+        yield sandbox
+
+
+def born_with(sandbox, settings, **variables):
+    result = sandbox.folder / "environments.json"
+    script = CHECKOUT / "tests/support/born_ranks.py"
+    command = sandbox.launch(sys.executable, script, json.dumps({"model": "any", **settings}), result, **variables)
+    assert command.wait_exit(START_DEADLINE_S) == 0, command.output
+    return json.loads(result.read_text())
+
+
+def values(ranks, name):
+    return [rank.get(name) for rank in ranks]
+
+
+def test_each_actor_is_born_with_its_own_card_alone(cluster):
+    ranks = born_with(cluster, {"tensor_parallel_size": 4})
+    assert values(ranks, "ZE_AFFINITY_MASK") == values(ranks, "RANK") == ["0", "1", "2", "3"]
+    assert values(ranks, "ONEAPI_DEVICE_SELECTOR") == values(ranks, "CUDA_VISIBLE_DEVICES") == [None] * 4
+
+
+def test_the_operators_mask_is_the_allowed_set_on_a_private_cluster(host):
+    with Sandbox(**host, ZE_AFFINITY_MASK="2,3") as sandbox:
+        ranks = born_with(sandbox, {"tensor_parallel_size": 2})
+        assert values(ranks, "ZE_AFFINITY_MASK") == ["2", "3"]
+        assert values(ranks, "ONEAPI_DEVICE_SELECTOR") == [None, None]
+        assert sandbox.processes() == []
+
+
+def test_the_operators_mask_and_variables_reach_a_cluster_that_was_started_without_them(cluster):
+    ranks = born_with(cluster, {"tensor_parallel_size": 2}, ZE_AFFINITY_MASK="2,3", CCL_ZE_IPC_EXCHANGE="sockets")
+    assert values(ranks, "ZE_AFFINITY_MASK") == ["2", "3"]
+    assert values(ranks, "CCL_ZE_IPC_EXCHANGE") == ["sockets", "sockets"]
+
+
+def test_nvidia_ranks_can_share_the_one_card_that_ray_reserved(cluster):
+    settings = {"device": "cuda", "tensor_parallel_size": 2, "ranks_per_device": 2}
+    ranks = born_with(cluster, settings, CUDA_VISIBLE_DEVICES="3,1")
+    assert values(ranks, "CUDA_VISIBLE_DEVICES") in (["1", "1"], ["3", "3"])
+
+
+@pytest.mark.slow
+def test_cards_that_ray_was_not_told_of_are_still_used(host):
+    with Sandbox(**host) as sandbox:
+        sandbox.start_cluster("--num-gpus=0")
+        ranks = born_with(sandbox, {"tensor_parallel_size": 2, "device_visibility": "group"}, ZE_AFFINITY_MASK="1,3")
+        assert values(ranks, "ZE_AFFINITY_MASK") == ["1,3", "1,3"]

@@ -1,0 +1,121 @@
+import shlex
+import socket
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+
+from tests.support.fake_cards import FOUR_CARDS, fake_host
+from tests.support.server import Sandbox
+from tests.support.tiny_models import edit_config, make_checkpoint
+from xpuray.cli import main, parse_arguments
+from xpuray.flags import settings_from
+from xpuray.settings import Settings
+
+
+def settings(line):
+    return settings_from(parse_arguments(["serve", *shlex.split(line)]))
+
+
+def test_no_flags_give_the_defaults():
+    assert settings("m") == settings("--model m") == Settings(model="m")
+
+
+def test_flags_are_spelt_as_in_vllm():
+    line = "m -tp 2 --max_model_len=64 --block-size 32 --dtype half --enforce-eager --no-enable-prefix-caching"
+    assert settings(line + " --served-model-name my_name other") == Settings(
+        model="m",
+        tensor_parallel_size=2,
+        max_model_len=64,
+        block_size=32,
+        dtype="float16",
+        enforce_eager=True,
+        enable_prefix_caching=False,
+        served_model_name=("my_name", "other"),
+    )
+
+
+def test_flags_win_over_the_config_file(tmp_path):
+    (tmp_path / "c.yaml").write_text("model: filed\ntensor-parallel-size: 4\nenforce_eager: true\nport: 9000\n")
+    assert settings(f"named --config {tmp_path}/c.yaml -tp 2 --no-enforce-eager") == Settings(
+        model="named", tensor_parallel_size=2, port=9000
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "config", "message"),
+    [
+        (
+            "m --tensor-paralel-size 2",
+            None,
+            "There is no flag --tensor-paralel-size. Did you mean --tensor-parallel-size?",
+        ),
+        ("m --max-model 9", None, "Did you mean --max-model-len?"),
+        ("m -tp 0", None, "--tensor-parallel-size cannot be '0'"),
+        ("m --device tpu", None, "--device cannot be 'tpu'"),
+        ("m extra", None, "Unexpected argument 'extra'"),
+        ("m --model other", None, "Two models were named"),
+        ("", None, "No model was named"),
+        ("m --config missing.yaml", None, "Cannot read the config file missing.yaml"),
+        ("m --config c.yaml", "max-num-seq: 3", "Did you mean max_num_seqs"),
+        ("m --config c.yaml", "- 3", "should hold settings by name"),
+        ("m --config c.yaml", "a: [", "is not valid YAML"),
+    ],
+)
+def test_a_mistake_is_explained(tmp_path, monkeypatch, capsys, line, config, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "c.yaml").write_text(config or "")
+    assert main(["serve", *line.split()]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_version_and_help_need_neither_ray_nor_torch():
+    def run(*words):
+        result = subprocess.run(
+            [sys.executable, "-X", "importtime", "-m", "xpuray", *words], capture_output=True, text=True
+        )
+        assert not {"ray", "torch"} & {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+        return result.stdout
+
+    assert run("--version") == f"xpuray {version('xpuray')}\n"
+    assert "--no-async-scheduling" in run("serve", "--help")
+
+
+@pytest.fixture
+def refusal(tmp_path):
+    """What `xpuray serve` says of a tiny model on a host with four cards, having ended before it started Ray."""
+    make_checkpoint(tmp_path / "model")
+
+    def run(*flags, model=tmp_path / "model", **variables):
+        with Sandbox(**fake_host(tmp_path / "host", intel=FOUR_CARDS), **variables) as sandbox:
+            command = sandbox.serve(model, *flags)
+            assert command.wait_exit() == 1
+            assert not (sandbox.folder / "ray").exists()
+            assert "Traceback" not in command.output
+            return command.output
+
+    return run
+
+
+def test_too_many_cards_are_refused_with_the_number_found(refusal):
+    assert "3 Intel cards are needed, but 2 were found" in refusal("--device=auto", "-tp=3", ZE_AFFINITY_MASK="2,3")
+
+
+def test_a_busy_port_is_refused(refusal):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        port = holder.getsockname()[1]
+        assert f"Port {port} on 127.0.0.1 is in use" in refusal("--port", port)
+
+
+def test_more_ranks_than_heads_are_refused(refusal):
+    assert "heads" in refusal("-tp", 999)
+
+
+def test_an_unknown_model_is_refused(refusal):
+    assert "There is no folder ./absent" in refusal(model="./absent")
+
+
+def test_an_unknown_architecture_is_refused_with_the_known_ones(refusal, tmp_path):
+    edit_config(tmp_path / "model", architectures=["GPT2LMHeadModel"], model_type="gpt2")
+    assert "llama" in refusal().lower()

@@ -1,0 +1,152 @@
+"""Runs commands that start Ray, kept apart from the outside world and from any other Ray on this machine."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+from huggingface_hub import constants
+
+BIN = Path(sys.executable).parent
+CHECKOUT = Path(__file__).parents[2]
+START_DEADLINE_S = 400
+EXIT_DEADLINE_S = 120
+
+_DROPPED = ("RAY_", "ZE_", "CUDA_VISIBLE_DEVICES", "ONEAPI_", "OMP_", "PYTHONDONTWRITEBYTECODE", "PYTEST_")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, deadline_s, explain):
+    deadline = time.monotonic() + deadline_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, explain()
+        time.sleep(0.2)
+    return result
+
+
+class Sandbox:
+    """An environment with a HOME and a Ray folder of its own, and a mark by which its processes are known."""
+
+    def __init__(self, **variables):
+        self.folder = Path(tempfile.mkdtemp(prefix="xr"))  # short, since Ray's Unix sockets go below it
+        self.home = self.folder / "home"
+        self.home.mkdir()
+        (self.home / "ray_bootstrap_config.yaml").write_text("{}")  # without it, Ray asks cloud metadata addresses
+        self.environ = {name: value for name, value in os.environ.items() if not name.startswith(_DROPPED)} | {
+            "HOME": str(self.home),
+            "HF_HUB_CACHE": constants.HF_HUB_CACHE,
+            "HF_HUB_OFFLINE": "1",
+            "TMPDIR": str(self.folder),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "off",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",
+            "RAY_memory_monitor_refresh_ms": "0",
+            "XPURAY_TEST_SANDBOX": str(self.folder),
+            **variables,
+        }
+        self._children = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        for child in self._children:
+            child.wait(EXIT_DEADLINE_S)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def processes(self):
+        """The living processes that were started from here, whoever their parent is now."""
+        return [
+            process
+            for process in psutil.process_iter(["environ"])
+            if (process.info["environ"] or {}).get("XPURAY_TEST_SANDBOX") == str(self.folder)
+        ]
+
+    def launch(self, *command, port=None, cwd=None, **variables):
+        log = self.folder / f"output-{len(self._children)}"
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                [str(word) for word in command],
+                env=self.environ | variables,
+                cwd=cwd or self.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        self._children.append(process)
+        return Command(process, log, port)
+
+    def serve(self, model, *flags, program=BIN / "xpuray", **options):
+        port = free_port()
+        return self.launch(program, "serve", model, "--device", "cpu", "--port", port, *flags, port=port, **options)
+
+    def start_cluster(self, *flags):
+        """A `ray start` head, which later commands in this sandbox find by themselves."""
+        self.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+        head = self.launch(
+            *(BIN / "ray", "start", "--head", "--block", "--include-dashboard=false", "--disable-usage-stats"),
+            *(f"--port={free_port()}", f"--ray-client-server-port={free_port()}", "--dashboard-agent-listen-port=0"),
+            *("--object-store-memory=200000000", *flags),
+            RAY_enable_worker_prestart="0",
+            RAY_prestart_worker_first_driver="0",
+        )
+        head.wait_for((self.folder / "ray/ray_current_cluster").exists)
+        return head
+
+
+class Command:
+    def __init__(self, process, log, port):
+        self.process = process
+        self.url = f"http://127.0.0.1:{port}"
+        self.health_codes = []
+        self._log = log
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def wait_for(self, condition):
+        wait_until(lambda: condition() or self.process.poll() is not None, START_DEADLINE_S, lambda: self.output)
+        assert self.process.poll() is None, self.output
+
+    def wait_healthy(self):
+        def is_healthy():
+            with contextlib.suppress(httpx.TransportError):
+                self.health_codes.append(self.get("/health").status_code)
+            return 200 in self.health_codes
+
+        self.wait_for(is_healthy)
+        return self
+
+    def wait_exit(self, deadline_s=EXIT_DEADLINE_S):
+        wait_until(lambda: self.process.poll() is not None, deadline_s, lambda: self.output)
+        return self.process.returncode
+
+    def get(self, path):
+        return httpx.get(self.url + path, timeout=60, trust_env=False)
+
+    def replica(self):
+        return self.get("/status").json()["replicas"][0]
+
+    def complete(self, prompt, **fields):
+        body = {"prompt": prompt, "max_tokens": 4, "temperature": 0, **fields}
+        return (
+            httpx.post(self.url + "/v1/completions", json=body, timeout=120, trust_env=False).raise_for_status().json()
+        )
