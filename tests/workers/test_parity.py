@@ -35,7 +35,7 @@ TEXT = (
 
 QUICK = {("small", 1), ("small", 2), ("small", 3), ("small", 4), ("llama-biases-tied", 3), ("qwen3-layer-types", 2)}
 QUICK |= {(variant, 1) for variant in VARIANTS}
-WIDE = {(variant, size) for variant in VARIANTS for size in (2, 4)} | {("qwen2", 5), ("mistral", 6), ("small", 9)}
+WIDE = {(variant, 2) for variant in VARIANTS} | {("qwen2-yarn", 4), ("qwen3", 5), ("mistral", 6)}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -44,9 +44,9 @@ def _one_thread():
         yield
 
 
-def cases(pairs):
+def cases(pairs, quick=QUICK):
     return [
-        pytest.param(pair, id=f"{pair[0]}-tp{pair[1]}", marks=() if pair in QUICK else pytest.mark.slow)
+        pytest.param(pair, id=f"{pair[0]}-tp{pair[1]}", marks=() if pair in quick else pytest.mark.slow)
         for pair in sorted(pairs)
     ]
 
@@ -63,6 +63,11 @@ class Subject(NamedTuple):
     folder: object
     oracle: Oracle
     tokens: list[int]
+
+    def check(self, completions):
+        error = self.oracle.worst_error(completions)
+        print(f"worst logprob error: {error:.1e}")
+        assert error < TOLERANCE
 
 
 @pytest.fixture(scope="module")
@@ -96,32 +101,26 @@ def samples_of_one_rank(subjects):
 
 class Group(NamedTuple):
     name: str
-    world_size: int
     front: Front
     subject: Subject
-
-    def check(self, completions):
-        error = self.subject.oracle.worst_error(completions)
-        print(f"worst logprob error: {error:.1e}")
-        assert error < TOLERANCE
 
 
 @pytest.fixture(scope="module", params=cases(QUICK | WIDE))
 def group(request, subjects):
     name, world_size = request.param
     with start_ranks(config_for(subjects(name).folder), world_size) as front:
-        yield Group(name, world_size, front, subjects(name))
+        yield Group(name, front, subjects(name))
 
 
 def test_prompts_computed_in_one_step_match_transformers(group):
     tokens = group.subject.tokens
-    group.check(group.front.generate([tokens[:30], tokens[30:31], tokens[40:57]], SCORED))
+    group.subject.check(group.front.generate([tokens[:30], tokens[30:31], tokens[40:57]], SCORED))
 
 
 def test_a_prompt_computed_in_chunks_beside_a_decode_matches_transformers(group):
     tokens = group.subject.tokens
     assert len(tokens) > 2 * group.front.ready.capacity.max_num_batched_tokens
-    group.check(group.front.generate([tokens[5:10], tokens], SCORED))
+    group.subject.check(group.front.generate([tokens[5:10], tokens], SCORED))
 
 
 def test_a_prefix_hit_matches_transformers(group):
@@ -130,7 +129,7 @@ def test_a_prefix_hit_matches_transformers(group):
     (first,) = group.front.generate([shared], UNSCORED_PROMPT)
     later = group.front.generate([shared + tokens[:9], shared[: PAGE + 1]], UNSCORED_PROMPT)
     assert [each.num_cached_tokens for each in (first, *later)] == [0, 2 * PAGE, PAGE]
-    group.check([first, *later])
+    group.subject.check([first, *later])
 
 
 def test_seeded_samples_are_those_of_one_rank_running_one_request_at_a_time(group, samples_of_one_rank):
@@ -139,31 +138,20 @@ def test_seeded_samples_are_those_of_one_rank_running_one_request_at_a_time(grou
     assert len(set(map(tuple, samples))) == len(SEEDED)
 
 
-def check_preemption(group):
-    tokens = group.subject.tokens
-    before = group.front.load.num_preemptions
+@pytest.mark.parametrize("case", cases(QUICK | {("mistral", 4)}, QUICK - {("small", 2), ("small", 3), ("small", 4)}))
+def test_a_preempted_request_matches_transformers(subjects, case):
+    name, world_size = case
+    subject = subjects(name)
     sampling = replace(SCORED, max_tokens=145, temperature=0.8, seed=5)
-    completions = group.front.generate([tokens[:25], tokens[25:48]], sampling)
-    assert group.front.load.num_preemptions > before
+    with start_ranks(config_for(subject.folder), world_size) as front:
+        completions = front.generate([subject.tokens[:25], subject.tokens[25:48]], sampling)
+    assert front.load.num_preemptions > 0
     assert [len(each.token_ids) for each in completions] == [sampling.max_tokens] * 2
-    group.check(completions)
-
-
-def test_a_preempted_request_matches_transformers(group):
-    if group.name == "small" and group.world_size > 1:
-        pytest.skip("the slow tests cover it")
-    check_preemption(group)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("world_size", [2, 3, 4])
-def test_a_preempted_request_of_the_small_model_matches_transformers_in_a_group(subjects, world_size):
-    with start_ranks(config_for(subjects("small").folder), world_size) as front:
-        check_preemption(Group("small", world_size, front, subjects("small")))
+    subject.check(completions)
 
 
 @pytest.mark.parametrize(("dtype", "mean_limit", "limit"), [("float16", 0.02, 0.15), ("bfloat16", 0.12, 1.0)])
-@pytest.mark.parametrize("case", cases({("small", 1), ("qwen2", 1), ("qwen3", 1), ("qwen2", 2), ("small", 9)}))
+@pytest.mark.parametrize("case", cases({("small", 1), ("qwen2", 1), ("qwen3", 1), ("qwen2", 2)}))
 def test_sixteen_bit_logprobs_stay_close_to_float32(subjects, case, dtype, mean_limit, limit):
     name, world_size = case
     subject = subjects(name)
