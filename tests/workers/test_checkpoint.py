@@ -34,6 +34,7 @@ REPOSITORIES = {
     "single": SMALL | UNWANTED | {"model.safetensors": tensors("a")},
     "pickled": SMALL | {"pytorch_model.bin": b"z"},
     "gated": SMALL,
+    "tokenizer": {"tokenizer.json": b"{}"},
 }
 
 
@@ -171,6 +172,10 @@ def test_the_hub_gives_only_what_is_needed_and_a_whole_snapshot_needs_no_network
 
     Path(folder, "two.safetensors").unlink()
     assert names_in(hub.locate("acme/sharded")) == set(SHARDED)
+
+
+def test_a_repository_may_hold_only_a_tokenizer(hub):
+    assert names_in(hub.locate("acme/tokenizer", weights=False)) == {"tokenizer.json"}
 
 
 def test_a_single_file_comes_without_the_copies_beside_it(hub):

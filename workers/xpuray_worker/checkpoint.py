@@ -40,8 +40,8 @@ def locate(model: str, revision: str | None, *, weights: bool) -> Path:
         raise ConfigError(f"There is no folder {model}. Name a model's folder, or a hub model as OWNER/NAME.")
     else:
         folder = _cached(model, revision, weights) or _download(model, revision, weights)
-    read_config(folder)
-    if weights:
+    if weights:  # otherwise it may be a tokenizer's repository, which needs no config.json
+        read_config(folder)
         tensor_files(folder)
     return folder.absolute()
 
