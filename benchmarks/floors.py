@@ -33,7 +33,7 @@ def matmul_floors_ms(shape: dict[str, Any], device: Device, row_counts: tuple[in
 
     weights, head = [random(*size) for size in sizes], random(shape["vocab_size"], hidden)
 
-    def floor_ms(rows: int) -> float:
+    def step(rows: int) -> Callable[[], torch.Tensor]:
         inputs = {width: random(rows, width) for width in (hidden, mlp)}
 
         def multiply() -> torch.Tensor:
@@ -41,6 +41,9 @@ def matmul_floors_ms(shape: dict[str, Any], device: Device, row_counts: tuple[in
                 torch.nn.functional.linear(inputs[weight.shape[1]], weight)
             return torch.nn.functional.linear(inputs[hidden][:256], head)
 
-        return median_ms(device.capture(multiply) if device.has_graphs else multiply, device, max(1, 20 // rows))
+        return multiply
 
-    return {rows: round(floor_ms(rows), 3) for rows in row_counts}
+    # All are kept to the end: the device's graphs share a pool, which cannot be used again once it is empty.
+    steps = {rows: step(rows) for rows in row_counts}
+    replays = {rows: device.capture(each) if device.has_graphs else each for rows, each in steps.items()}
+    return {rows: round(median_ms(replay, device, max(3, 20 // rows)), 3) for rows, replay in replays.items()}

@@ -34,12 +34,12 @@ class Tiles:
 
 
 _CUDA = Tiles(
-    prefill=AttentionTile(rows=128, keys=64, warps=8, stages=5),
+    prefill=AttentionTile(rows=256, keys=64, warps=16, stages=5),
     decode=AttentionTile(rows=16, keys=64, warps=4, stages=5),
     wide_prefill=AttentionTile(rows=32, keys=32, warps=8, stages=1),
     wide_decode=AttentionTile(rows=16, keys=32, warps=4, stages=1),
     decode_programs=1056,
-    max_splits=64,
+    max_splits=16,
 )
 # Intel's registers hold less for each thread, so tiles are smaller and spread over more warps.
 _BATTLEMAGE = Tiles(
@@ -55,7 +55,7 @@ _BATTLEMAGE = Tiles(
 
 TILES = {
     "cuda": _CUDA,
-    "cuda-small": replace(_CUDA, prefill=AttentionTile(rows=64, keys=64, warps=4, stages=2), max_splits=32),
+    "cuda-small": replace(_CUDA, prefill=AttentionTile(rows=64, keys=64, warps=4, stages=2)),
     "battlemage": _BATTLEMAGE,
     "a770": replace(_BATTLEMAGE, prefill=AttentionTile(rows=32, keys=16, warps=8, stages=1), decode_programs=256),
     # Small, so that small tests cross the edges of tiles, splits and parts.
