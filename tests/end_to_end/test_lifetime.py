@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.server import EXIT_DEADLINE_S, START_DEADLINE_S, Sandbox, wait_until
 
+SWEEP_DEADLINE_S = 30  # left to themselves, Ray's agents go after a minute
 OURS = ("ray::Serve", "ray::Proxy", "ray::Rank", "xpuray.cluster.tenancy")
 
 
@@ -31,8 +32,9 @@ def test_a_signal_leaves_no_process_of_a_private_cluster(tiny_model, number):
     with Sandbox() as sandbox:
         server = sandbox.serve(*tiny_model, "-tp", 2).wait_healthy()
         assert sum("ray::Rank" in title for title in titles(sandbox)) == 2
+        os.kill(server.replica()["workers"][1]["pid"], signal.SIGSTOP)  # so that it cannot leave by itself
         send(server, number)
-        wait_until(lambda: not sandbox.processes(), EXIT_DEADLINE_S, lambda: titles(sandbox))
+        wait_until(lambda: not sandbox.processes(), SWEEP_DEADLINE_S, lambda: titles(sandbox))
 
 
 @pytest.mark.slow
@@ -41,10 +43,10 @@ def test_a_signal_leaves_no_process_of_a_private_cluster(tiny_model, number):
 def test_a_signal_during_start_up_leaves_no_process(tiny_model, phase, number):
     with Sandbox() as sandbox:
         server = sandbox.serve(*tiny_model, "-tp", 2)
-        server.wait_for(lambda: phase in server.output and len(sandbox.processes()) > 1)
+        server.wait_for(lambda: phase in server.output and any("raylet" in title for title in titles(sandbox)))
         server.process.send_signal(number)
         server.wait_exit()
-        wait_until(lambda: not sandbox.processes(), EXIT_DEADLINE_S, lambda: titles(sandbox))
+        wait_until(lambda: not sandbox.processes(), SWEEP_DEADLINE_S, lambda: titles(sandbox))
 
 
 @pytest.fixture(scope="module")

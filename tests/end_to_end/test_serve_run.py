@@ -16,6 +16,7 @@ def test_serve_run_serves_the_small_model_from_the_deploy_file(small_model):
     with Sandbox() as sandbox:
         server = sandbox.launch(BIN / "serve", "run", "deploy/app.py", cwd=CHECKOUT, port=8000).wait_healthy()
         assert server.complete("The capital of France is", model=SMALL_MODEL)["choices"][0]["text"].startswith(" Paris")
+        assert len(sandbox.processes()) > 1
         server.process.send_signal(signal.SIGINT)
         server.wait_exit()
         wait_until(lambda: not sandbox.processes(), EXIT_DEADLINE_S, sandbox.processes)

@@ -36,6 +36,13 @@ def wait_until(condition, deadline_s, explain):
     return result
 
 
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 class Sandbox:
     """An environment with a HOME and a Ray folder of its own, and a mark by which its processes are known."""
 
@@ -58,6 +65,7 @@ class Sandbox:
             **variables,
         }
         self._children = []
+        self._known = {}
 
     def __enter__(self):
         return self
@@ -72,11 +80,13 @@ class Sandbox:
 
     def processes(self):
         """The living processes that were started from here, whoever their parent is now."""
-        return [
-            process
-            for process in psutil.process_iter(["environ"])
-            if (process.info["environ"] or {}).get("XPURAY_TEST_SANDBOX") == str(self.folder)
-        ]
+        # Ray's agents write their titles over their environment, so they are known by descent, and remembered.
+        for process in sorted(psutil.process_iter(["environ", "ppid"]), key=lambda process: process.pid):
+            is_marked = (process.info["environ"] or {}).get("XPURAY_TEST_SANDBOX") == str(self.folder)
+            parent = self._known.get(process.info["ppid"])
+            if is_marked or (parent and is_alive(parent)):
+                self._known[process.pid] = process
+        return list(filter(is_alive, self._known.values()))
 
     def launch(self, *command, port=None, cwd=None, **variables):
         log = self.folder / f"output-{len(self._children)}"

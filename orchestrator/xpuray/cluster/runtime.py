@@ -11,14 +11,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from unittest.mock import patch
 
-import psutil
-
 from xpuray.cluster.cards import DeviceChoice, find_cards, resolve_device
-from xpuray.cluster.process import ProcessId, end_process
+from xpuray.cluster.sweeper import sweeper
 from xpuray_worker.config import ConfigError
 
 REACH_DEADLINE_S = 3.0
-EXIT_DEADLINE_S = 10.0
 OBJECT_STORE_BYTES = 256 << 20  # it carries large request bodies and nothing else
 
 _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "off"}
@@ -65,7 +62,7 @@ def ray_runtime(device: DeviceChoice = "auto") -> Iterator[str | None]:
     """Yields the address of the cluster that it joined, or None for a private one, which ends with the block.
 
     Enter it before Ray is imported, which is when Ray reads some of its switches, and on a thread that outlasts
-    the block: the kernel kills a private cluster when that thread ends, which also covers SIGKILL.
+    the block: the kernel kills a private cluster when that thread ends.
     A connection that the caller has already made is used as it is.
     """
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
@@ -104,12 +101,13 @@ def _private(device: DeviceChoice) -> Iterator[None]:
     token = {} if "RAY_AUTH_TOKEN_PATH" in os.environ else {"RAY_AUTH_TOKEN": _token()}
     # Ray takes any GPU for NVIDIA's, and refuses to count more of them than that mask allows.
     unmasked = {"CUDA_VISIBLE_DEVICES": None} if kind == "xpu" else {}
-    with _variables(defaults=_QUIET | _TRIMMED | token, forced={**_NO_REPORTS, **_LOOPBACK, **unmasked}):
+    with (
+        _variables(defaults=_QUIET | _TRIMMED | token, forced={**_NO_REPORTS, **_LOOPBACK, **unmasked}),
+        sweeper() as mark,
+    ):
         import ray
         from ray._private import node, ray_constants
 
-        others = set(psutil.Process().children())
-        daemons: set[psutil.Process] = set()
         try:
             # `ray.init` has no switch for these two processes. Even with the dashboard off, the first asks three
             # clouds' metadata addresses where it is running. The second is an autoscaler with nothing to scale.
@@ -117,6 +115,7 @@ def _private(device: DeviceChoice) -> Iterator[None]:
                 patch.object(node.Node, "start_api_server"),
                 patch.object(node.Node, "start_monitor"),
                 patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # in case Ray was imported already
+                _variables(defaults={}, forced=mark),  # only now, or the caller's own children would bear it
             ):
                 ray.init(
                     address="local",
@@ -125,27 +124,15 @@ def _private(device: DeviceChoice) -> Iterator[None]:
                     object_store_memory=OBJECT_STORE_BYTES,
                     logging_level=logging.WARNING,
                 )
-            daemons = set(psutil.Process().children()) - others
             yield
         finally:
-            processes = _with_descendants(daemons)
             ray.shutdown()
-            for process in processes:
-                end_process(process, 0, EXIT_DEADLINE_S)
 
 
 @functools.cache
 def _token() -> str:
     """One for the life of the process, because Ray remembers the first that it reads."""
     return secrets.token_hex(32)
-
-
-def _with_descendants(parents: set[psutil.Process]) -> list[ProcessId]:
-    found = []
-    for parent in parents:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            found += [ProcessId.of(each) for each in (parent, *parent.children(recursive=True))]
-    return found
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ def serve_tenancy(cluster: str | None, host: str, port: int, logging_config: Map
     shares_serve = cluster is not None and _can_share_serve(host, port)
     janitor = None
     if cluster:
-        command = [sys.executable, "-m", __name__, cluster, "shared" if shares_serve else "own"]
+        command = [sys.executable, "-P", "-m", __name__, cluster, "shared" if shares_serve else "own"]
         janitor = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
     try:
         if not shares_serve:
