@@ -97,6 +97,7 @@ def test_warm_up_leaves_no_trace_and_reaches_the_limits(config, expected):
     [
         ({"num_gpu_blocks_override": 3}, "lower --max-model-len to 48"),
         ({"max_model_len": 257}, "made for 256 tokens"),
+        ({"max_model_len": 1}, "Raise --max-model-len to 2"),
         ({"max_num_seqs": 49}, "Raise --max-num-batched-tokens"),
     ],
 )

@@ -28,6 +28,8 @@ def choose_limits(config: EngineConfig, architecture: Architecture) -> Limits:
             f"--max-model-len is {max_model_len:,}, and the model was made for {architecture.max_context:,} tokens. "
             "Lower it, or give the model's config a RoPE scaling."
         )
+    if max_model_len < 2:
+        raise ConfigError("A context of one token leaves no room for output. Raise --max-model-len to 2 or more.")
     max_tokens = config.max_num_batched_tokens or max(default_tokens, config.max_num_seqs or 0)
     max_seqs = config.max_num_seqs or min(default_seqs, max_tokens)
     if max_tokens < max_seqs:
