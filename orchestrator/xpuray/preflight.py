@@ -31,8 +31,10 @@ def check_model(settings: Settings, *, fetch_weights: bool) -> None:
     from xpuray_worker.architecture import read_architecture
     from xpuray_worker.checkpoint import locate, read_config
     from xpuray_worker.sharding import shard
+    from xpuray_worker.sizing import choose_limits
 
     architecture = read_architecture(read_config(locate(settings.model, settings.revision, weights=False)))
     shard(architecture, 0, settings.tensor_parallel_size)
+    choose_limits(settings.engine_config("cpu"), architecture)  # the device changes its defaults, not its refusals
     if fetch_weights and settings.load_format != "dummy":
         locate(settings.model, settings.revision, weights=True)

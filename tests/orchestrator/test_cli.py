@@ -112,6 +112,10 @@ def test_more_ranks_than_heads_are_refused(refusal):
     assert "heads" in refusal("-tp", 999)
 
 
+def test_a_context_longer_than_the_models_is_refused(refusal):
+    assert "--max-model-len is 9,999,999" in refusal("--max-model-len", 9_999_999)
+
+
 def test_an_unknown_model_is_refused(refusal):
     assert "There is no folder ./absent" in refusal(model="./absent")
 
