@@ -1,6 +1,7 @@
 """One `xpuray serve` of the small model on two ranks. The last test stops it."""
 
 import ipaddress
+import os
 import signal
 
 import openai
@@ -110,7 +111,7 @@ def test_the_private_cluster_keeps_to_this_host_and_out_of_home(server, sandbox)
 def test_sigterm_lets_an_open_stream_finish_and_leaves_no_process(server, client, sandbox):
     assert set(psutil.Process(server.process.pid).children(recursive=True)) < set(sandbox.processes())
     chunks = client.completions.create(model=SMALL_MODEL, prompt="Once", max_tokens=8, temperature=0, stream=True)
-    server.process.send_signal(signal.SIGTERM)
+    os.killpg(server.process.pid, signal.SIGTERM)  # as `timeout` does
     assert list(chunks)[-1].choices[0].finish_reason == "length"
     assert server.wait_exit() == 0, server.output
     assert sandbox.processes() == []

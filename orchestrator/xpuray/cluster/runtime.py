@@ -106,14 +106,17 @@ def _private(device: DeviceChoice) -> Iterator[None]:
         sweeper() as mark,
     ):
         import ray
-        from ray._private import node, ray_constants
+        from ray._private import node, ray_constants, services
 
+        # `timeout` and its like signal our whole process group, and Ray must outlast the requests that are open.
+        popen_apart = functools.partial(services.ConsolePopen, start_new_session=True)
         try:
             # `ray.init` has no switch for these two processes. Even with the dashboard off, the first asks three
             # clouds' metadata addresses where it is running. The second is an autoscaler with nothing to scale.
             with (
                 patch.object(node.Node, "start_api_server"),
                 patch.object(node.Node, "start_monitor"),
+                patch.object(services, "ConsolePopen", popen_apart),
                 patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # in case Ray was imported already
                 _variables(defaults={}, forced=mark),  # only now, or the caller's own children would bear it
             ):
