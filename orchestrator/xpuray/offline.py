@@ -74,9 +74,9 @@ class _EngineDriver:
                         del unfinished[output.id]
                         if output.finish_reason is None:
                             engine.abort(output.id)
-        finally:
-            for key in unfinished:
-                engine.abort(key)
+        except BaseException:
+            engine.reset()
+            raise
 
 
 class _LastingExecutor(ThreadPoolExecutor):

@@ -1,6 +1,7 @@
 """Pipelining, graphs and resuming change nothing. The oracle is depth one, eager, a request at a time."""
 
 import random
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -83,6 +84,14 @@ def test_a_resumed_sequence_goes_on_as_if_it_had_never_stopped(config, expected)
     assert [tokens for tokens, _ in results] == [tokens[8:] for tokens, _ in expected]
 
 
+def test_after_a_step_that_was_interrupted_a_reset_makes_the_engine_whole(config, expected):
+    engine = start_engine(config, device=CardLike())
+    with patch.object(engine._runner, "launch", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        generate(engine, REQUESTS[1:])
+    engine.reset()
+    assert_same(generate(engine, REQUESTS), expected)
+
+
 def test_warm_up_leaves_no_trace_and_reaches_the_limits(config, expected):
     engine = start_engine(config, device=CardLike())
     plans = list(warm_up_plans(engine.capacity))
@@ -96,6 +105,7 @@ def test_warm_up_leaves_no_trace_and_reaches_the_limits(config, expected):
     ("changes", "advice"),
     [
         ({"num_gpu_blocks_override": 3}, "lower --max-model-len to 48"),
+        ({"num_gpu_blocks_override": 10**11}, "no room to compute"),
         ({"max_model_len": 257}, "made for 256 tokens"),
         ({"max_model_len": 1}, "Raise --max-model-len to 2"),
         ({"max_num_seqs": 49}, "Raise --max-num-batched-tokens"),

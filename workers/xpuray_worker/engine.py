@@ -28,7 +28,8 @@ class Engine:
         self._device = device
         self._share = share
         self._depth = 2 if config.async_scheduling else 1
-        self._scheduler = Scheduler(ready.capacity, prefix_caching=config.enable_prefix_caching)
+        self._prefix_caching = config.enable_prefix_caching
+        self._scheduler = Scheduler(ready.capacity, prefix_caching=self._prefix_caching)
         self._in_flight: deque[Launched] = deque()
 
     @property
@@ -57,6 +58,11 @@ class Engine:
         elif not outputs:
             return None
         return StepReport(outputs, self.load)
+
+    def reset(self) -> None:
+        """Forgets every sequence and the prefix cache, as after a step that was interrupted half-way."""
+        self._in_flight.clear()
+        self._scheduler = Scheduler(self.capacity, prefix_caching=self._prefix_caching)
 
     def close(self) -> None:
         """Gives the device's memory back. The engine cannot be used afterwards."""

@@ -6,7 +6,6 @@ import traceback
 from collections import deque
 from contextlib import suppress
 
-import torch
 from torch._C._distributed_c10d import Store
 
 from xpuray_worker.channel import Channel, ChannelClosedError, accept, connect, frame, listen
@@ -19,7 +18,7 @@ from xpuray_worker.collectives.distributed import (
 )
 from xpuray_worker.collectives.interface import Alone, Collective
 from xpuray_worker.config import ConfigError, EngineConfig
-from xpuray_worker.device import open_device
+from xpuray_worker.device import is_out_of_memory, open_device
 from xpuray_worker.engine import Engine
 from xpuray_worker.protocol import (
     Abort,
@@ -154,6 +153,6 @@ def _describe(error: Exception) -> Failed:
     trace = "".join(traceback.format_exception(error))
     if isinstance(error, CollectiveError | ChannelClosedError):
         return Failed("peer", message, trace)
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in message:
+    if is_out_of_memory(error):
         return Failed("out_of_memory", message, trace)
     return Failed("exception", message, trace)

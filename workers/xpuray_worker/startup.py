@@ -13,7 +13,7 @@ from xpuray_worker.architecture import Architecture, read_architecture
 from xpuray_worker.checkpoint import locate, read_config
 from xpuray_worker.collectives.interface import Collective
 from xpuray_worker.config import ConfigError, EngineConfig
-from xpuray_worker.device import Device, choose_dtype
+from xpuray_worker.device import Device, choose_dtype, is_out_of_memory
 from xpuray_worker.models import Model, load_model
 from xpuray_worker.protocol import Capacity, Loading, Ready
 from xpuray_worker.running.runner import Runner
@@ -48,7 +48,9 @@ def start_runner(config: EngineConfig, device: Device, collective: Collective, r
             max_model_len=limits.max_model_len,
             on_progress=lambda done, total: report(Loading("weights", done, total)),
         )
-    except torch.OutOfMemoryError as error:
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
         raise ConfigError(
             f"The weights do not fit on {device.name}. Raise --tensor-parallel-size, or free the card's memory."
         ) from error
@@ -69,7 +71,9 @@ def start_runner(config: EngineConfig, device: Device, collective: Collective, r
     try:
         runner = Runner(model, kernels, collective, device, capacity)
         _prepare(runner, capacity, device, report)
-    except torch.OutOfMemoryError as error:
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
         raise ConfigError(
             f"{capacity.num_pages:,} cache pages leave {device.name} no room to compute. Lower "
             "--gpu-memory-utilization, --num-gpu-blocks-override or --max-num-batched-tokens."
