@@ -2,17 +2,19 @@
 
 import gc
 import logging
+import time
 from collections import deque
 from collections.abc import Callable
 
 from xpuray_worker.collectives.interface import Alone
 from xpuray_worker.config import EngineConfig
 from xpuray_worker.device import Device, open_device
-from xpuray_worker.protocol import Load, Ready, StepReport, Submit
+from xpuray_worker.protocol import Load, Ready, StepReport, Submit, Timing
 from xpuray_worker.running.runner import Launched, Runner
 from xpuray_worker.scheduling.plan import StepPlan
 from xpuray_worker.scheduling.scheduler import Scheduler
 from xpuray_worker.startup import Report, start_runner
+from xpuray_worker.work import Work, work_of
 
 logger = logging.getLogger("xpuray")
 
@@ -30,7 +32,8 @@ class Engine:
         self._depth = 2 if config.async_scheduling else 1
         self._prefix_caching = config.enable_prefix_caching
         self._scheduler = Scheduler(ready.capacity, prefix_caching=self._prefix_caching)
-        self._in_flight: deque[Launched] = deque()
+        self._in_flight: deque[tuple[Launched, Work, float]] = deque()  # each with the time of its launch
+        self._finished_s = 0.0
 
     @property
     def busy(self) -> bool:
@@ -50,14 +53,19 @@ class Engine:
         """Launches at most one step and retires at most one. None when it retired none and refused nothing."""
         outputs = self._scheduler.take_refusals()
         if (plan := self._scheduler.plan()) is not None:
+            work, launched_s = work_of(plan), time.monotonic()
+            self._runner.progress.add_work(work)
             self._share(plan)
-            self._in_flight.append(self._runner.launch(plan))
+            self._in_flight.append((self._runner.launch(plan), work, launched_s))
         waiting = self._in_flight
-        if waiting and (plan is None or len(waiting) >= self._depth or waiting[0].done.query()):
-            outputs += self._scheduler.retire(waiting.popleft().wait())
-        elif not outputs:
-            return None
-        return StepReport(outputs, self.load)
+        if waiting and (plan is None or len(waiting) >= self._depth or waiting[0][0].done.query()):
+            launched, work, launched_s = waiting.popleft()
+            result = launched.wait()
+            self._runner.progress.add_work(work, -1)
+            began_s, self._finished_s = max(launched_s, self._finished_s), time.monotonic()
+            outputs += self._scheduler.retire(result)
+            return StepReport(outputs, self.load, Timing(work, self._finished_s - began_s))
+        return StepReport(outputs, self.load) if outputs else None
 
     def reset(self) -> None:
         """Forgets every sequence and the prefix cache, as after a step that was interrupted half-way."""

@@ -2,7 +2,7 @@
 
 Every rank connects to the front and says `Hello`. In a group of several, rank 0 sends `Rendezvous`, which the
 front passes to the others. Each rank reports `Loading` as it goes, then `Ready` or `Failed`. From then on the
-front sends `Submit` and `Abort` to rank 0, and gets one `StepReport` for each step that has something to say.
+front sends `Submit` and `Abort` to rank 0, and gets one `StepReport` for each step.
 """
 
 from typing import Literal
@@ -79,9 +79,15 @@ class Load(Struct, frozen=True, array_like=True):
     num_prefix_hits: int = 0
 
 
+class Timing(Struct, frozen=True, array_like=True):
+    work: tuple[int, ...]  # a `Work`
+    took_s: float  # from the end of the step before, or from this step's launch if that came later
+
+
 class StepReport(Struct, tag=True):
     outputs: list[Output]
     load: Load
+    timing: Timing | None = None  # None if no step finished
 
 
 class Wiring(Struct, frozen=True, kw_only=True):
@@ -93,6 +99,7 @@ class Wiring(Struct, frozen=True, kw_only=True):
     secret: bytes
     folder: str | None = None  # the group's private folder, when the front and all ranks share a host
     host: str | None = None  # otherwise, the address at which the others reach this rank's host
+    progress_folder: str | None = None  # on this rank's host, for its progress page and its stacks
     device_index: int = 0  # among the devices that this process can see
 
 
@@ -133,6 +140,7 @@ class Ready(Struct, frozen=True, tag=True, kw_only=True):
     kernels: dict[str, str]  # the backend of each operation
     collective: str
     fallbacks: list[str]  # a sentence for each thing that runs in a lesser way than it might
+    slowest_costs_s: tuple[float, ...]  # of each kind of `Work`
 
 
 class Failed(Struct, frozen=True, tag=True):

@@ -20,6 +20,7 @@ from xpuray_worker.collectives.interface import Alone, Collective
 from xpuray_worker.config import ConfigError, EngineConfig
 from xpuray_worker.device import is_out_of_memory, open_device
 from xpuray_worker.engine import Engine
+from xpuray_worker.progress import ProgressPage, offer_stacks
 from xpuray_worker.protocol import (
     Abort,
     Failed,
@@ -61,15 +62,18 @@ def run_rank(config: EngineConfig, wiring: Wiring) -> None:
 
 
 def _serve(config: EngineConfig, wiring: Wiring, front: Channel[ToRank], peers: list[Channel[FromLeader]]) -> None:
+    progress = ProgressPage(wiring.progress_folder, wiring.rank)
+    if wiring.progress_folder is not None:
+        offer_stacks(wiring.progress_folder, wiring.rank)
     front.send(Loading("device"))
     device = open_device(config.device, wiring.device_index)
-    collective: Collective = Alone()
+    collective: Collective = Alone(progress)
     fallbacks: list[str] = []
     if wiring.world_size > 1:
         front.send(Loading("rendezvous"))
         name, fallbacks = choose_collective(config.collective, config.device, config.ranks_per_device)
         store = _gather_followers(wiring, front, peers) if wiring.rank == 0 else _find_leader(wiring, front, peers)
-        collective = TorchCollective(name, store, wiring)
+        collective = TorchCollective(name, store, wiring, progress)
     runner, ready = start_runner(config, device, collective, front.send)
     ready.fallbacks.extend(fallbacks)
     gc.freeze()  # a full collection over the model's objects would hold up a step
@@ -82,7 +86,7 @@ def _serve(config: EngineConfig, wiring: Wiring, front: Channel[ToRank], peers: 
             for peer in peers:
                 peer.send_frame(data)
 
-        _lead(Engine(config, runner, ready, device, share), front)
+        _lead(Engine(config, runner, ready, device, share), front, progress)
         share(Shutdown())
     else:
         _follow(runner, peers[0], front)
@@ -111,9 +115,11 @@ def _find_leader(wiring: Wiring, front: Channel[ToRank], peers: list[Channel[Fro
     raise CollectiveError(f"rank 0 did not open the rendezvous within {JOIN_DEADLINE_S:.0f} s")
 
 
-def _lead(engine: Engine, front: Channel[ToRank]) -> None:
+def _lead(engine: Engine, front: Channel[ToRank], progress: ProgressPage) -> None:
     """Returns when the front says so or goes away."""
     while True:
+        if not engine.busy:
+            progress.beat()
         try:
             messages = front.receive(0 if engine.busy else IDLE_WAIT_S)
         except ChannelClosedError:
@@ -143,6 +149,7 @@ def _follow(runner: Runner, leader: Channel[FromLeader], front: Channel[ToRank])
         while len(in_flight) > 1 or (in_flight and in_flight[0].done.query()):
             in_flight.popleft().wait()
         if not messages and not in_flight:
+            runner.progress.beat()
             front.receive(0)  # raises once the front is gone
 
 

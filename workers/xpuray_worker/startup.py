@@ -18,6 +18,7 @@ from xpuray_worker.models import Model, load_model
 from xpuray_worker.protocol import Capacity, Loading, Ready
 from xpuray_worker.running.runner import Runner
 from xpuray_worker.running.warm_up import warm_up_plans
+from xpuray_worker.work import slowest_costs_s
 
 Report = Callable[[Loading], None]
 
@@ -85,6 +86,7 @@ def start_runner(config: EngineConfig, device: Device, collective: Collective, r
         kernels=kernels.names(),
         collective=collective.name,
         fallbacks=fallbacks,
+        slowest_costs_s=slowest_costs_s(architecture, device.kind),
     )
 
 

@@ -14,6 +14,7 @@ from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
 from xpuray_worker.collectives.interface import Collective
 from xpuray_worker.config import CollectiveChoice, ConfigError, DeviceKind
+from xpuray_worker.progress import ProgressPage
 from xpuray_worker.protocol import Wiring
 
 # A last resort. Ranks may finish loading minutes apart, and a hang is for the front to judge.
@@ -74,34 +75,35 @@ def interface_of(host: str | None) -> str:
 
 
 class TorchCollective(Collective):
-    def __init__(self, name: str, store: Store, wiring: Wiring) -> None:
+    def __init__(self, name: str, store: Store, wiring: Wiring, progress: ProgressPage) -> None:
         self.name = name
+        self.progress = progress
         self.rank = wiring.rank
         self.world_size = wiring.world_size
         self.capturable = name != "gloo"
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, interface_of(wiring.host))
-        _guarded(
+        self._call(
             dist.init_process_group, name, store=store, rank=self.rank, world_size=self.world_size, timeout=DEADLINE
         )
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         staged = self._stage(tensor)
-        _guarded(dist.all_reduce, staged)
+        self._call(dist.all_reduce, staged)
         return staged.to(tensor)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         staged = self._stage(tensor).reshape(-1)
         gathered = staged.new_empty(self.world_size, staged.numel())
         if self.name == "gloo":
-            _guarded(dist.all_gather, list(gathered), staged)
+            self._call(dist.all_gather, list(gathered), staged)
         else:
-            _guarded(dist.all_gather_into_tensor, gathered.view(-1), staged)
+            self._call(dist.all_gather_into_tensor, gathered.view(-1), staged)
         return gathered.view(self.world_size, *tensor.shape).to(tensor)
 
     def broadcast(self, tensor: Tensor) -> Tensor:
         staged = self._stage(tensor)
-        _guarded(dist.broadcast, staged, 0)
+        self._call(dist.broadcast, staged, 0)
         return staged.to(tensor)
 
     def close(self) -> None:
@@ -113,11 +115,12 @@ class TorchCollective(Collective):
             return tensor
         return tensor.to("cpu", torch.float32 if tensor.is_floating_point() else tensor.dtype)
 
-
-def _guarded(call: Callable[..., object], *arguments: Any, **keywords: Any) -> None:
-    try:
-        call(*arguments, **keywords)
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        raise CollectiveError(str(error)) from error
+    def _call(self, call: Callable[..., object], *arguments: Any, **keywords: Any) -> None:
+        self.progress.enter_collective()
+        try:
+            call(*arguments, **keywords)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise CollectiveError(str(error)) from error
+        self.progress.leave_collective()

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
+from xpuray_worker.progress import ProgressPage
+
 
 class Collective(ABC):
     """Tensors are contiguous, and every rank makes the same calls in the same order."""
@@ -12,6 +14,7 @@ class Collective(ABC):
     rank: int
     world_size: int
     capturable: bool  # whether a graph can record its calls
+    progress: ProgressPage  # on which the calls are counted
 
     @abstractmethod
     def all_reduce(self, tensor: Tensor) -> Tensor:
@@ -36,6 +39,9 @@ class Alone(Collective):
     rank = 0
     world_size = 1
     capturable = True
+
+    def __init__(self, progress: ProgressPage | None = None) -> None:
+        self.progress = progress or ProgressPage()
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         return tensor

@@ -12,6 +12,7 @@ class Model(ABC):
     """One rank's part of a model. Every rank makes the same calls, and none of them waits for the device."""
 
     cache_shapes: list[CacheShape]  # one for each layer
+    num_collectives: int  # in one forward pass
 
     @abstractmethod
     def forward(self, token_ids: Tensor, batch: Batch, caches: Sequence[KVCache]) -> Tensor:

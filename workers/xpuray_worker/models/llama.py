@@ -43,6 +43,7 @@ class Llama(Model):
             self._layers.append(layer)
             on_progress(index + 2, total)
         self.cache_shapes = [layer.attention.cache_shape for layer in self._layers]
+        self.num_collectives = 1 + 2 * len(self._layers) if parts.collective.world_size > 1 else 0
 
     def forward(self, token_ids: Tensor, batch: Batch, caches: Sequence[KVCache]) -> Tensor:
         residual = self._vocabulary.embed(token_ids)

@@ -10,6 +10,7 @@ from xpuray_kernels.interface import Batch, Kernels
 from xpuray_worker.collectives.interface import Collective
 from xpuray_worker.device import Device, Event
 from xpuray_worker.models import Model
+from xpuray_worker.progress import ProgressPage
 from xpuray_worker.protocol import Capacity
 from xpuray_worker.running.graphs import DecodeGraphs
 from xpuray_worker.running.penalties import adjust
@@ -24,6 +25,7 @@ class Launched:
     """A step that the device may still be working on. Only on rank 0 does it have results."""
 
     step: int
+    progress: ProgressPage
     done: Event = field(init=False)
     token_ids: Tensor | None = None
     logprobs: tuple[list[int], Scores] | None = None
@@ -31,6 +33,7 @@ class Launched:
 
     def wait(self) -> StepResult:
         self.done.synchronize()
+        self.progress.completed(self.step)
         return StepResult(
             [] if self.token_ids is None else self.token_ids.tolist(),
             {} if self.logprobs is None else dict(zip(self.logprobs[0], self.logprobs[1].read(), strict=True)),
@@ -50,12 +53,14 @@ class Runner:
             kernels.attention.allocate_cache(shape, capacity.num_pages + 1, capacity.block_size, device.torch_device)
             for shape in model.cache_shapes
         ]
+        self.progress = collective.progress
         self._rows = Rows(capacity, device)
         self.graphs = DecodeGraphs(self._forward, self._rows, device)
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> Launched:
-        launched = Launched(plan.step)
+        self.progress.planned(plan.step)
+        launched = Launched(plan.step, self.progress)
         self._rows.update(plan)
         if plan.bucket is None:
             hidden = self._forward(*self._rows.inputs(plan))
@@ -71,10 +76,16 @@ class Runner:
         if len(hidden):
             self._draw(hidden, plan, launched)
         launched.done = self._device.mark()
+        self.progress.launched(plan.step)
         return launched
 
     def _forward(self, token_ids: Tensor, batch: Batch) -> Tensor:
-        return self._model.forward(token_ids, batch, self._caches)
+        """A rank that missed a sum would pair each later one with the wrong partner, and nothing else would tell."""
+        before = self.progress.collectives_entered
+        hidden = self._model.forward(token_ids, batch, self._caches)
+        if (made := self.progress.collectives_entered - before) != self._model.num_collectives:
+            raise RuntimeError(f"This rank made {made} collectives in a pass that has {self._model.num_collectives}")
+        return hidden
 
     def _draw(self, hidden: Tensor, plan: StepPlan, launched: Launched) -> None:
         """Rank 0 alone draws. Were each rank to draw for itself, one rounding could part their sequences for good."""
