@@ -13,16 +13,16 @@ from ray import serve
 from starlette.types import ASGIApp
 
 from xpuray.cluster.environment import HUB_PREFIXES, operator_variables
-from xpuray.cluster.group import StartError
+from xpuray.cluster.ray_site import supervise_on_ray
 from xpuray.gate import Gate
 from xpuray.preflight import check_model
+from xpuray.service import StartError
 from xpuray.settings import Settings, parse_settings
-from xpuray.supervisor import Supervisor
 from xpuray_worker.config import ConfigError
 from xpuray_worker.protocol import Loading
 
 MAX_ONGOING_REQUESTS = 100_000  # the supervisor's queue is the real bound, and /health must get past a full one
-DRAIN_DEADLINE_S = 20
+LAST_EVENTS_S = 5.0  # for the errors that end a drain to reach their clients
 QUIET_LOGS = {"log_level": "WARNING", "enable_access_log": False}
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Replica:
         _log_to_stderr()
         self._settings = settings
         self._attended = attended
-        self._supervisor = Supervisor(settings, operator)
+        self._supervisor = supervise_on_ray(settings, operator)
         self._gate = Gate(self._supervisor)
         self._summary: str | None = None
         self._starting = asyncio.create_task(self._start())
@@ -56,9 +56,13 @@ class Replica:
     async def start_up(self) -> StartUp:
         return StartUp(self._supervisor.loading, self._summary, self._gate.error)
 
+    async def drain(self) -> None:
+        await self._supervisor.drain(self._settings.shutdown_timeout)
+
     async def check_health(self) -> None:
+        """Passes during a recovery, or Serve would replace this replica and the journal with it."""
         if self._summary and not self._supervisor.live:
-            raise RuntimeError("The ranks of this replica have failed.")
+            raise RuntimeError(self._supervisor.status()["replicas"][0]["cause"] or "The supervisor has stalled.")
 
     async def __del__(self) -> None:
         self._starting.cancel()
@@ -110,7 +114,7 @@ def application(settings: Settings, environ: Mapping[str, str], *, attended: boo
         ray_actor_options={"num_cpus": 0},
         logging_config=QUIET_LOGS,
         graceful_shutdown_wait_loop_s=0.1,
-        graceful_shutdown_timeout_s=DRAIN_DEADLINE_S,
+        graceful_shutdown_timeout_s=settings.shutdown_timeout + LAST_EVENTS_S,
     )(serve.ingress()(Replica))
     app: serve.Application = deployment.bind(settings, operator_variables(environ), attended)
     return app

@@ -6,23 +6,23 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from xpuray.commands import serve
+from xpuray.commands import serve, status
 from xpuray_worker.config import ConfigError
 
 # A command's module imports Ray and torch only inside `run`, so that `--help` and mistakes answer at once.
-COMMANDS = {"serve": serve}
+COMMANDS = {"serve": serve, "status": status}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
-        status: int = COMMANDS[arguments.command].run(arguments)
+        exit_status: int = COMMANDS[arguments.command].run(arguments)
     except ConfigError as error:
         print(error, file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return status
+    return exit_status
 
 
 def parse_arguments(words: Sequence[str]) -> argparse.Namespace:

@@ -18,7 +18,7 @@ from xpuray_worker.config import ConfigError
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 
-_SERVER_ONLY = ("host", "port", "served_model_name", "max_num_queued_seqs")
+_SERVER_ONLY = ("host", "port", "served_model_name", "max_num_queued_seqs", "shutdown_timeout")
 
 
 class LLM:

@@ -42,14 +42,14 @@ def open_driver(settings: Settings) -> Iterator[Driver]:
             from xpuray.cluster.runtime import ray_runtime
 
             stack.enter_context(ray_runtime(settings.device))
-            from xpuray.supervisor import Supervisor  # imports Ray, which must come after the runtime's switches
+            from xpuray.cluster.ray_site import supervise_on_ray  # Ray is imported after the runtime's switches
 
             async def start() -> Capacity:
                 await supervisor.start()
                 return supervisor.capacity
 
             loop = stack.enter_context(closing(_BackgroundLoop()))
-            supervisor = Supervisor(settings)
+            supervisor = supervise_on_ray(settings)
             stack.callback(lambda: loop.run(supervisor.stop()))
             yield _ServiceDriver(supervisor, loop.run(start()), settings.max_num_queued_seqs, loop)
 

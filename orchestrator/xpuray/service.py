@@ -10,6 +10,10 @@ class UnavailableError(RuntimeError):
     """No request can be taken now (HTTP 503). The message gives the cause."""
 
 
+class StartError(RuntimeError):
+    """The workers could not be started, for a reason other than the settings."""
+
+
 class OverloadedError(RuntimeError):
     """The queue is full (HTTP 429)."""
 

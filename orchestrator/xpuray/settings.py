@@ -86,6 +86,13 @@ class Settings(BaseModel):
     async_scheduling: bool = True
     """Launch each step before the one before it is read."""
 
+    max_restarts: int = Field(8, ge=0)
+    """How many faults in a row are recovered from. Each 30 s of service takes one off the count."""
+    incident_log: str | None = None
+    """The file that incidents are appended to. By default `~/.local/state/xpuray/incidents.jsonl`."""
+    shutdown_timeout: float = Field(20, ge=0, le=86_400)
+    """The seconds that open requests get to finish after SIGTERM or Ctrl-C."""
+
     @property
     def model_names(self) -> tuple[str, ...]:
         return self.served_model_name or (self.model,)

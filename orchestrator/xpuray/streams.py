@@ -1,18 +1,24 @@
-"""Hands each step's outputs to the requests that wait for them."""
+"""Joins the requests that wait for tokens to whichever group is running, through the journal."""
 
 import asyncio
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 
+from xpuray.supervision.journal import Entry, Journal
+from xpuray.supervision.quarantine import BAN_S, Quarantine
 from xpuray_worker.protocol import Abort, Output, Sampling, Submit
+
+CONVICTED = (
+    "This prompt took the workers down twice when it ran alone, so it is refused for "
+    f"{BAN_S / 60:.0f} minutes. The operator can see why with `xpuray status`."
+)
 
 
 class Stream:
     """A `TokenStream`. What it holds for a slow reader is bounded by its sequences' `max_tokens`."""
 
-    def __init__(self, ids: list[int], abort: Callable[[Iterable[int]], None]) -> None:
-        self._ids = ids
-        self._abort = abort
+    def __init__(self, entries: list[Entry], drop: Callable[[Iterable[Entry]], None]) -> None:
+        self._entries = entries
+        self._drop = drop
         self._unread: list[tuple[int, Output]] = []
         self._arrived = asyncio.Event()
 
@@ -28,12 +34,12 @@ class Stream:
         return unread
 
     def cancel(self, index: int) -> None:
-        self._unread = [entry for entry in self._unread if entry[0] != index]
-        self._abort([self._ids[index]])
+        self._unread = [each for each in self._unread if each[0] != index]
+        self._drop([self._entries[index]])
 
     def close(self) -> None:
         self._unread = []
-        self._abort(self._ids)
+        self._drop(self._entries)
 
     def put(self, index: int, output: Output) -> None:
         self._unread.append((index, output))
@@ -41,34 +47,92 @@ class Stream:
 
 
 class Streams:
-    """The open sequences. `send` carries messages to the engine."""
+    """The open sequences. Between `detach` and the next `attach` they wait, and so do new ones."""
 
-    def __init__(self, send: Callable[..., None]) -> None:
-        self._send = send
-        self._ids = itertools.count()
-        self._open: dict[int, tuple[Stream, int]] = {}
+    def __init__(self) -> None:
+        self._journal = Journal()
+        self._quarantine = Quarantine()
+        self._readers: dict[Entry, tuple[Stream, int]] = {}
+        self._send: Callable[..., None] | None = None
+        self._on_trial: Entry | None = None
 
     def __len__(self) -> int:
-        return len(self._open)
+        return len(self._journal)
+
+    @property
+    def in_flight(self) -> list[Entry]:
+        return [entry for entry in self._journal if entry.ticket is not None]
+
+    def work_is_due(self) -> bool:
+        return self._journal.num_sent > 0
 
     def open(self, sequences: Sequence[tuple[list[int], Sampling]]) -> Stream:
-        submits = [Submit(next(self._ids), prompt, sampling) for prompt, sampling in sequences]
-        stream = Stream([submit.id for submit in submits], self._abort)
-        self._send(*submits)
-        self._open.update((submit.id, (stream, index)) for index, submit in enumerate(submits))
+        entries = [self._journal.add(prompt, sampling) for prompt, sampling in sequences]
+        stream = Stream(entries, self._drop)
+        self._readers.update((entry, (stream, index)) for index, entry in enumerate(entries))
+        self._refuse_banned(entries)
+        if self._send and self._on_trial is None:
+            self._send(*(self._journal.send(entry) for entry in entries if entry in self._journal))
         return stream
 
     def deliver(self, outputs: Iterable[Output]) -> None:
+        """A token is in the journal before a reader can see it."""
         for output in outputs:
-            if reader := self._open.get(output.id):  # steps in flight still report on an aborted sequence
-                stream, index = reader
+            if entry := self._journal.record(output):
+                stream, index = self._readers.pop(entry) if output.finish_reason else self._readers[entry]
                 stream.put(index, output)
-                if output.finish_reason:
-                    del self._open[output.id]
+        self._review_trial()
+
+    def attach(self, send: Callable[..., None]) -> None:
+        """Resumes the open sequences in a new group."""
+        self._send = send
+        self._dispatch()
+
+    def detach(self, max_suspects: int) -> bool:
+        """After a fault. Returns whether a request was found to be its cause."""
+        in_flight, self._send = self.in_flight, None
+        for entry in in_flight:
+            self._journal.recall(entry)
+        convicted = self._quarantine.judge(in_flight, max_suspects, asyncio.get_running_loop().time())
+        if convicted:
+            self._refuse_banned(self._journal)
+        return convicted is not None
 
     def fail_all(self, cause: str) -> None:
-        self.deliver([Output(sequence_id, [], "error", error=cause) for sequence_id in self._open])
+        for entry in self._journal:
+            self._fail(entry, cause)
 
-    def _abort(self, ids: Iterable[int]) -> None:
-        if aborts := [Abort(sequence_id) for sequence_id in ids if self._open.pop(sequence_id, None)]:
+    def _refuse_banned(self, entries: Iterable[Entry]) -> None:
+        now_s = asyncio.get_running_loop().time()
+        for entry in entries:
+            if self._quarantine.is_banned(entry.prompt, now_s):
+                self._fail(entry, CONVICTED)
+
+    def _fail(self, entry: Entry, cause: str) -> None:
+        self._journal.remove(entry)
+        stream, index = self._readers.pop(entry)
+        stream.put(index, Output(-1, [], "error", error=cause))
+
+    def _drop(self, entries: Iterable[Entry]) -> None:
+        aborts = [abort for entry in entries if self._readers.pop(entry, None) for abort in self._journal.remove(entry)]
+        if aborts and self._send:
             self._send(*aborts)
+        self._review_trial()
+
+    def _review_trial(self) -> None:
+        if self._on_trial is not None and self._quarantine.on_trial(self._journal) is not self._on_trial:
+            self._dispatch()
+
+    def _dispatch(self) -> None:
+        """Brings what is in the engine into line with what may run."""
+        if self._send is None:
+            return
+        self._on_trial = self._quarantine.on_trial(self._journal)
+        aborts: list[Abort] = []
+        submits: list[Submit] = []
+        for entry in self._journal:
+            if self._on_trial not in (None, entry):
+                aborts += self._journal.recall(entry)
+            elif entry.ticket is None:
+                submits.append(self._journal.send(entry))
+        self._send(*aborts, *submits)

@@ -1,90 +1,115 @@
-"""The `TokenService` over a group of Ray actors."""
+"""The `TokenService` that outlives its workers: it starts a group, watches it, and replaces it when it fails."""
 
 import asyncio
+import contextlib
 import logging
-import os
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from msgspec.structs import asdict
+import msgspec
 
-from xpuray.cluster.environment import operator_variables
-from xpuray.cluster.group import WorkerGroup
-from xpuray.cluster.placement import Placement, place
-from xpuray.service import OverloadedError, TokenStream, UnavailableError
+from xpuray.epoch import Epoch, FaultError
+from xpuray.replica_status import describe_loading, describe_workers
+from xpuray.service import OverloadedError, StartError, TokenStream, UnavailableError
 from xpuray.settings import Settings
+from xpuray.site import Site
 from xpuray.streams import Streams
-from xpuray_worker.protocol import Abort, Capacity, Failed, FromRank, Load, Loading, Ready, Sampling, StepReport, Submit
+from xpuray.supervision import canary
+from xpuray.supervision.blame import Verdict, blame
+from xpuray.supervision.incident import Incident, RankRecord, describe, make_incident
+from xpuray.supervision.journal import Entry
+from xpuray.supervision.pace import Slowness
+from xpuray.supervision.restarts import RestartPolicy
+from xpuray_worker.config import ConfigError
+from xpuray_worker.protocol import Capacity, Load, Loading, Sampling
 
-State = Literal["starting", "ready", "failed", "stopped"]
+State = Literal["starting", "ready", "recovering", "failed", "stopped"]
+
+MAX_INCIDENTS = 50
+STALLED_S = 300.0  # far beyond the longest backoff and the longest wait for a process to end
+GENTLE_S = 5.0
+GENTLE_AFTER_FAULT_S = 1.0  # a rank that is not stuck leaves well within it, and a stuck one never will
+DRAIN_POLL_S = 0.1
 
 logger = logging.getLogger(__name__)
 
 
 class Supervisor:
-    """Needs a connection to Ray. `environ` is the operator's environment, where that is not this process's."""
-
-    def __init__(self, settings: Settings, environ: Mapping[str, str] = os.environ) -> None:
+    def __init__(self, settings: Settings, site: Site, keep: Callable[[Incident], None]) -> None:
+        """`keep` stores an incident, and may raise `OSError`."""
         self._settings = settings
-        self._operator = operator_variables(environ)
+        self._site = site
+        self._keep = keep
         self._state: State = "starting"
         self._cause = "The model is still loading."
-        self._placement: Placement | None = None
-        self._group: WorkerGroup | None = None
-        self._group_stopping: asyncio.Task[list[int]] | None = None
-        self._loading: dict[int, Loading] = {}
-        self._ready: list[Ready] = []
-        self._load = Load()
-        self._incidents: list[dict[str, Any]] = []
-        self._streams = Streams(self._send)
+        self._draining = False
+        self._streams = Streams()
+        self._policy = RestartPolicy(settings.max_restarts)
+        self._incidents: deque[Incident] = deque(maxlen=MAX_INCIDENTS)
+        self._restarts = 0
+        self._epoch: Epoch | None = None
+        self._capacity: Capacity | None = None
+        self._known_answer: canary.Answer | None = None
+        self._ready_since_s: float | None = None
+        self._acted_s = 0.0
+        self._task: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        """Returns when requests can be taken. If it raises, as with a `ConfigError`, nothing is left running."""
+        """Returns when requests can be taken. If it raises a `ConfigError` or `StartError`, nothing is left running."""
+        self._clock = asyncio.get_running_loop().time
+        self._acted_s = self._clock()
+        self._started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._task = asyncio.create_task(self._supervise())
         try:
-            self._placement = placement = await place(self._settings, self._operator)
-            config = self._settings.engine_config(placement.device)
-            self._group = WorkerGroup(placement, config, self._on_message, self._on_loss)
-            self._ready = await self._group.start()
-        except BaseException as error:
-            self._leave_service("failed", str(error) or "Start-up was interrupted.")
-            await self._release()
+            await self._started
+        except asyncio.CancelledError:
+            await self.stop()
             raise
-        self._state = "ready"
-        for fallback in self._fallbacks():
-            logger.warning("%s", fallback)
+
+    async def drain(self, deadline_s: float) -> None:
+        """Takes no more requests, and lets the open ones finish. Those that outlast the deadline get an error."""
+        self._draining = True
+        end_s = self._clock() + deadline_s
+        while len(self._streams) and self._clock() < end_s:
+            await asyncio.sleep(DRAIN_POLL_S)
+        self._streams.fail_all("The server shut down before this request was finished. Send it again.")
 
     async def stop(self) -> None:
-        """Ends open streams with an error. To stop during start-up, cancel `start`."""
-        self._leave_service("stopped", "The server is shutting down.")
-        await self._release()
+        """Ends open streams with an error, and returns when the ranks are gone."""
+        if self._task is not None:
+            if self._state not in ("failed", "stopped"):
+                self._leave_service("stopped", "The server is shutting down.")
+                self._task.cancel()
+            await asyncio.wait([self._task])
 
     @property
     def capacity(self) -> Capacity:
-        if not self._ready:
+        if self._capacity is None:
             raise UnavailableError(self._cause)
-        return self._ready[0].capacity
+        return self._capacity
 
     @property
     def healthy(self) -> bool:
-        return self._state == "ready"
+        return self._state == "ready" and not self._draining and self.live
 
     @property
     def live(self) -> bool:
-        return self._state in ("starting", "ready")
+        if self._task is None:
+            return True
+        acted_s = max(self._acted_s, self._epoch.checked_s if self._epoch else 0.0)
+        return self._state not in ("failed", "stopped") and self._clock() - acted_s < STALLED_S
 
     @property
     def loading(self) -> Loading:
-        """Start-up as one figure: the phase of the rank that spoke last, summed over the ranks in that phase."""
-        if not self._loading:
-            return Loading("ranks")
-        phase = next(reversed(self._loading.values())).phase
-        alike = [report for report in self._loading.values() if report.phase == phase]
-        return Loading(phase, sum(report.done for report in alike), sum(report.total for report in alike))
+        return describe_loading(self._epoch)
 
     def open(self, sequences: Sequence[tuple[list[int], Sampling]]) -> TokenStream:
-        if not self.healthy:
+        if self._state not in ("ready", "recovering"):
             raise UnavailableError(self._cause)
+        if self._draining:
+            raise UnavailableError("The server is shutting down.")
         limit = self.capacity.max_num_seqs + self._settings.max_num_queued_seqs
         if len(self._streams) + len(sequences) > limit:
             raise OverloadedError(
@@ -94,77 +119,130 @@ class Supervisor:
         return self._streams.open(sequences)
 
     def status(self) -> dict[str, Any]:
+        epoch, state = self._epoch, str(self._state)
+        cause = None if state == "ready" else self._cause
+        if state == "ready" and self._draining:
+            state, cause = "draining", "The server is shutting down."
+        elif state == "ready" and epoch and epoch.pace.slowness:
+            state, cause = "degraded", epoch.pace.slowness.evidence
         replica = {
-            "state": self._state,
-            "cause": None if self.healthy else self._cause,
-            "loading": asdict(self.loading) if self._state == "starting" else None,
-            "restarts": 0,
-            "workers": self._describe_workers(),
-            "load": asdict(self._load) | {"num_open": len(self._streams)},
-            "capacity": asdict(self.capacity) if self._ready else None,
+            "state": state,
+            "cause": cause,
+            "loading": msgspec.to_builtins(self.loading) if state in ("starting", "recovering") else None,
+            "restarts": self._restarts,
+            "workers": describe_workers(self._site.posts, epoch),
+            "load": msgspec.structs.asdict(epoch.load if epoch else Load()) | {"num_open": len(self._streams)},
+            "capacity": msgspec.to_builtins(self._capacity),
             "fallbacks": self._fallbacks(),
         }
-        return {"model": self._settings.model_names[0], "replicas": [replica], "incidents": list(self._incidents)}
+        incidents = msgspec.to_builtins(list(self._incidents))
+        return {"model": self._settings.model_names[0], "replicas": [replica], "incidents": incidents}
 
-    def _describe_workers(self) -> list[dict[str, Any]]:
-        if self._placement is None or self._group is None:
-            return []
-        workers = []
-        for rank, seat in enumerate(self._placement.seats):
-            ready = self._ready[rank] if self._ready else None
-            workers.append(
-                {
-                    "rank": rank,
-                    "pid": self._group.pid(rank),
-                    "node": seat.host.address,
-                    "device": str(seat.card or "cpu"),
-                    "device_name": ready and ready.device,
-                    "dtype": ready and ready.dtype,
-                    "kernels": ready and ready.kernels,
-                    "collective": ready and ready.collective,
-                }
-            )
-        return workers
+    async def _supervise(self) -> None:
+        try:
+            await self._site.open()
+            while True:
+                predictor = self._epoch.predictor if self._epoch else None
+                streams = self._streams
+                self._epoch = Epoch(self._site, predictor, streams.deliver, self._on_slowness, streams.work_is_due)
+                try:
+                    await self._serve(self._epoch)
+                except FaultError as fault:
+                    await self._recover(self._epoch, fault)
+                self._restarts += 1
+        except Exception as error:
+            failure = error
+            is_explained = isinstance(error, ConfigError | StartError)
+            if not is_explained:
+                logger.exception("The supervisor failed.")
+            self._leave_service("failed", str(error) if is_explained else f"The supervisor failed: {error!r}")
+        finally:
+            with contextlib.closing(self._site):
+                if self._epoch:
+                    await self._epoch.group.stop(GENTLE_S)
+        if not self._started.done():
+            self._started.set_exception(failure)
+
+    async def _serve(self, epoch: Epoch) -> None:
+        """Ends only by a fault."""
+        await epoch.start()
+        await self._check_canary(epoch)
+        self._capacity = epoch.ready[0].capacity
+        self._state, self._ready_since_s = "ready", self._clock()
+        self._streams.attach(epoch.group.send)
+        if self._started.done():
+            logger.info("Recovered. %d sequences go on.", len(self._streams))
+        else:
+            self._started.set_result(None)
+            for fallback in self._fallbacks():
+                logger.warning("%s", fallback)
+        self._site.prepare_next()
+        while True:
+            await epoch.wait_for_idleness()
+            await self._check_canary(epoch)
+
+    async def _check_canary(self, epoch: Epoch) -> None:
+        answer = await epoch.ask_canary()
+        self._known_answer = self._known_answer or answer
+        if difference := canary.difference(self._known_answer, answer):
+            raise FaultError("wrong_answer", difference)
+
+    async def _recover(self, epoch: Epoch, fault: FaultError) -> None:
+        """Returns when the next group may start. Raises when there is to be none."""
+        served_s = None if self._ready_since_s is None else self._clock() - self._ready_since_s
+        self._ready_since_s = None
+        if self._capacity:
+            self._state, self._cause = "recovering", "The workers failed, and are being replaced."
+        in_flight = self._streams.in_flight
+        convicted = self._streams.detach(self._capacity.max_num_seqs if self._capacity else 0)
+        witnesses = await epoch.question_witnesses()
+        if self._capacity is None:
+            for failure in epoch.failures.values():
+                if failure.kind == "config":
+                    raise ConfigError(failure.message)
+
+        verdict = blame(witnesses, fault.kind, fault.symptom)
+        delay_s = self._policy.delay_s(served_s)
+        action = "Giving up." if delay_s is None else f"Restarting in {delay_s:.0f} s." if delay_s else "Restarting."
+        if convicted:
+            action = f"The request that ran alone is refused. {action}"
+        kernel_log = list(dict.fromkeys(line for witness in witnesses for line in witness.traces.kernel_log))
+        self._report(verdict, action, epoch.records(witnesses), in_flight, kernel_log)
+
+        cause = verdict.evidence
+        while delay_s is not None:
+            self._acted_s = self._clock()
+            lingering = await epoch.group.stop(GENTLE_AFTER_FAULT_S)
+            self._acted_s = self._clock()
+            await asyncio.sleep(delay_s)
+            if not lingering:
+                return
+            cause = f"Rank {lingering[0]} could not be seen to end, and may hold its device until the host reboots."
+            delay_s = self._policy.delay_s(None)
+        attempts = "keep failing, and the restart budget is spent" if self._capacity else "could not start"
+        raise StartError(f"The workers {attempts}. {cause}")
+
+    def _on_slowness(self, slowness: Slowness) -> None:
+        assert self._epoch is not None
+        verdict = Verdict("degraded", slowness.rank, slowness.evidence)
+        self._report(verdict, "Nothing is restarted.", self._epoch.records(), self._streams.in_flight, [])
+
+    def _report(
+        self, verdict: Verdict, action: str, ranks: list[RankRecord], requests: list[Entry], kernel_log: list[str]
+    ) -> None:
+        time = datetime.now(UTC).isoformat(timespec="milliseconds")
+        incident = make_incident(time, verdict, action, ranks, requests, kernel_log)
+        self._incidents.append(incident)
+        logger.error("%s", describe(incident))
+        try:
+            self._keep(incident)
+        except OSError as error:
+            logger.error("The incident could not be stored: %s. Name another file with --incident-log.", error)
 
     def _fallbacks(self) -> list[str]:
-        of_placement = self._placement.fallbacks if self._placement else ()
-        return list(dict.fromkeys([*of_placement, *(each for ready in self._ready for each in ready.fallbacks)]))
-
-    def _send(self, *messages: Submit | Abort) -> None:
-        if self._group:
-            self._group.send(*messages)
-
-    def _on_message(self, rank: int, message: FromRank) -> None:
-        if isinstance(message, StepReport):
-            self._load = message.load
-            self._streams.deliver(message.outputs)
-        elif isinstance(message, Loading):
-            self._loading.pop(rank, None)
-            self._loading[rank] = message
-        elif isinstance(message, Failed):
-            self._on_fault(message.kind, None if message.kind == "peer" else rank, message.message, message.traceback)
-
-    def _on_loss(self, rank: int, reason: str) -> None:
-        self._on_fault("exit", rank, reason)
-
-    def _on_fault(self, kind: str, rank: int | None, evidence: str, traceback: str = "") -> None:
-        if not self.healthy or self._group is None:  # a fault in start-up is raised by the group
-            return
-        cause = f"{'A rank' if rank is None else f'Rank {rank}'} failed: {evidence.rstrip('.')}."
-        logger.error("%s", f"{cause}\n{traceback}".rstrip())
-        time = datetime.now(UTC).isoformat(timespec="seconds")
-        self._incidents.append({"time": time, "kind": kind, "rank": rank, "evidence": evidence})
-        self._leave_service("failed", cause)
-        self._group_stopping = asyncio.create_task(self._group.stop())
+        of_ranks = [each for ready in self._epoch.ready.values() for each in ready.fallbacks] if self._epoch else []
+        return list(dict.fromkeys([*self._site.fallbacks, *of_ranks]))
 
     def _leave_service(self, state: State, cause: str) -> None:
         self._state, self._cause = state, cause
         self._streams.fail_all(cause)
-
-    async def _release(self) -> None:
-        try:
-            if self._group:
-                await self._group.stop()
-        finally:
-            if self._placement:
-                self._placement.release()

@@ -31,7 +31,7 @@ def ours(sandbox):
 def test_a_signal_leaves_no_process_of_a_private_cluster(tiny_model, number):
     with Sandbox() as sandbox:
         server = sandbox.serve(*tiny_model, "-tp", 2).wait_healthy()
-        assert sum("ray::Rank" in title for title in titles(sandbox)) == 2
+        server.wait_for(lambda: sum("ray::Rank" in title for title in titles(sandbox)) == 4)  # two are spares
         os.kill(server.replica()["workers"][1]["pid"], signal.SIGSTOP)  # so that it cannot leave by itself
         send(server, number)
         wait_until(lambda: not sandbox.processes(), SWEEP_DEADLINE_S, lambda: titles(sandbox))
@@ -68,7 +68,7 @@ def test_a_signal_takes_our_processes_out_of_a_joined_cluster_and_leaves_it_runn
     rank = psutil.Process(server.replica()["workers"][0]["pid"])
     raylet = rank.parent()
     assert rank.environ()["CCL_LOG_LEVEL"] == "warn"
-    assert len(ours(cluster)) == 5
+    server.wait_for(lambda: len(ours(cluster)) == 6)
     send(server, number)
     wait_until(lambda: not ours(cluster), EXIT_DEADLINE_S, lambda: ours(cluster))
     assert raylet.is_running()

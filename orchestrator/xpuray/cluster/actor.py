@@ -1,6 +1,7 @@
 """The Ray actor that one rank runs in."""
 
 import contextlib
+import importlib
 import os
 import shlex
 from typing import Any
@@ -22,13 +23,18 @@ class Rank:
     def identify(self) -> ProcessId:
         return ProcessId.of(psutil.Process())
 
-    def run(self, environment: RankEnvironment, config: EngineConfig, wiring: Wiring) -> None:
+    def prepare(self, environment: RankEnvironment) -> None:
+        """Does the imports, and opens no device."""
         _check_birth(environment)
         if environment.cpus:
             for thread in psutil.Process().threads():
                 with contextlib.suppress(ProcessLookupError):
                     os.sched_setaffinity(thread.id, environment.cpus)
-        from xpuray_worker.rank import run_rank  # loads torch, and with it the device's driver
+        importlib.import_module("xpuray_worker.rank")  # loads torch, and with it the device's driver
+
+    def run(self, environment: RankEnvironment, config: EngineConfig, wiring: Wiring) -> None:
+        self.prepare(environment)
+        from xpuray_worker.rank import run_rank
 
         run_rank(config, wiring)
 

@@ -4,85 +4,83 @@ import asyncio
 import contextlib
 import logging
 import secrets
-import shutil
-import tempfile
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 
 from xpuray.cluster.actor import create_actor
-from xpuray.cluster.hosts import run_on
+from xpuray.cluster.layout import Host
 from xpuray.cluster.link import Link
+from xpuray.cluster.lookout import Lookout
 from xpuray.cluster.placement import Placement
-from xpuray.cluster.process import ProcessId, end_process
+from xpuray.cluster.process import ProcessId
+from xpuray.site import OnLoss, OnMessage
+from xpuray.supervision.observations import Reading, Traces
 from xpuray_worker.channel import SECRET_BYTES, listen
-from xpuray_worker.config import ConfigError, EngineConfig
-from xpuray_worker.protocol import Abort, Failed, FromRank, Hello, Loading, Ready, Rendezvous, Shutdown, Submit, Wiring
+from xpuray_worker.config import EngineConfig
+from xpuray_worker.protocol import Abort, FromRank, Hello, Rendezvous, Shutdown, Submit, Wiring
 
-CONNECT_DEADLINE_S = 300.0
-SILENCE_DEADLINE_S = 1800.0  # between two reports of a starting group
-DOWNLOAD_DEADLINE_S = 6 * 3600.0
-CAUSE_WAIT_S = 1.0
-GENTLE_DEADLINE_S = 5.0
-RAY_KILL_WAIT_S = 2.0  # Ray takes a death that it did not cause for a crash, and says so at length
+FOLDER_DEADLINE_S = 60.0  # a sentinel's first call waits for its process to start
+SPARE_DEADLINE_S = 15.0
+READ_DEADLINE_S = 0.75
+TRACES_DEADLINE_S = 3.0
+LAST_WORDS_S = 1.0
 EXIT_DEADLINE_S = 30.0
 
 logger = logging.getLogger(__name__)
 
 
-class StartError(RuntimeError):
-    """A group did not start, for a reason other than its settings."""
-
-
 @dataclass
 class _Member:
-    actor: Any
-    life: asyncio.Task[None]  # ends when the rank's loop returns or its process dies
+    actor: Any = None
+    life: asyncio.Task[None] | None = None  # ends when the rank's loop returns or its process dies
     process: ProcessId | None = None
     link: Link | None = None
-    phase: str = ""
-    ready: Ready | None = None
-    failure: Failed | None = None
-    loss: str | None = None
+    is_lost: bool = False
 
 
 class WorkerGroup:
-    """`on_message` gets all that a rank says, and `on_loss` its end, once. Both fall silent when `stop` begins."""
+    """A `Group` of Ray actors. `spares` are actors made ahead of need, by rank."""
 
     def __init__(
         self,
         placement: Placement,
         config: EngineConfig,
-        on_message: Callable[[int, FromRank], None],
-        on_loss: Callable[[int, str], None],
+        lookouts: Mapping[Host, Lookout],
+        spares: Mapping[int, Any],
+        on_message: OnMessage,
+        on_loss: OnLoss,
     ) -> None:
         self._placement = placement
         self._config = config
+        self._lookouts = lookouts
         self._on_message = on_message
         self._on_loss = on_loss
         self._secret = secrets.token_bytes(SECRET_BYTES)
-        self._members: list[_Member] = []
+        self._members = [_Member(spares.get(rank)) for rank in range(len(placement.seats))]
         self._ranks: dict[Link, int] = {}
         self._rendezvous: Rendezvous | None = None
-        self._changed = asyncio.Event()
-        self._folder: str | None = None
+        self._folders: dict[Host, str] = {}
         self._server: asyncio.Server | None = None
-        self._stopping: asyncio.Task[list[int]] | None = None
+        self._stopping = False
 
     def pid(self, rank: int) -> int | None:
-        process = self._members[rank].process if rank < len(self._members) else None
+        process = self._members[rank].process
         return process.pid if process else None
 
-    async def start(self) -> list[Ready]:
-        """Raises `ConfigError` or `StartError`, after which the caller still has to `stop` the group."""
+    async def launch(self) -> None:
         placement = self._placement
-        if placement.is_local:
-            self._folder = tempfile.mkdtemp(prefix="xpuray-")
-        listener, address = listen(f"unix:{self._folder}/front" if self._folder else f"tcp:{placement.front.address}:0")
+        for host, lookout in self._lookouts.items():
+            if (folder := await lookout.ask(FOLDER_DEADLINE_S, "make_folder")) is None:
+                self._lose(min(self._processes_on(host)), "its host does not answer")
+                return
+            self._folders[host] = folder
+        shared = self._folders[placement.front] if placement.is_local else None
+        listener, address = listen(f"unix:{shared}/front" if shared else f"tcp:{placement.front.address}:0")
         loop = asyncio.get_running_loop()
-        serve = loop.create_unix_server if self._folder else loop.create_server
+        serve = loop.create_unix_server if shared else loop.create_server
         self._server = await serve(lambda: Link(self._secret, self._receive, self._disconnect), sock=listener)
         for rank, seat in enumerate(placement.seats):
             wiring = Wiring(
@@ -90,30 +88,72 @@ class WorkerGroup:
                 world_size=len(placement.seats),
                 front_address=address,
                 secret=self._secret,
-                folder=self._folder,
-                host=None if self._folder else seat.host.address,
+                folder=shared,
+                host=None if shared else seat.host.address,
+                progress_folder=self._folders[seat.host],
                 device_index=placement.environments[rank].device_index,
             )
-            self._members.append(_Member(create_actor(placement, rank), asyncio.create_task(self._live(wiring))))
-        await self._wait_for_all(lambda member: member.link, CONNECT_DEADLINE_S, "did not connect")
-        await self._wait_for_all(lambda member: member.ready, SILENCE_DEADLINE_S, "made no progress in start-up")
-        return [member.ready for member in self._members if member.ready]
+            self._members[rank].life = asyncio.create_task(self._live(wiring))
 
     def send(self, *messages: Submit | Abort) -> None:
-        """To rank 0. What is sent to a lost rank is dropped."""
         if link := self._members[0].link:
             link.send(*messages)
 
-    async def stop(self) -> list[int]:
-        """Returns the ranks whose process could not be seen to end. It may be called twice."""
-        self._stopping = self._stopping or asyncio.create_task(self._stop())
-        return await asyncio.shield(self._stopping)
+    async def read(self) -> list[Reading]:
+        readings = await self._ask_all(READ_DEADLINE_S, "read")
+        unread = Reading("unreachable") if self._server else Reading("running")
+        return [readings.get(rank, unread) for rank in range(len(self._members))]
+
+    async def collect_traces(self) -> list[Traces]:
+        traces = await self._ask_all(TRACES_DEADLINE_S, "collect_traces")
+        return [traces.get(rank, Traces()) for rank in range(len(self._members))]
+
+    async def stop(self, gentle_s: float) -> list[int]:
+        if not self._stopping:
+            self._stopping = True
+            # Killing a rank inside a collective can wedge its card, so they first get to leave by themselves.
+            if link := self._members[0].link:
+                link.send(Shutdown())
+            if lives := [member.life for member in self._members if member.life and member.link]:
+                await asyncio.wait(lives, timeout=gentle_s)
+        for link in self._ranks:
+            link.close()
+        if self._server:
+            self._server.close()
+        for member in self._members:
+            if member.life:
+                member.life.cancel()
+            if member.actor is not None:
+                ray.kill(member.actor)
+                member.actor = None
+        return [rank for ranks in await asyncio.gather(*map(self._clear, list(self._folders))) for rank in ranks]
+
+    async def _clear(self, host: Host) -> list[int]:
+        processes, lookout = self._processes_on(host), self._lookouts[host]
+        lingering: list[int] | None = await lookout.ask(EXIT_DEADLINE_S + 5, "kill", processes, EXIT_DEADLINE_S)
+        if lingering == []:
+            await lookout.ask(TRACES_DEADLINE_S, "remove_folder", self._folders.pop(host))
+            return []
+        for rank in lingering or processes:
+            logger.error("Rank %d (pid %s on %s) may still hold its device.", rank, self.pid(rank), host.address)
+        return list(lingering or processes)
+
+    def _processes_on(self, host: Host) -> dict[int, ProcessId | None]:
+        seats = enumerate(self._placement.seats)
+        return {rank: self._members[rank].process for rank, seat in seats if seat.host == host}
+
+    async def _ask_all(self, deadline_s: float, method: str) -> dict[int, Any]:
+        asking = [
+            self._lookouts[host].ask(deadline_s, method, folder, self._processes_on(host))
+            for host, folder in self._folders.items()
+        ]
+        return {rank: each for answer in await asyncio.gather(*asking) for rank, each in (answer or {}).items()}
 
     async def _live(self, wiring: Wiring) -> None:
         member = self._members[wiring.rank]
         reason = "its loop ended"
         try:
-            member.process = await member.actor.identify.remote()
+            await self._take_actor(member, wiring.rank)
             if not self._stopping:
                 await member.actor.run.remote(self._placement.environments[wiring.rank], self._config, wiring)
         except ray.exceptions.RayTaskError as error:
@@ -121,9 +161,19 @@ class WorkerGroup:
         except ray.exceptions.RayError as error:
             reason = "its process died" if member.process else f"Ray could not start its process: {error}"
         if member.link:  # its last words may still be in the socket, whose closing then reports the loss
-            asyncio.get_running_loop().call_later(CAUSE_WAIT_S, self._lose, wiring.rank, reason)
+            asyncio.get_running_loop().call_later(LAST_WORDS_S, self._lose, wiring.rank, reason)
         else:
             self._lose(wiring.rank, reason)
+
+    async def _take_actor(self, member: _Member, rank: int) -> None:
+        """A spare that died or hung while it waited is no fault of this group's."""
+        if member.actor is not None:
+            with contextlib.suppress(ray.exceptions.RayError, TimeoutError):
+                member.process = await asyncio.wait_for(member.actor.identify.remote(), SPARE_DEADLINE_S)
+                return
+            ray.kill(member.actor)
+        member.actor = create_actor(self._placement, rank)
+        member.process = await member.actor.identify.remote()
 
     def _receive(self, link: Link, message: FromRank) -> None:
         if self._stopping:
@@ -135,91 +185,17 @@ class WorkerGroup:
             self._members[message.rank].link = link
             if self._rendezvous:
                 link.send(self._rendezvous)
-        rank = self._ranks[link]
-        if isinstance(message, Rendezvous):
+        elif isinstance(message, Rendezvous):
             self._rendezvous = message
             for other in self._ranks.keys() - {link}:
                 other.send(message)
-        elif isinstance(message, Loading):
-            self._members[rank].phase = message.phase
-        elif isinstance(message, Ready):
-            self._members[rank].ready = message
-        elif isinstance(message, Failed):
-            self._members[rank].failure = message
-        self._changed.set()
-        self._on_message(rank, message)
+        self._on_message(self._ranks[link], message)
 
     def _disconnect(self, link: Link) -> None:
         if link in self._ranks:
             self._lose(self._ranks[link], "its connection closed")
 
     def _lose(self, rank: int, reason: str) -> None:
-        if not self._stopping and self._members[rank].loss is None:
-            self._members[rank].loss = reason
-            self._changed.set()
+        if not self._stopping and not self._members[rank].is_lost:
+            self._members[rank].is_lost = True
             self._on_loss(rank, reason)
-
-    async def _wait_for_all(self, reached: Callable[[_Member], object], silence_s: float, complaint: str) -> None:
-        while True:
-            if self._stopping:
-                raise StartError("The group was stopped while it started.")
-            if any(member.failure or member.loss for member in self._members):
-                raise await self._start_error()
-            late = [str(rank) for rank, member in enumerate(self._members) if not reached(member)]
-            if not late:
-                return
-            is_downloading = any(member.phase == "download" for member in self._members)
-            wait_s = DOWNLOAD_DEADLINE_S if is_downloading else silence_s
-            self._changed.clear()
-            try:
-                await asyncio.wait_for(self._changed.wait(), wait_s)
-            except TimeoutError:
-                raise StartError(f"Rank {', '.join(late)} {complaint} within {wait_s:.0f} s.") from None
-
-    async def _start_error(self) -> Exception:
-        """The first rank to fail may only have missed a peer, so its word counts last."""
-        if not any(member.failure and member.failure.kind == "config" for member in self._members):
-            await asyncio.sleep(CAUSE_WAIT_S)
-        errors: list[tuple[int, Exception]] = []
-        for rank, member in enumerate(self._members):
-            if (failure := member.failure) and failure.kind == "config":
-                errors.append((0, ConfigError(failure.message)))
-            elif failure:
-                text = f"Rank {rank} failed in start-up: {failure.message}\n{failure.traceback}".rstrip()
-                errors.append((3 if failure.kind == "peer" else 1, StartError(text)))
-            elif member.loss:
-                errors.append((2, StartError(f"Rank {rank} was lost in start-up: {member.loss}.")))
-        return min(errors, key=lambda error: error[0])[1]
-
-    async def _stop(self) -> list[int]:
-        self._changed.set()
-        if self._members and all(member.ready for member in self._members):
-            # Killing a rank inside a collective can wedge its card, so they first get to leave by themselves.
-            for link, rank in self._ranks.items():
-                if rank == 0:
-                    link.send(Shutdown())
-            await asyncio.wait([member.life for member in self._members], timeout=GENTLE_DEADLINE_S)
-        for link in self._ranks:
-            link.close()
-        if self._server:
-            self._server.close()
-        gone = await asyncio.gather(*(self._kill(rank) for rank in range(len(self._members))))
-        if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
-        return [rank for rank, is_gone in enumerate(gone) if not is_gone]
-
-    async def _kill(self, rank: int) -> bool:
-        member, host = self._members[rank], self._placement.seats[rank].host
-        ray.kill(member.actor)
-        member.life.cancel()
-        if member.process is None:  # it was never asked to run, so it holds no device
-            return True
-        with contextlib.suppress(ray.exceptions.RayError, TimeoutError):
-            if host == self._placement.front:
-                gone = await asyncio.to_thread(end_process, member.process, RAY_KILL_WAIT_S, EXIT_DEADLINE_S)
-            else:
-                gone = await run_on(host.node_id, end_process, member.process, RAY_KILL_WAIT_S, EXIT_DEADLINE_S)
-            if gone:
-                return True
-        logger.error("Rank %d (pid %d on %s) may still hold its device.", rank, member.process.pid, host.address)
-        return False

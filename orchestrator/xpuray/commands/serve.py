@@ -66,9 +66,22 @@ def _serve(settings: Settings) -> str:
             return outcome.error
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         print(f"Serving {settings.model_names[0]} at http://{host}:{settings.port}/v1 ({outcome.summary})", flush=True)
-        while APP_NAME in serve.status().applications:
-            time.sleep(WATCH_POLL_S)
+        try:
+            while APP_NAME in serve.status().applications:
+                time.sleep(WATCH_POLL_S)
+        except KeyboardInterrupt:
+            _drain(replica, settings.shutdown_timeout)
+            raise
         return "The application was removed from Serve."
+
+
+def _drain(replica: Any, deadline_s: float) -> None:
+    """Serve would wait for open requests too, but would cut the late ones off with no error event."""
+    from ray.exceptions import RayError
+    from ray.serve.exceptions import RayServeException
+
+    with contextlib.suppress(TimeoutError, RayError, RayServeException):
+        replica.drain.remote().result(timeout_s=deadline_s + WATCH_POLL_S)
 
 
 def _follow_start_up(replica: Any, display: LoadingDisplay) -> "StartUp":

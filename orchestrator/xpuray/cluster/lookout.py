@@ -1,0 +1,44 @@
+"""The replica's way to the sentinel of one host."""
+
+import asyncio
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from xpuray.cluster.layout import Host
+from xpuray.cluster.sentinel import Sentinel
+
+
+class Lookout:
+    def __init__(self, host: Host, *, is_local: bool) -> None:
+        self._actor: Any = None
+        if not is_local:
+            strategy = NodeAffinitySchedulingStrategy(host.node_id, soft=False)
+            options = {"num_cpus": 0, "max_restarts": -1, "max_concurrency": 4, "scheduling_strategy": strategy}
+            self._actor = ray.remote(Sentinel).options(**options).remote()
+        self._overdue: asyncio.Future[Any] | None = None
+
+    async def ask(self, deadline_s: float, method: str, *arguments: Any) -> Any:
+        """What that method of `Sentinel` returns, or None if its host gives no answer in time."""
+        if self._actor is None:
+            call = getattr(Sentinel(), method)
+            return call(*arguments) if method == "read" else await asyncio.to_thread(call, *arguments)
+        if method == "read" and self._overdue and not self._overdue.done():
+            return None  # or readings would pile up behind a cut link
+        answer = asyncio.ensure_future(self._call(method, arguments))
+        await asyncio.wait([answer], timeout=deadline_s)
+        if answer.done():
+            return answer.result()
+        self._overdue = answer
+        return None
+
+    def close(self) -> None:
+        if self._actor is not None:
+            ray.kill(self._actor)
+
+    async def _call(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        try:
+            return await getattr(self._actor, method).remote(*arguments)
+        except ray.exceptions.RayError:
+            return None

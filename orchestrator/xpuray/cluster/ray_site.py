@@ -1,0 +1,69 @@
+"""The `Site` on a Ray cluster: a placement, a sentinel on each of its hosts, and spare actors."""
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from xpuray import incident_log
+from xpuray.cluster.actor import create_actor
+from xpuray.cluster.environment import operator_variables
+from xpuray.cluster.group import WorkerGroup
+from xpuray.cluster.layout import Host
+from xpuray.cluster.lookout import Lookout
+from xpuray.cluster.placement import Placement, place
+from xpuray.settings import Settings
+from xpuray.site import Group, OnLoss, OnMessage
+from xpuray.supervision.observations import Post
+from xpuray.supervisor import Supervisor
+
+
+class RaySite:
+    _placement: Placement
+
+    def __init__(self, settings: Settings, environ: Mapping[str, str]) -> None:
+        self._settings = settings
+        self._operator = operator_variables(environ)
+        self._lookouts: dict[Host, Lookout] = {}
+        self._spares: dict[int, Any] = {}
+        self.posts: Sequence[Post] = ()
+        self.fallbacks: Sequence[str] = ()
+
+    async def open(self) -> None:
+        self._placement = placement = await place(self._settings, self._operator)
+        self.fallbacks = placement.fallbacks
+        self.posts = [
+            Post(seat.host.address, str(seat.card or "cpu"), seat.card.pci_address if seat.card else None)
+            for seat in placement.seats
+        ]
+        for host in dict.fromkeys(seat.host for seat in placement.seats):
+            self._lookouts[host] = Lookout(host, is_local=host == placement.front)
+
+    def new_group(self, on_message: OnMessage, on_loss: OnLoss) -> Group:
+        placement = self._placement
+        spares, self._spares = self._spares, {}
+        config = self._settings.engine_config(placement.device)
+        return WorkerGroup(placement, config, self._lookouts, spares, on_message, on_loss)
+
+    def prepare_next(self) -> None:
+        """Starting a process and importing torch is most of a restart. A spare has done both, and opens no device."""
+        for rank in range(len(self.posts)):
+            self._spares[rank] = actor = create_actor(self._placement, rank)
+            actor.prepare.remote(self._placement.environments[rank])
+
+    def close(self) -> None:
+        for actor in self._spares.values():
+            ray.kill(actor)
+        for lookout in self._lookouts.values():
+            lookout.close()
+        if self.posts:
+            self._placement.release()
+
+
+def supervise_on_ray(settings: Settings, environ: Mapping[str, str] = os.environ) -> Supervisor:
+    """Needs a connection to Ray. `environ` is the operator's environment, where that is not this process's."""
+    path = Path(settings.incident_log).expanduser() if settings.incident_log else incident_log.default_path()
+    return Supervisor(settings, RaySite(settings, environ), functools.partial(incident_log.append, path))

@@ -1,0 +1,1 @@
+"""Decisions about hangs, blame and restarts. Pure: no Ray, torch, I/O or clock."""

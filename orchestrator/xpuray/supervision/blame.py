@@ -1,0 +1,115 @@
+"""Which rank is at fault. The first to complain is usually a victim, so evidence is taken in order of strength."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from xpuray.supervision.observations import Post, Reading, Traces
+from xpuray_worker.progress import Progress
+from xpuray_worker.protocol import Failed
+
+
+@dataclass(frozen=True)
+class Witness:
+    """All that is known of one rank after a fault."""
+
+    rank: int
+    post: Post
+    reading: Reading
+    traces: Traces
+    failure: Failed | None = None
+    loss: str | None = None
+    resting: bool = False  # it is alive in its loop, waiting for work
+
+    @property
+    def progress(self) -> Progress:
+        return self.reading.progress or Progress()
+
+    @property
+    def in_collective(self) -> bool:
+        return self.progress.collectives_entered > self.progress.collectives_left
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: str
+    rank: int | None  # None is "unattributed"
+    evidence: str
+
+
+def blame(witnesses: Sequence[Witness], kind: str, symptom: str) -> Verdict:
+    """`kind` and `symptom` are what was noticed, and stand unless the witnesses show more."""
+    for rule in _RULES:
+        if findings := rule(witnesses):
+            found_kind, rank, _ = findings[0]
+            evidence = " ".join([symptom, *(sentence for _, _, sentence in findings)]).strip()
+            return Verdict(found_kind or kind, rank if len(findings) == 1 else None, evidence)
+    complaints = [f"Rank {each.rank} reported {each.failure.message}." for each in witnesses if each.failure]
+    return Verdict(kind, 0 if len(witnesses) == 1 else None, " ".join([symptom, *complaints]).strip())
+
+
+Findings = list[tuple[str | None, int, str]]  # the kind of fault if this tells it, a rank, and why
+
+
+def _own_error(witnesses: Sequence[Witness]) -> Findings:
+    return [
+        (each.failure.kind, each.rank, f"Rank {each.rank} raised {each.failure.message.rstrip('.')}.")
+        for each in witnesses
+        if each.failure and each.failure.kind != "peer"
+    ]
+
+
+def _unreachable(witnesses: Sequence[Witness]) -> Findings:
+    """Before exits, since a rank behind a cut link looks as if it had left without a word."""
+    return [
+        ("unreachable", each.rank, f"The host of rank {each.rank}, {each.post.node}, does not answer.")
+        for each in witnesses
+        if each.reading.state == "unreachable"
+    ]
+
+
+def _exit(witnesses: Sequence[Witness]) -> Findings:
+    return [
+        ("exit", each.rank, f"Rank {each.rank} ended without a word: {each.loss or 'its process is gone'}.")
+        for each in witnesses
+        if not each.failure and (each.loss or each.reading.state == "gone")
+    ]
+
+
+def _stopped(witnesses: Sequence[Witness]) -> Findings:
+    return [
+        ("hang", each.rank, f"Rank {each.rank} is stopped by a signal or a debugger.")
+        for each in witnesses
+        if each.reading.state == "stopped"
+    ]
+
+
+def _driver_reset(witnesses: Sequence[Witness]) -> Findings:
+    return [
+        (None, each.rank, f"The kernel log shows a reset of rank {each.rank}'s card, {each.post.pci_address}.")
+        for each in witnesses
+        if each.post.pci_address and any(each.post.pci_address in line for line in each.traces.kernel_log)
+    ]
+
+
+def _left_behind(witnesses: Sequence[Witness]) -> Findings:
+    """A rank inside a collective may only be waiting for the others, so it is never blamed here."""
+    if len(witnesses) == 1 or any(each.failure for each in witnesses):
+        return []
+    stuck = [each for each in witnesses if not each.in_collective and not each.resting]
+    fewest = min(each.progress.collectives_entered for each in witnesses)
+    behind = [each for each in stuck if each.progress.collectives_entered == fewest]
+    if len(behind) != 1:
+        return []
+    counts = ", ".join(f"{each.progress.collectives_entered:,}" for each in witnesses)
+    rank = behind[0].rank
+    return [(None, rank, f"Rank {rank} is stuck outside any collective, and the ranks have entered {counts} of them.")]
+
+
+_RULES: tuple[Callable[[Sequence[Witness]], Findings], ...] = (
+    _own_error,
+    _unreachable,
+    _exit,
+    _stopped,
+    _driver_reset,
+    _left_behind,
+)

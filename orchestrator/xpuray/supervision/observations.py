@@ -1,0 +1,33 @@
+"""What can be known of a rank from outside its process."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from xpuray_worker.progress import Progress
+
+ProcessState = Literal["running", "stopped", "gone", "unreachable"]
+
+
+@dataclass(frozen=True)
+class Post:
+    """Where a rank runs, in every group."""
+
+    node: str
+    device: str
+    pci_address: str | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Cheap, and taken several times a second."""
+
+    state: ProcessState
+    progress: Progress | None = None
+
+
+@dataclass(frozen=True)
+class Traces:
+    """Collected once, after a fault."""
+
+    stack: str = ""
+    kernel_log: tuple[str, ...] = ()  # recent resets and kills on the rank's host

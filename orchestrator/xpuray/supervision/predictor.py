@@ -1,0 +1,38 @@
+"""How long a step should take: a cost for each kind of work, learnt from healthy steps."""
+
+from collections.abc import Sequence
+
+SLOW_RATIO = 6.0  # a step this far over its prediction teaches nothing
+
+# A cost is never lowered to where it explains less than this share of a step that it was lowered on. No kind of
+# work can have taken longer than that whole step, so a cost stays above this share of the true one, however the
+# kinds were mixed. Without it, many decodes would wear the cost of prefill down to nothing.
+_LEAST_SHARE = 0.25
+_FALL = 0.5
+_RISE = 0.02
+
+
+class Predictor:
+    """Starts from costs that are far too high, so work of a kind never seen before gets a lot of time."""
+
+    def __init__(self, slowest_costs_s: Sequence[float]) -> None:
+        self._costs_s = list(slowest_costs_s)
+
+    def predict_s(self, work: Sequence[int]) -> float:
+        return sum(cost * amount for cost, amount in zip(self._costs_s, work, strict=True))
+
+    def learn(self, work: Sequence[int], took_s: float) -> None:
+        predicted_s = self.predict_s(work)
+        ratio = took_s / predicted_s
+        if not 0 < ratio < SLOW_RATIO:
+            return
+        for kind, amount in enumerate(work):
+            if amount:
+                cost = self._costs_s[kind]
+                share = cost * amount / predicted_s
+                if ratio > 1:
+                    self._costs_s[kind] = cost * ratio ** (_RISE * share)
+                else:
+                    lowest = min(cost, _LEAST_SHARE * took_s / amount)
+                    fall = _FALL if ratio > _FALL else 1.0
+                    self._costs_s[kind] = max(lowest, cost * ratio ** (fall * share))

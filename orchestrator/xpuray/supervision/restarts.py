@@ -1,0 +1,29 @@
+"""When to start another group, and when to give up. Rapid restarts have wedged Arc cards until reboot."""
+
+import math
+
+FREE_RESTARTS = 3
+FORGIVE_EVERY_S = 30.0
+LONGEST_DELAY_S = 60.0
+FIRST_START_TRIES = 3
+
+
+class RestartPolicy:
+    """Each fault is a debt, and each 30 s of service pays one off."""
+
+    def __init__(self, budget: int) -> None:
+        self._budget = budget
+        self._debt = 0.0
+        self._failed_starts = 0
+        self._has_served = False
+
+    def delay_s(self, served_s: float | None) -> float | None:
+        """How long to wait after a fault, or None to give up. `served_s` is None if the group never became ready."""
+        self._has_served |= served_s is not None
+        self._failed_starts = self._failed_starts + 1 if served_s is None else 0
+        self._debt = max(0.0, self._debt - (served_s or 0.0) / FORGIVE_EVERY_S) + 1
+        faults = math.ceil(self._debt)
+        if faults > self._budget or (not self._has_served and self._failed_starts >= FIRST_START_TRIES):
+            return None
+        doublings = max(faults - FREE_RESTARTS, self._failed_starts)
+        return min(2.0 ** min(doublings - 1, 10), LONGEST_DELAY_S) if doublings > 0 else 0.0

@@ -1,0 +1,103 @@
+"""Tells a hung group from a slow one, by finished steps against predicted time."""
+
+from collections.abc import Sequence
+
+from xpuray.supervision.observations import Reading
+from xpuray.supervision.predictor import Predictor
+
+FLOOR_S = 8.0
+MULTIPLE = 16.0
+LONGEST_TICK_S = 1.0  # time in which the watchdog itself did not run is held against nobody
+RESTING_S = 3.0  # an idle rank beats at least once a second
+
+BIRTH = "starting the process"
+READY = "ready"
+# For each phase of start-up, the longest that a group may go without reporting progress.
+PHASE_DEADLINES_S = {
+    BIRTH: 300.0,
+    "device": 120.0,
+    "rendezvous": 120.0,
+    "download": 6 * 3600.0,
+    "weights": 600.0,
+    "cache": 120.0,
+    "graphs": 600.0,
+    "warm-up": 600.0,
+}
+
+
+class Watchdog:
+    """Watches one group from its birth. Tell it what the group says, and call `check` several times a second."""
+
+    def __init__(self, num_ranks: int) -> None:
+        self.phases = [BIRTH] * num_ranks
+        self.predictor: Predictor | None = None
+        self._quiet_s = 0.0  # since the last progress, for as long as some has been due
+        self._predicted_s = 0.0
+        self._slowdown = 1.0
+        self._completed = 0
+        self._beats = [0] * num_ranks
+        self._beatless_s = [0.0] * num_ranks
+        self._idle_s = 0.0
+        self._stopped_s = [0.0] * num_ranks
+
+    def phase_reported(self, rank: int, phase: str) -> None:
+        self.phases[rank] = phase
+        self._progressed()
+
+    def step_finished(self, over_prediction: float) -> None:
+        """A group that has become slow is given more time, since it is better left slow than restarted."""
+        self._slowdown = max(1.0, over_prediction / 4, self._slowdown * 0.9)
+        self._progressed()
+
+    def is_resting(self, rank: int) -> bool:
+        return self._beats[rank] > 0 and self._beatless_s[rank] < RESTING_S
+
+    def check(self, elapsed_s: float, readings: Sequence[Reading], *, work_is_due: bool) -> str | None:
+        """Why the group counts as hung, if it does. `elapsed_s` is the time since the last check."""
+        tick_s = min(elapsed_s, LONGEST_TICK_S)
+        for rank, reading in enumerate(readings):
+            self._stopped_s[rank] = self._stopped_s[rank] + tick_s if reading.state == "stopped" else 0.0
+            self._beatless_s[rank] += tick_s
+            if reading.progress and reading.progress.beats != self._beats[rank]:
+                self._beats[rank], self._beatless_s[rank] = reading.progress.beats, 0.0
+        if max(self._stopped_s) > FLOOR_S:
+            return f"A rank has been stopped for {max(self._stopped_s):.0f} s."
+        if self.predictor is None or any(phase != READY for phase in self.phases):
+            return self._check_start_up(tick_s)
+
+        leader = readings[0].progress
+        if leader and leader.completed != self._completed:
+            self._completed = leader.completed
+            self._progressed()
+        if leader:
+            self._predicted_s = max(self._predicted_s, self.predictor.predict_s(leader.in_flight))
+        if work_is_due or (leader and leader.planned > leader.completed):
+            self._idle_s = 0.0
+            return self._check_step(tick_s)
+        self._progressed()
+        return self._check_idle(tick_s, readings)
+
+    def _progressed(self) -> None:
+        self._quiet_s = self._predicted_s = 0.0
+
+    def _check_start_up(self, tick_s: float) -> str | None:
+        """Ranks wait for each other, so the most generous deadline among their phases holds for all."""
+        self._quiet_s += tick_s
+        phase = max(self.phases, key=lambda phase: PHASE_DEADLINES_S.get(phase, FLOOR_S))
+        if self._quiet_s > PHASE_DEADLINES_S.get(phase, FLOOR_S):
+            return f"Start-up made no progress for {self._quiet_s:.0f} s, in the phase {phase!r}."
+        return None
+
+    def _check_step(self, tick_s: float) -> str | None:
+        self._quiet_s += tick_s
+        if self._quiet_s > FLOOR_S + MULTIPLE * self._slowdown * self._predicted_s:
+            return f"No step finished for {self._quiet_s:.1f} s, where {self._predicted_s:.3f} s was predicted."
+        return None
+
+    def _check_idle(self, tick_s: float, readings: Sequence[Reading]) -> str | None:
+        """A rank that cannot be read is left to the canary, as the fault may be its sentinel's."""
+        self._idle_s += tick_s
+        readable = [self._beatless_s[rank] for rank, reading in enumerate(readings) if reading.progress]
+        if (silent_s := min(self._idle_s, max(readable, default=0.0))) > FLOOR_S:
+            return f"With no work due, a rank has not been back at its loop for {silent_s:.0f} s."
+        return None
