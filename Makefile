@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 # Without bytecode files Ray takes four times as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-slow lint docs
+.PHONY: serve test test-slow soak simulate lint docs
 
 serve: $(INSTALLED)
 	$(BIN)/xpuray serve $(MODEL) $(ARGS)
@@ -16,6 +16,12 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow $(ARGS)
+
+soak: $(INSTALLED)
+	$(BIN)/pytest -s tests/end_to_end/test_soak.py
+
+simulate: $(INSTALLED)
+	$(BIN)/pytest -s -m slow tests/orchestrator/test_simulation.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

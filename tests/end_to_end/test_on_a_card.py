@@ -1,12 +1,15 @@
 """The whole server on a real GPU."""
 
 import os
+import time
 from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from benchmarks.shapes import write_shape
+from tests.support.faults import Faults, Transcript, incidents, stream_all
 from tests.support.server import Sandbox
 from tests.support.tiny_models import make_checkpoint, random_prompt
 
@@ -35,3 +38,36 @@ def test_it_answers_as_transformers_does_and_only_the_ranks_open_the_card(tmp_pa
         ours = [each for each in sandbox.processes() if each.pid == server.process.pid or "ray::" in each.cmdline()[0]]
         openers = {each.pid: each.cmdline()[0] for each in ours if has_a_card_open(each)}
         assert set(openers) == {worker["pid"] for worker in replica["workers"]}, openers
+
+
+def test_a_kernel_that_spins_is_caught_though_the_host_is_free_and_the_streams_resume(tmp_path):
+    model = make_checkpoint(tmp_path, "qwen2")
+    requests = [{"prompt": random_prompt(9, seed), "max_tokens": 200, "seed": seed} for seed in range(3)]
+    with Sandbox() as sandbox:
+        faults = Faults(sandbox)
+        server = sandbox.serve(model, *ON_A_CARD, "--dtype", "float32").wait_healthy()
+        undisturbed = stream_all(server, requests)
+        faults.set("slow-0", 0.01)
+        transcripts = stream_all(server, requests, lambda: faults.plant("spin_the_device", 0, "logits"))
+        assert transcripts == undisturbed
+        [incident] = incidents(server)
+        [rank] = incident["ranks"]
+        assert (incident["kind"], incident["rank"]) == ("hang", 0) and "synchronize" in rank["stack"]
+        assert rank["step_launched"] == rank["step_planned"] > rank["step_completed"]
+        print(incident["evidence"], f"The longest pause was {transcripts[0].longest_pause_s:.1f} s.")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_32b_shape_takes_20480_tokens_in_and_gives_12288_out_with_no_alarm(tmp_path):
+    if torch.get_device_module().get_device_properties(0).total_memory < 78 << 30:
+        pytest.skip("needs a card of 80 GB")
+    flags = ("--device", "auto", "--skip-tokenizer-init", "--load-format", "dummy", "--num-gpu-blocks-override", 512)
+    with Sandbox() as sandbox:
+        server = sandbox.serve(write_shape("qwen2.5-32b", tmp_path), *flags).wait_healthy()
+        started_s = time.monotonic()
+        request = {"prompt": random_prompt(20_480, vocab_size=150_000), "max_tokens": 12_288, "ignore_eos": True}
+        transcript = Transcript().follow(server.url, request)
+        assert transcript.usage == (20_480, 12_288) and incidents(server) == []
+        print(f"First token after {transcript.times_s[0] - started_s:.1f} s, last after", end=" ")
+        print(f"{transcript.times_s[-1] - started_s:.0f} s.")

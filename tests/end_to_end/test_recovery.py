@@ -1,0 +1,178 @@
+"""Faults in a real server of two ranks. Streams must end as in an undisturbed run, and blame must be right."""
+
+import json
+import random
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.conftest import SMALL_MODEL
+from tests.support.faults import Faults, Transcript, incidents, stream_all, wait_for_restarts
+from tests.support.server import BIN, Sandbox, wait_until
+
+SECRET = "Marmalade"
+REQUESTS = [
+    {"prompt": f"{SECRET} is made by", "max_tokens": 28, "temperature": 0, "logprobs": 1},
+    {"prompt": "1, 2, 3, 4, 5,", "max_tokens": 60, "temperature": 0, "stop": [", 14"]},
+    {"prompt": "Once upon a time", "max_tokens": 24, "seed": 7, "n": 2, "top_p": 0.9, "frequency_penalty": 0.5},
+]
+KINDS = {
+    "SIGKILL": "exit",
+    "SIGSTOP": "hang",
+    "hold_the_gil": "hang",
+    "skip_a_collective": "exception",
+    "exception": "exception",
+    "out_of_memory": "out_of_memory",
+}
+QUICK = [("SIGKILL", 0), ("SIGSTOP", 1), ("hold_the_gil", 0), ("skip_a_collective", 1), ("out_of_memory", 1)]
+CASES = [
+    pytest.param(fault, rank, marks=() if (fault, rank) in QUICK else pytest.mark.slow)
+    for fault in KINDS
+    for rank in (0, 1)
+]
+
+
+@pytest.fixture(scope="module")
+def sandbox():
+    with Sandbox() as sandbox:
+        yield sandbox
+
+
+@pytest.fixture(scope="module")
+def faults(sandbox):
+    return Faults(sandbox)
+
+
+@pytest.fixture(scope="module")
+def server(sandbox, faults, small_model):
+    faults.plant("SIGKILL", 1, "start")
+    return sandbox.serve(SMALL_MODEL, "-tp", 2, "--max-restarts", 100).wait_healthy()
+
+
+@pytest.fixture(scope="module")
+def undisturbed(server):
+    transcripts = stream_all(server, REQUESTS)
+    assert transcripts[1].finish_reasons == {0: "stop"} and len(set(transcripts[2].texts.values())) == 2
+    return transcripts
+
+
+@pytest.fixture
+def verdicts(server, undisturbed):
+    """A function that waits for so many restarts in this test, and gives the faults that it has seen."""
+    known, restarts = len(incidents(server)), server.replica()["restarts"]
+
+    def since(count):
+        wait_for_restarts(server, restarts + count)
+        return [(each["kind"], each["rank"]) for each in incidents(server)[known:] if each["kind"] != "degraded"]
+
+    return since
+
+
+def tokens(count, seed):
+    return random.Random(seed).choices(range(100, 20_000), k=count)
+
+
+def test_a_rank_killed_in_start_up_is_named_and_replaced(server):
+    first = incidents(server)[0]
+    assert (first["kind"], first["rank"], first["ranks"][1]["phase"]) == ("exit", 1, "rendezvous")
+
+
+@pytest.mark.parametrize(("fault", "rank"), CASES)
+def test_open_streams_see_a_pause_and_nothing_else(server, faults, undisturbed, verdicts, fault, rank):
+    transcripts = stream_all(server, REQUESTS, lambda: faults.strike(server, fault, rank))
+    assert transcripts == undisturbed
+    assert verdicts(1) == [(KINDS[fault], rank)]
+    incident = incidents(server)[-1]
+    assert incident["num_requests"] >= 3 and incident["ranks"][rank]["collectives_entered"] > 0
+    if KINDS[fault] == "hang":
+        assert all(each.keep_alives for each in transcripts)
+    if not fault.startswith("SIG"):
+        assert ("runner.py" if fault == "skip_a_collective" else "strike") in incident["ranks"][rank]["stack"]
+
+
+def test_a_fault_in_the_middle_of_a_prompt_loses_nothing(server, faults, verdicts):
+    request = {"prompt": tokens(600, 0), "max_tokens": 4, "temperature": 0}
+    faults.plant("SIGKILL", 1, "prefill")
+    disturbed = Transcript().follow(server.url, request)
+    assert verdicts(1) == [("exit", 1)]
+    assert incidents(server)[-1]["requests"] == [{"prompt_tokens": 600, "output_tokens": 0}]
+    assert disturbed == Transcript().follow(server.url, request) and disturbed.usage == (600, 4)
+
+
+@pytest.mark.parametrize("fault", ["SIGKILL", pytest.param("SIGSTOP", marks=pytest.mark.slow)])
+def test_a_fault_while_idle_is_found_and_a_new_request_waits_it_out(server, faults, undisturbed, verdicts, fault):
+    faults.strike(server, fault, 0)
+    wait_until(lambda: server.get("/health").status_code == 503, 60, lambda: server.output)
+    assert server.get("/live").status_code == 200
+    assert stream_all(server, REQUESTS[:1]) == undisturbed[:1]
+    assert verdicts(1) == [(KINDS[fault], 0)]
+
+
+@pytest.mark.parametrize("second", ["exception", pytest.param("SIGSTOP", marks=pytest.mark.slow)])
+def test_a_second_fault_during_the_recovery_loses_nothing(server, faults, undisturbed, verdicts, second):
+    faults.plant(second, 0, "start")
+    assert stream_all(server, REQUESTS, lambda: faults.strike(server, "SIGKILL", 1)) == undisturbed
+    assert verdicts(2) == [("exit", 1), (KINDS[second], 0)]
+
+
+def test_logits_that_are_not_finite_end_that_request_alone(server, faults, undisturbed, verdicts):
+    transcripts = stream_all(server, REQUESTS[:2], lambda: faults.plant("nan", 0, "logits"))
+    [(failed, whole)] = [pair for pair in zip(transcripts, undisturbed[:2], strict=True) if pair[0] != pair[1]]
+    assert "not finite" in failed.error and whole.texts[0].startswith(failed.texts[0])
+    assert verdicts(0) == []
+
+
+def test_incidents_reach_the_log_the_file_and_the_status_command_without_any_prompt(server, sandbox):
+    shown = incidents(server)
+    stored = (sandbox.home / ".local/state/xpuray/incidents.jsonl").read_text()
+    assert [json.loads(line) for line in stored.splitlines()] == shown
+    for source in (("--url", server.url), ("--incident-log",)):
+        command = sandbox.launch(BIN / "xpuray", "status", *source)
+        assert command.wait_exit() == 0 and command.output.count("Incident: ") == len(shown)
+    assert "Incident: exit, rank 1 (cpu on 127.0.0.1)." in command.output
+    assert server.output.count("Incident: ") == len(shown)
+    assert SECRET not in stored + server.output
+
+
+@pytest.mark.slow
+def test_a_request_that_kills_the_group_is_refused_and_the_others_finish(server, faults, undisturbed):
+    deadly = []
+    faults.set("deadly-token", 31_337)
+    request = {"prompt": [5, 31_337, 6], "max_tokens": 4}
+    others = stream_all(server, REQUESTS, lambda: deadly.append(Transcript().follow(server.url, request)))
+    faults.clear("deadly-token")
+    assert others == undisturbed and "twice when it ran alone" in deadly[0].error
+
+
+@pytest.mark.slow
+def test_a_slow_rank_is_named_and_nothing_restarts(server, faults, undisturbed, verdicts):
+    def slow_down_until_it_shows():
+        faults.set("slow-1", 4)
+        wait_until(lambda: server.replica()["state"] == "degraded", 120, lambda: server.output)
+        assert server.get("/health").status_code == 200
+        faults.clear("slow-1")
+
+    assert stream_all(server, REQUESTS, slow_down_until_it_shows) == undisturbed
+    assert verdicts(0) == [] and (incidents(server)[-1]["kind"], incidents(server)[-1]["rank"]) == ("degraded", 1)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_a_long_prompt_beside_two_busy_loops_raises_no_alarm(server, verdicts):
+    loops = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2)]
+    try:
+        transcript = Transcript().follow(server.url, {"prompt": tokens(8000, 1), "max_tokens": 4, "ignore_eos": True})
+    finally:
+        for loop in loops:
+            loop.kill()
+            loop.wait()
+    assert transcript.usage == (8000, 4) and verdicts(0) == []
+
+
+def test_a_burst_of_200_requests_raises_no_alarm(server, verdicts):
+    with ThreadPoolExecutor(200) as pool:
+        requests = [{"prompt": tokens(6, seed), "max_tokens": 3, "ignore_eos": True} for seed in range(200)]
+        usages = list(pool.map(lambda request: Transcript().follow(server.url, request).usage, requests))
+    assert usages == [(6, 3)] * 200 and verdicts(0) == []

@@ -1,0 +1,49 @@
+import json
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from xpuray import incident_log
+from xpuray.cli import main
+
+VERSION_1 = Path(__file__).with_name("incidents-v1.jsonl")
+
+
+@pytest.fixture
+def incident():
+    return incident_log.read(VERSION_1)[0][0]
+
+
+def test_a_log_of_version_1_opens_whole():
+    incidents, problems = incident_log.read(VERSION_1)
+    assert msgspec.to_builtins(incidents) == [json.loads(line) for line in VERSION_1.read_text().splitlines()]
+    assert incidents and not problems
+
+
+def test_the_log_is_capped_and_keeps_the_newest_in_order(tmp_path, incident, monkeypatch):
+    monkeypatch.setattr(incident_log, "MAX_FILE_BYTES", 5000)
+    path = tmp_path / "new" / "log.jsonl"
+    for number in range(40):
+        incident_log.append(path, msgspec.structs.replace(incident, num_requests=number))
+    numbers = [each.num_requests for each in incident_log.read(path)[0]]
+    assert 3 < len(numbers) < 40 and numbers == list(range(40 - len(numbers), 40))
+    assert sum(file.stat().st_size for file in path.parent.iterdir()) <= 10_000
+
+
+def test_a_torn_line_and_a_later_format_are_named_and_hide_nothing_else(tmp_path, incident):
+    path = tmp_path / "log.jsonl"
+    path.write_text('{"version": 99}\n{"version": 1, "ti')
+    incident_log.append(path, incident)
+    incidents, (later, torn) = incident_log.read(path)
+    assert incidents == [incident] and "log.jsonl:1 has format 99" in later and "log.jsonl:2 is damaged" in torn
+
+
+def test_the_status_command_shows_evidence_as_text(capsys):
+    assert main(["status", "--incident-log", str(VERSION_1)]) == 0
+    assert "hang, rank 1 (xpu:1 on 127.0.0.1). [bold]" in capsys.readouterr().out
+
+
+def test_the_status_command_says_what_to_do_without_a_log(tmp_path, capsys):
+    assert main(["status", "--incident-log", str(tmp_path / "none")]) == 1
+    assert "There is no incident log" in capsys.readouterr().err

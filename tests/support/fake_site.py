@@ -1,0 +1,198 @@
+"""Ranks, devices and sockets in virtual time. The scheduler inside is the real one, over the hash model."""
+
+import asyncio
+from collections import deque
+from dataclasses import dataclass
+
+from tests.support.hash_model import VOCAB_SIZE, HashModel
+from xpuray.supervision.observations import Post, Reading, Traces
+from xpuray_worker.progress import ProgressPage, decode_progress
+from xpuray_worker.protocol import Capacity, Failed, Loading, Logprobs, Ready, StepReport, Submit, Timing
+from xpuray_worker.scheduling.scheduler import Scheduler
+from xpuray_worker.work import work_of
+
+CAPACITY = Capacity(
+    max_model_len=400, max_num_seqs=4, max_num_batched_tokens=32, block_size=8, num_pages=64, vocab_size=VOCAB_SIZE
+)
+SLOWEST_COSTS_S = (2.0, 0.5, 2.0, 0.02, 0.002, 0.5)
+FAULTS = ("kill", "stop", "stuck", "exception", "out_of_memory", "device_hang", "collective_hang", "cut")
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    rank: int
+
+
+class FakeSite:
+    """`costs_s` are the device's true costs. A sequence whose prompt is in `deadly` kills a rank when it draws."""
+
+    fallbacks = ()
+
+    def __init__(self, rng, num_ranks=2, costs_s=(0.03, 0.002, 0.004, 1e-5, 1e-6, 0.001)):
+        self.rng = rng
+        self.posts = [Post(f"host{rank}", f"xpu:{rank}", f"0000:0{rank}:00.0") for rank in range(num_ranks)]
+        self.costs_s = costs_s
+        self.groups = []
+        self.deadly = []
+        self.slowdown, self.slow_rank = 1.0, 0
+        self.drift = 0.0  # added to every logprob
+        self.lingers_until_s = 0.0
+        self.on_launch = lambda group: None
+        self.closed = False
+
+    async def open(self):
+        await asyncio.sleep(0.1)
+
+    def new_group(self, on_message, on_loss):
+        assert all(group.ended for group in self.groups), "two groups hold the devices"
+        self.groups.append(FakeGroup(self, on_message, on_loss))
+        return self.groups[-1]
+
+    def prepare_next(self):
+        pass
+
+    def close(self):
+        self.closed = True
+
+
+class FakeGroup:
+    def __init__(self, site, on_message, on_loss):
+        self.site = site
+        self.ranks = range(len(site.posts))
+        self.scheduler = Scheduler(CAPACITY, prefix_caching=True, lookahead_tokens=4)
+        self.fault = None
+        self.ready = self.ended = False
+        self.launched_s = asyncio.get_running_loop().time()
+        self._on_message, self._on_loss = on_message, on_loss
+        self._pages = [ProgressPage() for _ in self.ranks]
+        self._waited_s = [0.0 for _ in self.ranks]
+        self._states = ["running" for _ in self.ranks]
+        self._resting = []
+        self._kernel_log = ()
+        self._inbox = deque()
+        self._wire = deque()
+        self._mail = asyncio.Event()
+        self._task = None
+
+    def pid(self, rank):
+        return 1000 * len(self.site.groups) + rank
+
+    async def launch(self):
+        self._task = asyncio.create_task(self._run())
+        self.site.on_launch(self)
+
+    def send(self, *messages):
+        self._inbox.extend(messages)
+        self._mail.set()
+
+    async def read(self):
+        if "unreachable" in self._states:
+            await asyncio.sleep(0.75)
+        for rank in self._resting:
+            self._pages[rank].beat()
+        return [
+            Reading(state, None if state == "unreachable" else self._progress(rank))
+            for rank, state in enumerate(self._states)
+        ]
+
+    async def collect_traces(self):
+        await asyncio.sleep(0.15)
+        return [Traces(f"stack of {rank}", self._kernel_log) for rank in self.ranks]
+
+    async def stop(self, gentle_s):
+        if self._task.done() and not self._task.cancelled():
+            self._task.result()
+        self._task.cancel()
+        self._on_loss = lambda *_: None  # step reports that are still on the wire do arrive, as late output
+        await asyncio.sleep(self.site.rng.uniform(0, gentle_s))
+        self.ended = asyncio.get_running_loop().time() >= self.site.lingers_until_s
+        return [] if self.ended else [0]
+
+    def inject(self, fault):
+        """The first fault wins. The other ranks do what they would: wait, complain, or notice nothing."""
+        if self.fault or self._task.done():
+            return
+        self.fault, rng = fault, self.site.rng
+        self._task.cancel()
+        others = [rank for rank in self.ranks if rank != fault.rank]
+        was_idle = bool(self._resting)
+        self._resting = others if was_idle else []
+        if fault.kind in ("device_hang", "collective_hang"):
+            self._resting = []
+            for page in self._pages if fault.kind == "collective_hang" else []:
+                page.enter_collective()
+            if rng.random() < 0.5:
+                self._kernel_log = (f"xe {self.site.posts[fault.rank].pci_address}: Engine reset",)
+            return
+        for rank in [] if was_idle else others:
+            self._pages[rank].enter_collective()
+        self._states[fault.rank] = {"kill": "gone", "stop": "stopped", "cut": "unreachable"}.get(fault.kind, "running")
+        if fault.kind in ("kill", "exception", "out_of_memory"):
+            for rank in rng.sample(self.ranks, len(self.ranks)):  # a victim may well be heard first
+                if rank == fault.rank or rng.random() < 0.5:
+                    if rank != fault.rank or fault.kind != "kill":
+                        self._say(rank, Failed(fault.kind if rank == fault.rank else "peer", "an error"))
+                    self._post(lambda rank=rank: self._on_loss(rank, "its connection closed"))
+
+    def _progress(self, rank):
+        return decode_progress(bytes(self._pages[rank].memory))._replace(waited_ns=int(self._waited_s[rank] * 1e9))
+
+    def _say(self, rank, message):
+        self._post(lambda: self._on_message(rank, message))
+
+    def _post(self, delivery):
+        self._wire.append(delivery)
+        asyncio.get_running_loop().call_later(self.site.rng.uniform(0, 0.02), lambda: self._wire.popleft()())
+
+    async def _run(self):
+        for phase in ("device", "weights", "warm-up"):
+            for rank in self.ranks:
+                self._say(rank, Loading(phase))
+            await asyncio.sleep(self.site.rng.uniform(0.1, 2))
+        about = {"device": "fake", "dtype": "float32", "kernels": {}, "collective": "fake", "fallbacks": []}
+        for rank in self.ranks:
+            self._say(rank, Ready(capacity=CAPACITY, slowest_costs_s=SLOWEST_COSTS_S, **about))
+        self.ready = True
+        await self._lead()
+
+    async def _lead(self):
+        model, in_flight = HashModel(CAPACITY), deque()
+        while True:
+            if not self.scheduler.busy and not self._inbox:
+                self._resting = list(self.ranks)
+                self._mail.clear()
+                await self._mail.wait()
+                self._resting = []
+            while self._inbox:
+                message = self._inbox.popleft()
+                self.scheduler.submit(message) if isinstance(message, Submit) else self.scheduler.abort(message.id)
+            if (plan := self.scheduler.plan()) is not None:
+                self._pages[0].add_work(work_of(plan))
+                for page in self._pages:
+                    page.planned(plan.step)
+                result = model.run(plan)
+                is_deadly = any(
+                    model.rows[plan.rows[index]][0].prompt in self.site.deadly for index in plan.all_drawing
+                )
+                in_flight.append((plan, result, is_deadly))
+            if in_flight and (plan is None or len(in_flight) == 2):
+                await self._finish(*in_flight.popleft())
+
+    async def _finish(self, plan, result, is_deadly):
+        site, work = self.site, work_of(plan)
+        usual_s = sum(cost * amount for cost, amount in zip(site.costs_s, work, strict=True))
+        took_s = usual_s * site.slowdown * site.rng.uniform(0.8, 1.5)
+        if is_deadly:
+            self.inject(Fault("exception", site.rng.choice(self.ranks)))
+        await asyncio.sleep(took_s)
+        self._pages[0].add_work(work, -1)
+        for rank, page in enumerate(self._pages):
+            page.enter_collective()
+            page.leave_collective()
+            page.completed(plan.step)
+            self._waited_s[rank] += 0 if rank == site.slow_rank else max(0, took_s - usual_s)
+        outputs = self.scheduler.retire(result)
+        for output in outputs:
+            output.logprobs = [Logprobs(site.drift - 1, [], []) for _ in output.token_ids]
+        self._say(0, StepReport(outputs, self.scheduler.load, Timing(work, took_s)))
