@@ -1,6 +1,7 @@
 """The operations that a backend provides, and the set of backends that a model computes with.
 
-No operation waits for the device or reads a device value on the host, so a graph can record any of them.
+No operation waits for the device or reads a device value on the host, so a graph can record any of them. One that
+cannot be done rightly for its arguments raises `UnsupportedError`.
 """
 
 from abc import ABC, abstractmethod
@@ -9,6 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+
+OPERATIONS = ("norm", "activation", "rope", "attention", "linear", "sample")
+
+
+class UnsupportedError(RuntimeError):
+    """A backend cannot work on this device, or with this dtype or shape. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +82,8 @@ class Backend(ABC):
     """Activations may be views: the last dimension is contiguous, and the others have any stride."""
 
     name: str
+    operations: tuple[str, ...] = OPERATIONS  # those that it has kernels of its own for
+    capturable = True  # whether its attention is of use under a graph
 
     @abstractmethod
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from xpuray_kernels.selection import select_kernels
+from xpuray_kernels.backends import load_backend
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 BACKENDS = ["reference", "triton"]
@@ -36,7 +36,7 @@ def gpu():
 def backend(request):
     if request.param == "triton":
         pytest.importorskip("triton")
-    return select_kernels(request.param, DEVICE)[0].attention
+    return load_backend(request.param, DEVICE)
 
 
 @pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=["float32", "float16", "bfloat16"])

@@ -6,8 +6,8 @@ from msgspec import Struct
 
 DeviceKind = Literal["xpu", "cuda", "cpu"]
 DTypeName = Literal["float32", "float16", "bfloat16"]
-KernelChoice = Literal["auto", "reference", "triton"]
-CollectiveChoice = Literal["auto", "xccl", "nccl", "gloo"]
+KernelChoice = Literal["auto", "reference", "triton", "ipex", "vllm-xpu"]
+CollectiveChoice = Literal["auto", "xccl", "ccl", "oneccl", "nccl", "gloo"]
 
 
 class ConfigError(ValueError):

@@ -13,6 +13,10 @@ class ReferenceBackend(Backend):
 
     name = "reference"
 
+    def __init__(self, device: torch.device | None = None) -> None:
+        # Under a graph it must read the longest possible context for every sequence.
+        self.capturable = device is None or device.type == "cpu"
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(x, weight.shape, weight, eps)
 

@@ -22,6 +22,7 @@ class TritonBackend(Backend):
     """
 
     name = "triton"
+    operations = ("norm", "activation", "rope", "attention", "sample")
 
     def __init__(self, device: torch.device, tiles: Tiles | None = None) -> None:
         self.tiles = tiles or TILES[_device_kind(device)]
