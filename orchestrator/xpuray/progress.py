@@ -12,10 +12,13 @@ _TITLES = {
     "device": "Opening the devices",
     "rendezvous": "Connecting the ranks",
     "download": "Fetching the model",
+    "collectives": "Checking the collectives",
+    "kernels": "Trying the kernels",
     "weights": "Loading weights",
     "cache": "Sizing the cache",
     "graphs": "Capturing graphs",
     "warm-up": "Warming up",
+    "self-check": "Checking the answers",
 }
 
 

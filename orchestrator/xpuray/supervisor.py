@@ -125,6 +125,7 @@ class Supervisor:
             state, cause = "draining", "The server is shutting down."
         elif state == "ready" and epoch and epoch.pace.slowness:
             state, cause = "degraded", epoch.pace.slowness.evidence
+        readies = epoch.ready.values() if epoch else ()
         replica = {
             "state": state,
             "cause": cause,
@@ -134,6 +135,7 @@ class Supervisor:
             "load": msgspec.structs.asdict(epoch.load if epoch else Load()) | {"num_open": len(self._streams)},
             "capacity": msgspec.to_builtins(self._capacity),
             "fallbacks": self._fallbacks(),
+            "checks": list(dict.fromkeys(each for ready in readies for each in ready.checks)),
         }
         incidents = msgspec.to_builtins(list(self._incidents))
         return {"model": self._settings.model_names[0], "replicas": [replica], "incidents": incidents}

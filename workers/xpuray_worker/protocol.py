@@ -141,12 +141,13 @@ class Ready(Struct, frozen=True, tag=True, kw_only=True):
     collective: str
     fallbacks: list[str]  # a sentence for each thing that runs in a lesser way than it might
     slowest_costs_s: tuple[float, ...]  # of each kind of `Work`
+    checks: list[str] = []  # a sentence for each thing that the self-check proved
 
 
 class Failed(Struct, frozen=True, tag=True):
     """A rank's last message. "config" is a `ConfigError`, and "peer" the loss of another rank."""
 
-    kind: Literal["config", "out_of_memory", "exception", "peer"]
+    kind: Literal["config", "out_of_memory", "exception", "wrong_answer", "peer"]
     message: str
     traceback: str = ""
 

@@ -10,13 +10,12 @@ from torch._C._distributed_c10d import Store
 
 from xpuray_worker.channel import Channel, ChannelClosedError, accept, connect, frame, listen
 from xpuray_worker.collectives.distributed import (
-    CollectiveError,
     TorchCollective,
     choose_collective,
     host_store,
     join_store,
 )
-from xpuray_worker.collectives.interface import Alone, Collective
+from xpuray_worker.collectives.interface import Alone, Collective, CollectiveError
 from xpuray_worker.config import ConfigError, EngineConfig
 from xpuray_worker.device import is_out_of_memory, open_device
 from xpuray_worker.engine import Engine

@@ -11,6 +11,7 @@ LONGEST_TICK_S = 1.0  # time in which the watchdog itself did not run is held ag
 RESTING_S = 3.0  # an idle rank beats at least once a second
 
 BIRTH = "starting the process"
+COLLECTIVES = "collectives"
 READY = "ready"
 # For each phase of start-up, the longest that a group may go without reporting progress.
 PHASE_DEADLINES_S = {
@@ -18,10 +19,13 @@ PHASE_DEADLINES_S = {
     "device": 120.0,
     "rendezvous": 120.0,
     "download": 6 * 3600.0,
+    COLLECTIVES: 30.0,
+    "kernels": 300.0,
     "weights": 600.0,
     "cache": 120.0,
     "graphs": 600.0,
     "warm-up": 600.0,
+    "self-check": 600.0,
 }
 
 
@@ -39,9 +43,13 @@ class Watchdog:
         self._beatless_s = [0.0] * num_ranks
         self._idle_s = 0.0
         self._stopped_s = [0.0] * num_ranks
+        self._yet_to_check = set(range(num_ranks))  # their collectives
+        self._checking_s = 0.0
 
     def phase_reported(self, rank: int, phase: str) -> None:
         self.phases[rank] = phase
+        if phase == COLLECTIVES:
+            self._yet_to_check.discard(rank)
         self._progressed()
 
     def step_finished(self, over_prediction: float) -> None:
@@ -83,6 +91,11 @@ class Watchdog:
     def _check_start_up(self, tick_s: float) -> str | None:
         """Ranks wait for each other, so the most generous deadline among their phases holds for all."""
         self._quiet_s += tick_s
+        if not self._yet_to_check and COLLECTIVES in self.phases:  # even if some rank has come out of them
+            self._checking_s += tick_s
+            if self._checking_s > PHASE_DEADLINES_S[COLLECTIVES]:
+                return f"The first collectives did not return within {self._checking_s:.0f} s."
+            return None
         phase = max(self.phases, key=lambda phase: PHASE_DEADLINES_S.get(phase, FLOOR_S))
         if self._quiet_s > PHASE_DEADLINES_S.get(phase, FLOOR_S):
             return f"Start-up made no progress for {self._quiet_s:.0f} s, in the phase {phase!r}."

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
-from xpuray_worker.collectives.interface import Collective
+from xpuray_worker.collectives.interface import Collective, CollectiveError
 from xpuray_worker.config import CollectiveChoice, ConfigError, DeviceKind
 from xpuray_worker.progress import ProgressPage
 from xpuray_worker.protocol import Wiring
@@ -21,10 +21,6 @@ from xpuray_worker.protocol import Wiring
 DEADLINE = timedelta(minutes=30)
 
 _NATIVE: dict[DeviceKind, str] = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl"}
-
-
-class CollectiveError(RuntimeError):
-    """A collective failed, most often because another rank is gone."""
 
 
 def choose_collective(wanted: CollectiveChoice, device: DeviceKind, ranks_per_device: int) -> tuple[str, list[str]]:

@@ -7,6 +7,10 @@ from torch import Tensor
 from xpuray_worker.progress import ProgressPage
 
 
+class CollectiveError(RuntimeError):
+    """A collective failed, most often because another rank is gone."""
+
+
 class Collective(ABC):
     """Tensors are contiguous, and every rank makes the same calls in the same order."""
 
