@@ -1,44 +1,85 @@
-"""Chooses the backends for a device."""
+"""Chooses a backend for each operation: the fastest of those that agree with the reference on this device."""
 
+import math
 import os
+from collections.abc import Callable, Mapping
 
 import torch
 
-from xpuray_kernels.interface import Backend, Kernels
-from xpuray_kernels.reference import ReferenceBackend
+from xpuray_kernels.backends import installed, load_backend, obstacle
+from xpuray_kernels.interface import OPERATIONS, Kernels
+from xpuray_kernels.trial.memory import folder, recall_or_try, record_path
+from xpuray_kernels.trial.records import Findings, Shapes
+
+REFERENCE = "reference"
 
 
 class BackendUnavailableError(RuntimeError):
     """A backend that was asked for by name cannot run here."""
 
 
-def select_kernels(choice: str, device: torch.device) -> tuple[Kernels, list[str]]:
+def select_kernels(
+    choice: str, device: torch.device, shapes: Shapes, on_progress: Callable[[], None] = lambda: None
+) -> tuple[Kernels, list[str]]:
     """The kernels, and a sentence for each fallback. Only "auto" falls back."""
-    if choice == "reference" or (choice == "auto" and device.type == "cpu"):
-        return Kernels.all_from(ReferenceBackend()), []
-    if choice == "triton":
-        return Kernels.all_from(_triton(device)), []
-    if choice != "auto":
-        raise BackendUnavailableError(
-            f"There is no kernel backend {choice!r}. Use --kernels auto, reference or triton."
-        )
-    try:
-        return Kernels.all_from(_triton(device)), []
-    except BackendUnavailableError as error:
-        return Kernels.all_from(ReferenceBackend()), [f"Using the slower reference kernels. {error}"]
+    names = dict.fromkeys(OPERATIONS, REFERENCE)
+    fallbacks = []
+    if choice == "auto":
+        if len(candidates := installed(device)) > 1:
+            findings = {name: recall_or_try(name, device, shapes, on_progress) for name in candidates}
+            names = choose(findings, graphs=shapes.graphs)
+            fallbacks = [
+                f"The {name} backend is left out for {problem}. To try it again, delete {record_path(name, device, shapes)}."
+                for name in candidates
+                for problem in problems(findings[name])
+            ]
+            if not os.access(folder(), os.W_OK):
+                fallbacks.append(
+                    f"Kernels are tried at every start, as {folder()} is not writable. Set XDG_CACHE_HOME."
+                )
+        elif device.type != "cpu":
+            fallbacks = ["The slower reference kernels are in use, as no other backend is installed. Install Triton."]
+    elif choice != REFERENCE:
+        names |= dict.fromkeys(_prove(choice, device, shapes, on_progress), choice)
+    backends = {name: load_backend(name, device) for name in dict.fromkeys(names.values())}
+    return Kernels(**{operation: backends[name] for operation, name in names.items()}), fallbacks
 
 
-def _triton(device: torch.device) -> Backend:
-    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+def choose(findings: Mapping[str, Findings], *, graphs: bool) -> dict[str, str]:
+    """The backend of each operation. Cases count alike, by the ratio of their times."""
+
+    def cost(name: str, operation: str) -> tuple[bool, float]:
+        ends_graphs = graphs and operation == "attention" and not findings[name].capturable
+        return ends_graphs, math.prod(findings[name].outcomes[operation].times_us.values())
+
+    chosen = {}
+    for operation in OPERATIONS:
+        outcomes = {name: found.outcomes.get(operation) for name, found in findings.items()}
+        costs = {name: cost(name, operation) for name, outcome in outcomes.items() if outcome and not outcome.problem}
+        if not costs:
+            reasons = "; ".join(f"{name}: {outcome.problem}" for name, outcome in outcomes.items() if outcome)
+            raise BackendUnavailableError(
+                f"No backend can do {operation} on this device ({reasons or findings[REFERENCE].problem}). "
+                f"Run `xpuray doctor`, mend what it finds, and delete {folder()}."
+            )
+        chosen[operation] = min(costs, key=costs.__getitem__)
+    return chosen
+
+
+def problems(findings: Findings) -> list[str]:
+    if findings.problem:
+        return [f"everything: {findings.problem}"]
+    return [f"{each.operation}: {each.problem}" for each in findings.outcomes.values() if each.problem]
+
+
+def _prove(name: str, device: torch.device, shapes: Shapes, on_progress: Callable[[], None]) -> list[str]:
+    """The operations of a backend that the operator named, all of which must pass."""
+    if reason := obstacle(name, device):
+        raise BackendUnavailableError(f"--kernels {name} cannot be used: {reason}. Use --kernels auto.")
+    findings = recall_or_try(name, device, shapes, on_progress)
+    if failures := problems(findings):
         raise BackendUnavailableError(
-            "The Triton kernels need a GPU. Use --kernels auto on a CPU, "
-            "or set TRITON_INTERPRET=1 to test them in Triton's slow interpreter."
+            f"--kernels {name} failed its check for {'; '.join(failures)}. "
+            f"Use --kernels auto, or delete {record_path(name, device, shapes)} to try it again."
         )
-    try:
-        from xpuray_kernels.triton.backend import TritonBackend
-    except Exception as error:  # a Triton that does not match torch fails to load in many ways
-        raise BackendUnavailableError(
-            f"Triton does not load ({type(error).__name__}: {error}). "
-            "Install the Triton that belongs to this torch build, or use --kernels reference."
-        ) from error
-    return TritonBackend(device)
+    return list(findings.outcomes)

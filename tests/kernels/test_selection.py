@@ -1,42 +1,107 @@
-import sys
+import os
+from pathlib import Path
+from unittest.mock import Mock
 
+import msgspec
 import pytest
 import torch
 
-from xpuray_kernels.selection import BackendUnavailableError, select_kernels
+from tests.support import flawed
+from xpuray_kernels.backends import BACKENDS
+from xpuray_kernels.interface import OPERATIONS
+from xpuray_kernels.selection import BackendUnavailableError, choose, select_kernels
+from xpuray_kernels.trial import memory, process
+from xpuray_kernels.trial.__main__ import run_trial
+from xpuray_kernels.trial.records import Findings, Outcome, Request, Shapes
 
-CPU, GPU = torch.device("cpu"), torch.device("cuda")
-
-
-def chosen(choice, device):
-    kernels, fallbacks = select_kernels(choice, device)
-    return set(kernels.names().values()), fallbacks
-
-
-def test_auto_on_a_cpu_is_the_reference_and_no_fallback():
-    assert chosen("auto", CPU) == ({"reference"}, [])
-
-
-def test_auto_on_a_gpu_is_triton(device):
-    pytest.importorskip("triton")
-    assert chosen("auto", GPU if device == CPU else device) == ({"triton"}, [])
-
-
-def test_without_triton_auto_falls_back_aloud_and_a_named_choice_is_refused(monkeypatch):
-    monkeypatch.setitem(sys.modules, "xpuray_kernels.triton.backend", None)
-    names, (fallback,) = chosen("auto", GPU)
-    assert names == {"reference"}
-    assert "Triton does not load" in fallback
-    with pytest.raises(BackendUnavailableError, match="--kernels reference"):
-        select_kernels("triton", GPU)
+CPU = torch.device("cpu")
+SHAPES = Shapes(
+    dtype="float32",
+    hidden_size=64,
+    num_heads=4,
+    num_kv_heads=2,
+    head_size=16,
+    mlp_width=96,
+    vocab_size=500,
+    block_size=16,
+    windows=(None, 40),
+)
+CHECKOUT = Path(__file__).parents[2]
 
 
-def test_triton_on_a_cpu_needs_the_interpreter(monkeypatch):
+@pytest.fixture(autouse=True)
+def planted(monkeypatch, tmp_path):
+    paths = [CHECKOUT / "tests/support/planted_kernels", CHECKOUT, *filter(None, [os.environ.get("PYTHONPATH")])]
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, paths)))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setitem(BACKENDS, "ipex", flawed.ENTRY)
+
+
+def timed(capturable=True, **times_us):
+    return Findings({name: Outcome(name, 0, {"one": us, "batch": 2 * us}) for name, us in times_us.items()}, capturable)
+
+
+def test_each_operation_goes_to_the_fastest_backend_that_passed():
+    findings = {"reference": timed(**dict.fromkeys(OPERATIONS, 5)), "a": timed(norm=1, rope=9), "b": timed(norm=2)}
+    findings["b"].outcomes["activation"] = Outcome("activation", 1, {"one": 0.1}, "wrong")
+    assert choose(findings, graphs=False) == dict.fromkeys(OPERATIONS, "reference") | {"norm": "a"}
+
+
+@pytest.mark.parametrize(("graphs", "winner"), [(True, "reference"), (False, "quick")])
+def test_a_quicker_attention_is_not_worth_the_loss_of_graphs(graphs, winner):
+    findings = {"reference": timed(**dict.fromkeys(OPERATIONS, 5)), "quick": timed(False, attention=4)}
+    assert choose(findings, graphs=graphs)["attention"] == winner
+
+
+def test_wrong_crashing_and_slow_kernels_lose_and_are_not_tried_again(monkeypatch):
+    monkeypatch.setenv("FLAWS", "norm_crashes activation_is_wrong")
+    kernels, (crash, wrong) = select_kernels("auto", CPU, SHAPES)
+    assert "ipex" not in {kernels.names()[operation] for operation in ("norm", "activation", "attention")}
+    assert "ipex backend is left out for norm: it crashed (Segmentation fault" in crash
+    assert "activation: its results are off by" in wrong
+
+    monkeypatch.setattr(memory, "try_backend", Mock(side_effect=InterruptedError))
+    again, fallbacks = select_kernels("auto", CPU, SHAPES)
+    assert again.names() == kernels.names() and fallbacks == [crash, wrong]
+    with pytest.raises(BackendUnavailableError, match=r"--kernels ipex failed its check for norm.*--kernels auto"):
+        select_kernels("ipex", CPU, SHAPES)
+    with pytest.raises(InterruptedError):
+        select_kernels("auto", CPU, msgspec.structs.replace(SHAPES, head_size=32))
+    monkeypatch.setattr(memory, "_describe_device", lambda device: ["another driver"])
+    with pytest.raises(InterruptedError):
+        select_kernels("auto", CPU, SHAPES)
+
+
+def test_a_kernel_that_hangs_meets_the_deadline_and_the_rest_are_still_tried(monkeypatch):
+    monkeypatch.setenv("FLAWS", "rope_hangs")
+    deadlines_s = iter([180, 180, 1, *[180] * 9])  # only the wait for rope is cut short
+    findings = process.try_backend(
+        "ipex", "cpu", SHAPES, lambda: monkeypatch.setattr(process, "DEADLINE_S", next(deadlines_s))
+    )
+    problems = {name: outcome.problem for name, outcome in findings.outcomes.items()}
+    assert problems == {"norm": None, "activation": None, "rope": "it hung for 1 s", "attention": None}
+
+
+def test_a_backend_that_ends_the_process_as_it_loads_is_refused_with_its_last_words(monkeypatch):
+    monkeypatch.setenv("FLAWS", "exits_on_import")
+    with pytest.raises(BackendUnavailableError, match="status 127: wrong torch version"):
+        select_kernels("ipex", CPU, SHAPES)
+
+
+def test_a_named_backend_is_used_even_where_it_is_slower(monkeypatch):
+    monkeypatch.setenv("FLAWS", "")
+    kernels, fallbacks = select_kernels("ipex", CPU, SHAPES)
+    assert (kernels.attention.name, kernels.sample.name, fallbacks) == ("ipex", "reference", [])
+
+
+@pytest.mark.parametrize("name", ["triton", "vllm-xpu"])
+def test_a_backend_for_another_device_is_refused(monkeypatch, name):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    with pytest.raises(BackendUnavailableError, match="TRITON_INTERPRET=1"):
-        select_kernels("triton", CPU)
+    with pytest.raises(BackendUnavailableError, match="the device is cpu"):
+        select_kernels(name, CPU, SHAPES)
 
 
-def test_an_unknown_backend_is_refused_with_the_known_ones():
-    with pytest.raises(BackendUnavailableError, match="auto, reference or triton"):
-        select_kernels("tritno", CPU)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_rounding_to_16_bits_does_not_fail_a_right_backend(dtype):
+    _, *outcomes = run_trial(Request("reference", "cpu", msgspec.structs.replace(SHAPES, dtype=dtype)))
+    assert [outcome.problem for outcome in outcomes] == [None] * len(OPERATIONS)

@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from tests.support.oracle import Oracle
 from tests.support.ranks import one_thread
 from tests.support.tiny_models import VOCAB_SIZE, edit_config, make_checkpoint, random_prompt
-from xpuray_kernels.interface import Batch
-from xpuray_kernels.selection import select_kernels
+from xpuray_kernels.interface import Batch, Kernels
+from xpuray_kernels.reference import ReferenceBackend
 from xpuray_worker.architecture import read_architecture
 from xpuray_worker.checkpoint import read_config
 from xpuray_worker.collectives.interface import Alone
@@ -28,7 +28,7 @@ def _one_thread():
 
 
 def reference_kernels():
-    return select_kernels("reference", CPU)[0]
+    return Kernels.all_from(ReferenceBackend())
 
 
 def load(folder, config=None, *, dtype=torch.float32, kernels=None, collective=None, on_progress=lambda *_: None):

@@ -1,5 +1,6 @@
 """The one place that knows how a CPU, a CUDA card and an XPU differ."""
 
+import re
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -11,6 +12,10 @@ from torch import Tensor
 from xpuray_worker.config import ConfigError, DeviceKind
 
 Replay = Callable[[], Tensor]
+
+_ALCHEMIST = re.compile(r"\bA\d{2,3}[ME]?\b|Flex|\[0x56")  # older drivers give the PCI id in place of a name
+_UNDER_4_GIB = (4 << 30) - (8 << 20)  # the allocator rounds up
+_UNSEEN_BYTES = 512 << 20  # what the runtime and the desktop may hold
 
 
 class Event(Protocol):
@@ -37,6 +42,8 @@ class Device:
     torch_device = torch.device("cpu")
     has_graphs = False
     has_bfloat16 = True
+    max_allocation_bytes: int | None = None
+    fallbacks: tuple[str, ...] = ()
 
     def upload(self, values: ArrayLike, dtype: type[np.generic] = np.int64) -> Tensor:
         return torch.from_numpy(np.asarray(values, dtype))
@@ -67,7 +74,7 @@ class Card(Device):
             build = "PyTorch's XPU build" if kind == "xpu" else "a CUDA build of PyTorch"
             raise ConfigError(
                 f"torch {torch.__version__} cannot open {kind} device {index}. "
-                f"Install {build} and the card's driver, or pass --device cpu."
+                f"Install {build} and the card's driver (see `xpuray doctor`), or pass --device cpu."
             )
         self._api.set_device(index)
         self._graph_type = getattr(self._api, "XPUGraph" if kind == "xpu" else "CUDAGraph", None)
@@ -77,6 +84,9 @@ class Card(Device):
         self.torch_device = torch.device(kind, index)
         self.has_graphs = self._graph_type is not None
         self.has_bfloat16 = self._api.is_bf16_supported(including_emulation=False)
+        if kind == "xpu" and _ALCHEMIST.search(self.name):
+            self.has_bfloat16 = False
+            self.max_allocation_bytes = _UNDER_4_GIB
 
     def upload(self, values: ArrayLike, dtype: type[np.generic] = np.int64) -> Tensor:
         # From pageable memory the copy would wait for the step in flight.
@@ -108,7 +118,17 @@ class Card(Device):
 
     def free_and_total_bytes(self) -> tuple[int, int]:
         self.release_memory()
-        free, total = self._api.mem_get_info()
+        try:
+            free, total = self._api.mem_get_info()
+        except RuntimeError:
+            if self.kind != "xpu":
+                raise
+            total = self._api.get_device_properties(self.torch_device).total_memory
+            free = total - self._api.memory_reserved() - _UNSEEN_BYTES
+            self.fallbacks = (
+                "The driver does not report free memory, so the cache is sized as if the card were ours alone. "
+                "Set ZES_ENABLE_SYSMAN=1, or update the driver.",
+            )
         return free, total
 
     def release_memory(self) -> None:

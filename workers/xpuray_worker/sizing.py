@@ -1,10 +1,11 @@
 """How large the batch and the cache can be. Pure."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xpuray_worker.architecture import Architecture
 from xpuray_worker.config import ConfigError, EngineConfig
 from xpuray_worker.scheduling.pages import pages_for
+from xpuray_worker.sharding import shard
 
 HOST_MEMORY_SHARE = 0.1  # for the caches of all CPU ranks together
 SCORED_ROWS = 128  # prompt logprobs are computed this many positions at a time
@@ -18,6 +19,7 @@ class Limits:
     max_num_seqs: int
     max_num_batched_tokens: int
     block_size: int
+    max_pages: int | None = None
 
 
 def choose_limits(config: EngineConfig, architecture: Architecture) -> Limits:
@@ -38,6 +40,30 @@ def choose_limits(config: EngineConfig, architecture: Architecture) -> Limits:
             "Raise --max-num-batched-tokens or lower --max-num-seqs."
         )
     return Limits(max_model_len, max_seqs, max_tokens, config.block_size or default_block_size)
+
+
+def fit_allocations(
+    limits: Limits, architecture: Architecture, world_size: int, item_bytes: int, max_bytes: int
+) -> Limits:
+    """The limits with which no tensor of any rank is over `max_bytes`."""
+    shards = [shard(architecture, rank, world_size) for rank in range(world_size)]
+    heads = max(len(each.heads) + 2 * len(each.kv_heads) for each in shards) * architecture.head_size
+    widest = max(heads, architecture.hidden_size, *(2 * len(each.mlp) for each in shards))
+    weight_bytes = max(widest, *(len(each.vocab) + 1 for each in shards)) * architecture.hidden_size * item_bytes
+    if weight_bytes > max_bytes:
+        raise ConfigError(
+            f"One weight takes {weight_bytes / 2**30:.1f} GiB, and this card cannot allocate 4 GiB in one piece. "
+            "Raise --tensor-parallel-size, or use --dtype float16."
+        )
+    max_tokens = min(limits.max_num_batched_tokens, max_bytes // (widest * 4))  # some kernels widen to float32
+    row_bytes = max(8 * architecture.vocab_size, 4 * (limits.max_model_len + 1))
+    max_seqs = min(limits.max_num_seqs, max_tokens, max_bytes // row_bytes - 1)
+    key_page_bytes = (
+        limits.block_size * max(len(each.kv_heads) for each in shards) * architecture.head_size * item_bytes
+    )
+    return replace(
+        limits, max_num_batched_tokens=max_tokens, max_num_seqs=max_seqs, max_pages=max_bytes // key_page_bytes - 1
+    )
 
 
 def graph_buckets(max_num_seqs: int) -> tuple[int, ...]:
@@ -66,6 +92,14 @@ def count_pages(config: EngineConfig, limits: Limits, cache_bytes: list[int], pa
     needed = pages_for(limits.max_model_len, limits.block_size)
     room, rank_page_bytes = min(zip(cache_bytes, page_bytes, strict=True), key=lambda rank: rank[0] // rank[1])
     fitting = max(0, room // rank_page_bytes - 1)  # less the spare page
+    if limits.max_pages is not None:
+        if max(needed, config.num_gpu_blocks_override or 0) > limits.max_pages:
+            raise ConfigError(
+                f"This card cannot allocate 4 GiB in one piece, which allows {limits.max_pages:,} pages. Keep "
+                f"--num-gpu-blocks-override within that, and --max-model-len within "
+                f"{limits.max_pages * limits.block_size:,}."
+            )
+        fitting = min(fitting, limits.max_pages)
 
     if (override := config.num_gpu_blocks_override) is not None:
         if override < needed:

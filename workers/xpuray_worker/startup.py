@@ -1,28 +1,31 @@
-"""From a config to a runner that is ready for steps. Every rank does the same."""
+"""From a config to a runner that has proved itself. Every rank does the same."""
 
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
-import psutil
 import torch
+from msgspec.structs import replace
 
 from xpuray_kernels.interface import Kernels
 from xpuray_kernels.selection import BackendUnavailableError, select_kernels
-from xpuray_worker import sizing
+from xpuray_kernels.trial.records import Shapes
 from xpuray_worker.architecture import Architecture, read_architecture
+from xpuray_worker.capacity import limits_on, measure_capacity
 from xpuray_worker.checkpoint import locate, read_config
+from xpuray_worker.collectives.check import check_collective
 from xpuray_worker.collectives.interface import Collective
 from xpuray_worker.config import ConfigError, EngineConfig
 from xpuray_worker.device import Device, choose_dtype, is_out_of_memory
-from xpuray_worker.models import Model, load_model
+from xpuray_worker.models import load_model
 from xpuray_worker.protocol import Capacity, Loading, Ready
 from xpuray_worker.running.runner import Runner
 from xpuray_worker.running.warm_up import warm_up_plans
+from xpuray_worker.self_check import SelfCheck
+from xpuray_worker.sharding import Shard, shard
+from xpuray_worker.sizing import graph_buckets
 from xpuray_worker.work import slowest_costs_s
 
 Report = Callable[[Loading], None]
-
-_CGROUP_MEMORY_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 @torch.inference_mode()
@@ -31,14 +34,18 @@ def start_runner(config: EngineConfig, device: Device, collective: Collective, r
     report(Loading("download"))
     folder = locate(config.model, config.revision, weights=not dummy)
     architecture = read_architecture(read_config(folder))
-    limits = sizing.choose_limits(config, architecture)
     dtype = choose_dtype(config.dtype, architecture.checkpoint_dtype, device)
-    try:
-        kernels, fallbacks = select_kernels(config.kernels, device.torch_device)
-    except BackendUnavailableError as error:
-        raise ConfigError(str(error)) from error
+    if collective.world_size > 1:
+        report(Loading("collectives"))
+    limits, fallbacks = limits_on(device, config, architecture, collective, dtype)
+    if collective.world_size > 1:
+        check_collective(collective, device, (limits.max_num_batched_tokens, architecture.hidden_size), dtype)
 
-    try:
+    obstacle = _graph_obstacle(device, collective)
+    own = shard(architecture, collective.rank, collective.world_size)
+    shapes = kernel_shapes(architecture, own, dtype, limits.block_size, not obstacle and not config.enforce_eager)
+    kernels = _select(config, device, shapes, report, fallbacks)
+    with _explaining_memory(f"The weights do not fit on {device.name}. Raise --tensor-parallel-size, or free memory."):
         model = load_model(
             architecture,
             None if dummy else folder,
@@ -49,91 +56,99 @@ def start_runner(config: EngineConfig, device: Device, collective: Collective, r
             max_model_len=limits.max_model_len,
             on_progress=lambda done, total: report(Loading("weights", done, total)),
         )
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise ConfigError(
-            f"The weights do not fit on {device.name}. Raise --tensor-parallel-size, or free the card's memory."
-        ) from error
 
     report(Loading("cache"))
-    obstacle = _graph_obstacle(device, kernels, collective)
-    if obstacle and device.kind != "cpu" and not config.enforce_eager:
-        fallbacks.append(f"Decode steps run eagerly, which is slower, because {obstacle}.")
-    capacity = Capacity(
-        max_model_len=limits.max_model_len,
-        max_num_seqs=limits.max_num_seqs,
-        max_num_batched_tokens=limits.max_num_batched_tokens,
-        block_size=limits.block_size,
-        num_pages=_measure_pages(config, architecture, limits, model, device, collective),
-        vocab_size=architecture.vocab_size,
-        graph_buckets=() if obstacle or config.enforce_eager else sizing.graph_buckets(limits.max_num_seqs),
-    )
-    try:
+    capacity = measure_capacity(config, architecture, limits, model, device, collective)
+    if not bool(collective.all_gather(device.upload([kernels.attention.capturable])).all()):
+        obstacle = obstacle or "a rank's attention backend is of no use under a graph"
+    with _explaining_memory(
+        f"{capacity.num_pages:,} cache pages leave {device.name} no room to compute. Lower "
+        "--gpu-memory-utilization, --num-gpu-blocks-override or --max-num-batched-tokens."
+    ):
         runner = Runner(model, kernels, collective, device, capacity)
-        _prepare(runner, capacity, device, report)
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise ConfigError(
-            f"{capacity.num_pages:,} cache pages leave {device.name} no room to compute. Lower "
-            "--gpu-memory-utilization, --num-gpu-blocks-override or --max-num-batched-tokens."
-        ) from error
+        report(Loading("self-check"))
+        check = SelfCheck(runner, capacity, collective, dtype)
+        check.check_eager()
+        if not obstacle and not config.enforce_eager:
+            buckets = graph_buckets(capacity.max_num_seqs)
+            obstacle = _capture(runner, buckets, collective, report) or check.graph_problem(buckets)
+            capacity = capacity if obstacle else replace(capacity, graph_buckets=buckets)
+        if device.kind != "cpu":  # the CPU compiles nothing
+            _warm_up(runner, capacity, report)
+
+    if obstacle and not config.enforce_eager and (device.kind != "cpu" or device.has_graphs):
+        fallbacks.append(f"Decode steps run eagerly, which is slower, because {obstacle}.")
     return runner, Ready(
         capacity=capacity,
         device=device.name,
-        dtype=str(dtype).removeprefix("torch."),
+        dtype=shapes.dtype,
         kernels=kernels.names(),
         collective=collective.name,
-        fallbacks=fallbacks,
+        fallbacks=[*fallbacks, *device.fallbacks],
         slowest_costs_s=slowest_costs_s(architecture, device.kind),
+        checks=check.proofs,
     )
 
 
-def _graph_obstacle(device: Device, kernels: Kernels, collective: Collective) -> str | None:
+def kernel_shapes(architecture: Architecture, own: Shard, dtype: torch.dtype, block_size: int, graphs: bool) -> Shapes:
+    return Shapes(
+        dtype=str(dtype).removeprefix("torch."),
+        hidden_size=architecture.hidden_size,
+        num_heads=len(own.heads),
+        num_kv_heads=len(own.kv_heads),
+        head_size=architecture.head_size,
+        mlp_width=len(own.mlp),
+        vocab_size=architecture.vocab_size,
+        block_size=block_size,
+        windows=tuple(dict.fromkeys(architecture.windows)),
+        graphs=graphs,
+    )
+
+
+def _select(config: EngineConfig, device: Device, shapes: Shapes, report: Report, fallbacks: list[str]) -> Kernels:
+    report(Loading("kernels"))
+    shapes = replace(shapes, graphs=shapes.graphs and device.kind != "cpu")
+    try:
+        kernels, more = select_kernels(config.kernels, device.torch_device, shapes, lambda: report(Loading("kernels")))
+    except BackendUnavailableError as error:
+        raise ConfigError(str(error)) from error
+    fallbacks += more
+    return kernels
+
+
+@contextmanager
+def _explaining_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            raise ConfigError(advice) from error
+        raise
+
+
+def _graph_obstacle(device: Device, collective: Collective) -> str | None:
     if not device.has_graphs:
         return f"torch {torch.__version__} has no graphs for this device"
-    if not collective.capturable:
-        return f"a graph cannot record {collective.name}"
-    if kernels.attention.name == "reference" and device.kind != "cpu":
-        return "under a graph the reference attention would read the longest context for every sequence"
+    return None if collective.capturable else f"a graph cannot record {collective.name}"
+
+
+def _capture(runner: Runner, buckets: tuple[int, ...], collective: Collective, report: Report) -> str | None:
+    """Why the graphs could not be recorded, if they could not."""
+    try:
+        for done, bucket in enumerate(reversed(buckets)):
+            report(Loading("graphs", done, len(buckets)))
+            runner.graphs.capture(bucket)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        if collective.world_size > 1:  # the other ranks are somewhere in the middle of a pass
+            raise RuntimeError(f"A graph could not be recorded, so pass --enforce-eager. {error}") from error
+        return f"a graph could not be recorded ({' '.join(str(error).split())[:200]})"
     return None
 
 
-def _measure_pages(
-    config: EngineConfig,
-    architecture: Architecture,
-    limits: sizing.Limits,
-    model: Model,
-    device: Device,
-    collective: Collective,
-) -> int:
-    def gather(value: int) -> list[int]:
-        return collective.all_gather(device.upload([value])).flatten().tolist()
-
-    # This also waits for the ranks that share the card, whose weights must be in the measurement.
-    page_bytes = gather(sum(shape.page_bytes(limits.block_size) for shape in model.cache_shapes))
-    if (memory := device.free_and_total_bytes()) is None:
-        share = sizing.HOST_MEMORY_SHARE * page_bytes[collective.rank] / sum(page_bytes)
-        cache_bytes = int(share * _host_memory_bytes())
-    else:
-        item_bytes = model.cache_shapes[0].dtype.itemsize
-        step_bytes = sizing.working_bytes(architecture, limits, collective.world_size, item_bytes)
-        cache_bytes = sizing.card_cache_bytes(config, *memory, step_bytes)
-    return sizing.count_pages(config, limits, gather(cache_bytes), page_bytes)
-
-
-def _host_memory_bytes() -> int:
-    limits = [path.read_text().strip() for path in _CGROUP_MEMORY_LIMITS if path.exists()]
-    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdecimal())])
-
-
-def _prepare(runner: Runner, capacity: Capacity, device: Device, report: Report) -> None:
-    for done, bucket in enumerate(reversed(capacity.graph_buckets)):
-        report(Loading("graphs", done, len(capacity.graph_buckets)))
-        runner.graphs.capture(bucket)
-    if device.kind != "cpu":  # the CPU compiles nothing
-        plans = list(warm_up_plans(capacity))
-        for done, plan in enumerate(plans):
-            report(Loading("warm-up", done, len(plans)))
-            runner.launch(plan).wait()
+def _warm_up(runner: Runner, capacity: Capacity, report: Report) -> None:
+    plans = list(warm_up_plans(capacity))
+    for done, plan in enumerate(plans):
+        report(Loading("warm-up", done, len(plans)))
+        runner.launch(plan).wait()

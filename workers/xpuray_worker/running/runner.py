@@ -61,12 +61,7 @@ class Runner:
     def launch(self, plan: StepPlan) -> Launched:
         self.progress.planned(plan.step)
         launched = Launched(plan.step, self.progress)
-        self._rows.update(plan)
-        if plan.bucket is None:
-            hidden = self._forward(*self._rows.inputs(plan))
-        else:
-            hidden = self.graphs.replay(plan, plan.bucket)
-
+        hidden = self.compute(plan)
         if plan.num_decodes < len(plan.rows):
             ends = list(accumulate(plan.counts))
             for index in plan.scoring:
@@ -78,6 +73,13 @@ class Runner:
         launched.done = self._device.mark()
         self.progress.launched(plan.step)
         return launched
+
+    def compute(self, plan: StepPlan) -> Tensor:
+        """The final hidden state of each new token. After a graph's replay it lasts only until the next."""
+        self._rows.update(plan)
+        if plan.bucket is None:
+            return self._forward(*self._rows.inputs(plan))
+        return self.graphs.replay(plan, plan.bucket)
 
     def _forward(self, token_ids: Tensor, batch: Batch) -> Tensor:
         """A rank that missed a sum would pair each later one with the wrong partner, and nothing else would tell."""

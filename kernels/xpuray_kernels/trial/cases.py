@@ -1,0 +1,149 @@
+"""The calls by which each operation is judged: those of one decode, of a batch of them, and of a prompt."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from xpuray_kernels.interface import Backend, Batch, CacheShape, Draw
+from xpuray_kernels.trial.records import Shapes
+
+_EPS = 1e-5
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    call: Callable[[], tuple[Tensor, ...]]  # the first call's results are compared, and later calls are timed
+    is_timed: bool = True
+
+
+class Cases:
+    """Whatever the `dtype`, the inputs are the same numbers: random ones that the model's dtype can hold."""
+
+    def __init__(self, backend: Backend, shapes: Shapes, device: torch.device, dtype: torch.dtype) -> None:
+        self._backend = backend
+        self._shapes = shapes
+        self._device = device
+        self._dtype = dtype
+        self._generator = torch.Generator(device).manual_seed(0)
+        self._prompt, self._context = (64, 200) if device.type == "cpu" else (1024, 2500)
+        self._row_counts = {"one": 1, "batch": 16, "prompt": self._prompt}
+
+    def norm(self) -> Iterator[Case]:
+        backend, size = self._backend, self._shapes.hidden_size
+        weight = self._random(size)
+
+        def add_and_norm(x: Tensor, residual: Tensor) -> tuple[Tensor, ...]:
+            return backend.add_rms_norm(x, residual, weight, _EPS), residual
+
+        for name, rows in self._row_counts.items():
+            yield Case(name, partial(add_and_norm, self._random(rows, size), self._random(rows, size)))
+        x, query, head_weight = self._random(3, size), self._qkv(3)[0], self._random(self._shapes.head_size)
+        yield Case(
+            "plain", lambda: (backend.rms_norm(x, weight, _EPS), backend.rms_norm(query, head_weight, _EPS)), False
+        )
+
+    def activation(self) -> Iterator[Case]:
+        for name, rows in self._row_counts.items():
+            yield Case(name, _one(self._backend.gated_silu, self._random(rows, 2 * self._shapes.mlp_width)))
+
+    def rope(self) -> Iterator[Case]:
+        cos_sin = self._rotations()
+
+        def rotate(query: Tensor, key: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
+            self._backend.rope(query, key, positions, cos_sin)
+            return query, key
+
+        for name, rows in self._row_counts.items():
+            yield Case(name, partial(rotate, *self._qkv(rows)[:2], torch.arange(7, 7 + rows, device=self._device)))
+
+    def attention(self) -> Iterator[Case]:
+        context, prompt = self._context, self._prompt
+        steps = {  # new tokens and context of each sequence
+            "one": [(1, context)],
+            "batch": [(1, 1 + index * context // 32) for index in range(16)],
+            "prompt": [(1, 70), (prompt, context), (5, 5)],
+        }
+        for window in self._shapes.windows:
+            for name, step in steps.items():
+                yield self._attention_case(name, step, window and min(window, context // 2))
+
+    def linear(self) -> Iterator[Case]:
+        shapes = self._shapes
+        qkv = (shapes.num_heads + 2 * shapes.num_kv_heads) * shapes.head_size
+        sizes = [(qkv, shapes.hidden_size), (2 * shapes.mlp_width, shapes.hidden_size)]
+        sizes += [(shapes.hidden_size, shapes.num_heads * shapes.head_size), (shapes.hidden_size, shapes.mlp_width)]
+        # Checkpoints hold 16-bit weights, which is what a backend may count on when it packs them.
+        weights = [(self._random(*size) / 32).bfloat16().half().to(self._dtype) for size in sizes]
+        biases = [self._random(qkv), None, None, None]
+        packed = [self._backend.pack_weight(weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+
+        def multiply(inputs: list[Tensor]) -> tuple[Tensor, ...]:
+            return tuple(self._backend.linear(x, weight) for x, weight in zip(inputs, packed, strict=True))
+
+        for name, rows in self._row_counts.items():
+            yield Case(name, partial(multiply, [self._random(rows, inputs) for _, inputs in sizes]))
+
+    def sample(self) -> Iterator[Case]:
+        def column(*values: float, dtype: torch.dtype = torch.float32) -> Tensor:
+            return torch.tensor(values, dtype=dtype, device=self._device)
+
+        logits, counting = 4 * self._random(4, self._shapes.vocab_size), torch.arange(4, device=self._device)
+        filters = column(1, 0.9, 0.9, 1), column(0, 0, 20, 0, dtype=torch.int32), column(0, 0, 0, 0.1)
+        draw = Draw(column(0.7, 0.7, 1, 1), *filters, counting, counting + 9)
+        yield Case("one", _one(self._backend.sample, logits[:1], None))
+        yield Case("batch", _one(self._backend.sample, logits, draw))
+
+    def _attention_case(self, name: str, step: list[tuple[int, int]], window: int | None) -> Case:
+        backend, shapes, device = self._backend, self._shapes, self._device
+        size, width = shapes.block_size, -(-self._context // shapes.block_size)
+        shuffled = torch.randperm(len(step) * width, generator=torch.Generator().manual_seed(0))
+        tables = (1 + shuffled).view(len(step), width).to(device)
+        shape = CacheShape(shapes.num_kv_heads, shapes.head_size, self._dtype)
+        cache = backend.allocate_cache(shape, 1 + tables.numel(), size, device)
+
+        def places(spans: list[tuple[int, int]]) -> tuple[Tensor, Tensor]:
+            positions = torch.cat([torch.arange(*span) for span in spans]).to(device)
+            rows = torch.cat([torch.full([end - start], row) for row, (start, end) in enumerate(spans)]).to(device)
+            return positions, tables[rows, positions // size] * size + positions % size
+
+        _, earlier = places([(0, length - count) for count, length in step])
+        backend.write_cache(*self._qkv(len(earlier))[1:], cache, earlier)
+        counts, lengths = [count for count, _ in step], [length for _, length in step]
+        batch = Batch(
+            *places([(length - count, length) for count, length in step]),
+            page_tables=tables.int(),
+            query_starts=torch.tensor([0, *counts]).cumsum(0).to(device, torch.int32),
+            context_lens=torch.tensor(lengths, dtype=torch.int32, device=device),
+            num_decodes=counts.count(1),
+            host_query_lens=counts,
+            host_context_lens=lengths,
+        )
+        (query, key, value), cos_sin = self._qkv(sum(counts)), self._rotations()
+
+        def write_and_attend() -> tuple[Tensor, ...]:
+            backend.rope_and_write_cache(query, key, value, cos_sin, cache, batch)
+            return (backend.attend(query, cache, batch, shapes.head_size**-0.5, window),)
+
+        return Case(name, write_and_attend)
+
+    def _random(self, *size: int) -> Tensor:
+        values = torch.randn(size, generator=self._generator, device=self._device)
+        return values.to(getattr(torch, self._shapes.dtype)).to(self._dtype)
+
+    def _qkv(self, rows: int) -> tuple[Tensor, ...]:
+        """Views of one tensor, as the fused projection gives them."""
+        heads = self._shapes.num_heads, self._shapes.num_kv_heads, self._shapes.num_kv_heads
+        return self._random(rows, sum(heads), self._shapes.head_size).split_with_sizes(heads, 1)
+
+    def _rotations(self) -> Tensor:
+        size = self._context, self._shapes.head_size // 2
+        angles = 6 * torch.rand(size, generator=self._generator, device=self._device)
+        return torch.cat((angles.cos(), angles.sin()), dim=1)
+
+
+def _one(function: Callable[..., Tensor], *arguments: object) -> Callable[[], tuple[Tensor, ...]]:
+    return lambda: (function(*arguments),)

@@ -1,0 +1,76 @@
+"""Runs a trial's process under a deadline, and starts another for the operations after one that brought it down."""
+
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Generator
+from contextlib import closing, suppress
+
+import msgspec
+
+from xpuray_kernels.trial.records import Findings, Loaded, Outcome, Request, Shapes
+
+DEADLINE_S = 180.0  # for loading, and for each operation with its compilation
+_EXIT_DEADLINE_S = 5.0
+
+
+class _BrokeDownError(Exception):
+    pass
+
+
+def try_backend(backend: str, device: str, shapes: Shapes, on_progress: Callable[[], None]) -> Findings:
+    outcomes: dict[str, Outcome] = {}
+    loaded = None
+    while loaded is None or len(outcomes) < len(loaded.operations):
+        try:
+            with closing(_answers(Request(backend, device, shapes, tuple(outcomes)))) as answers:
+                for answer in answers:
+                    on_progress()
+                    if isinstance(answer, Loaded):
+                        loaded = answer
+                    elif not answer.operation:
+                        return Findings({}, problem=answer.problem)
+                    else:
+                        outcomes[answer.operation] = answer
+                        if loaded and len(outcomes) == len(loaded.operations):
+                            break
+        except _BrokeDownError as error:
+            on_progress()
+            if loaded is None:
+                return Findings({}, problem=f"{error} as it loaded")
+            if shapes.graphs:  # the fault may lie with the graphs, which the self-check will judge
+                return try_backend(backend, device, msgspec.structs.replace(shapes, graphs=False), on_progress)
+            operation = next(each for each in loaded.operations if each not in outcomes)
+            outcomes[operation] = Outcome(operation, problem=str(error))
+    return Findings(outcomes, loaded.capturable)
+
+
+def _answers(request: Request) -> Generator[Loaded | Outcome, None, None]:
+    """Ends only by an error, so the reader must stop when it has heard enough."""
+    command = [sys.executable, "-m", "xpuray_kernels.trial", msgspec.json.encode(request).decode()]
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, bufsize=0)
+        assert process.stdout is not None
+        try:
+            while select.select([process.stdout], [], [], DEADLINE_S)[0]:
+                if not (line := process.stdout.readline()).endswith(b"\n"):
+                    log.seek(0)
+                    raise _BrokeDownError(_describe_exit(process, log.read()))
+                yield msgspec.json.decode(line, type=Loaded | Outcome)
+            raise _BrokeDownError(f"it hung for {DEADLINE_S:.0f} s")
+        finally:
+            process.stdout.close()
+            process.kill()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_EXIT_DEADLINE_S)
+
+
+def _describe_exit(process: subprocess.Popen[bytes], log: bytes) -> str:
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_EXIT_DEADLINE_S)
+    status = process.returncode or 0
+    how = signal.strsignal(-status) if status < 0 else f"status {status}"
+    last_words = log.decode(errors="replace").strip().splitlines()[-1:]
+    return f"it crashed ({': '.join([str(how), *last_words])[:300]})"

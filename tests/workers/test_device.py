@@ -1,0 +1,80 @@
+"""An XPU's set-up, against a stand-in that has the signatures of the installed `torch.xpu`."""
+
+from types import SimpleNamespace
+from unittest.mock import create_autospec
+
+import pytest
+import torch
+
+from benchmarks.shapes import SHAPES
+from xpuray_worker.architecture import read_architecture
+from xpuray_worker.config import ConfigError, EngineConfig
+from xpuray_worker.device import Card, choose_dtype
+from xpuray_worker.sizing import Limits, count_pages, fit_allocations
+
+GIB = 2**30
+A770, B60 = "Intel(R) Arc(TM) A770 Graphics", "Intel(R) Arc(TM) Pro B60 Graphics"
+
+
+@pytest.fixture
+def xpu(monkeypatch):
+    api = create_autospec(torch.xpu)
+    api.is_available.return_value = api.is_bf16_supported.return_value = True
+    api.device_count.return_value = 2
+    api.get_device_name.return_value = B60
+    monkeypatch.setattr(torch, "xpu", api)
+    return api
+
+
+@pytest.mark.parametrize(("name", "dtype"), [(A770, torch.float16), (B60, torch.bfloat16)])
+def test_auto_takes_float16_on_a_card_without_bfloat16(xpu, name, dtype):
+    xpu.get_device_name.return_value = name
+    assert choose_dtype("auto", "bfloat16", Card("xpu", 1)) == dtype
+    xpu.set_device.assert_called_once_with(1)
+
+
+def test_bfloat16_is_refused_on_an_a770(xpu):
+    xpu.get_device_name.return_value = A770
+    with pytest.raises(ConfigError, match="--dtype float16"):
+        choose_dtype("bfloat16", None, Card("xpu", 0))
+
+
+def test_a_card_that_torch_cannot_see_is_refused(xpu):
+    with pytest.raises(ConfigError, match="xpuray doctor"):
+        Card("xpu", 2)
+
+
+def test_a_graph_is_recorded_after_one_eager_run_and_replays_into_the_same_tensor(xpu):
+    outputs = iter([torch.zeros(1), recorded := torch.ones(1)])
+    replay = Card("xpu", 0).capture(lambda: next(outputs))
+    assert replay() is recorded
+    xpu.XPUGraph.return_value.replay.assert_called_once_with()
+
+
+def test_a_torch_without_xpu_graphs_has_none(xpu):
+    del xpu.XPUGraph
+    assert not Card("xpu", 0).has_graphs
+
+
+def test_a_driver_that_does_not_report_free_memory_is_a_fallback(xpu):
+    xpu.mem_get_info.side_effect = RuntimeError("doesn't support querying the available free memory")
+    xpu.get_device_properties.return_value = SimpleNamespace(total_memory=24 * GIB)
+    xpu.memory_reserved.return_value = 10 * GIB
+    card = Card("xpu", 0)
+    free, total = card.free_and_total_bytes()
+    assert 13 * GIB < free < 14 * GIB and total == 24 * GIB and "ZES_ENABLE_SYSMAN" in card.fallbacks[0]
+
+
+def test_on_an_a770_neither_a_step_nor_a_layers_keys_reach_4_gib(xpu):
+    xpu.get_device_name.return_value = A770
+    architecture = read_architecture(SHAPES["qwen2.5-32b"])
+    limits = fit_allocations(Limits(8192, 16, 40_000, 64), architecture, 1, 2, Card("xpu", 0).max_allocation_bytes)
+    pages = count_pages(EngineConfig(model="m", device="xpu"), limits, [10_000 * GIB], [2**20])
+    assert 3.9 * GIB < (pages + 1) * 64 * 8 * 128 * 2 < 4 * GIB
+    assert limits.max_num_batched_tokens * 2 * 27_648 * 4 < 4 * GIB
+
+
+def test_a_weight_that_an_a770_cannot_allocate_is_refused():
+    architecture = read_architecture(SHAPES["qwen2.5-32b"] | {"hidden_size": 8192, "num_attention_heads": 64})
+    with pytest.raises(ConfigError, match="Raise --tensor-parallel-size"):
+        fit_allocations(Limits(8192, 16, 2048, 64), architecture, 1, 4, 4 * GIB)

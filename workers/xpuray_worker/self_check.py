@@ -1,0 +1,113 @@
+"""Before a group serves, it computes one text in every way that it will use, and the results must agree."""
+
+import random
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from xpuray_worker.collectives.interface import Collective
+from xpuray_worker.protocol import Capacity, Sampling
+from xpuray_worker.running.runner import Runner
+from xpuray_worker.scheduling.pages import pages_for
+from xpuray_worker.scheduling.plan import Admission, StepPlan
+
+# Of a token's final hidden state, relative to its length. Rounding stays well under these, and gibberish is near 1.
+_TOLERANCES = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.3}
+_ADVICE = "Run `xpuray selftest`, and try --kernels reference"
+
+
+class SelfCheckError(RuntimeError):
+    """The group's answers cannot be trusted."""
+
+
+class SelfCheck:
+    """Every rank makes the same steps and comes to the same verdicts."""
+
+    def __init__(self, runner: Runner, capacity: Capacity, collective: Collective, dtype: torch.dtype) -> None:
+        self._runner = runner
+        self._capacity = capacity
+        self._collective = collective
+        self._tolerance = _TOLERANCES[dtype]
+        self._length = min(capacity.block_size + 9, capacity.max_model_len, capacity.max_num_batched_tokens)
+        rng, common = random.Random(0), range(min(capacity.vocab_size, 2000))
+        self._text, self._other_text = (rng.choices(common, k=self._length) for _ in range(2))
+        self._seat(self._text, 1)
+        self._whole = self._prefill(0, self._length)
+        self.proofs: list[str] = []
+
+    def check_eager(self) -> None:
+        """Raises a `SelfCheckError`, as there is nothing to fall back to."""
+        if self._worst(self._whole, self._whole) > 0:
+            raise SelfCheckError(
+                "The model's activations are not finite. In float16, try --dtype bfloat16 or float32. "
+                "Otherwise the checkpoint may be damaged, or see `xpuray selftest`."
+            )
+        if self._collective.world_size > 1:
+            leader = self._collective.all_gather(self._whole)[0]
+            self._require("The ranks agree", self._whole, leader, "Run `xpuray selftest`, and try --collective gloo")
+        self._require(
+            "Chunked prefill and decoding agree with whole prefill", self._in_pieces(None), self._whole, _ADVICE
+        )
+
+    def graph_problem(self, buckets: Sequence[int]) -> str | None:
+        """What is wrong with the graphs, if anything."""
+        errors = {buckets[0]: self._worst(self._in_pieces(buckets[0]), self._whole)}
+        self._seat(self._text, buckets[-1])
+        self._prefill(0, self._length)
+        for bucket in buckets:
+            # All rows share the text's pages, each at a place of its own, and the last is padding.
+            positions = [(bucket + 7 * row) % self._length for row in range(max(1, bucket - 1))]
+            eager = self._decode(positions, None)
+            errors[bucket] = max(errors.get(bucket, 0.0), self._worst(self._decode(positions, bucket), eager))
+        bucket = max(errors, key=errors.__getitem__)
+        if errors[bucket] > self._tolerance:
+            return f"the graph for {bucket} sequences failed its check: its results are off by {errors[bucket]:.2g}"
+        self.proofs.append(f"All {len(buckets)} graphs agree with eager decoding, within {errors[bucket]:.1e}.")
+        return None
+
+    def _require(self, claim: str, actual: Tensor, expected: Tensor, advice: str) -> None:
+        error = self._worst(actual, expected)
+        if error > self._tolerance:
+            raise SelfCheckError(f"This did not hold: {claim.lower()}. They differ by {error:.2g}. {advice}.")
+        self.proofs.append(f"{claim}, within {error:.1e}.")
+
+    def _worst(self, actual: Tensor, expected: Tensor) -> float:
+        gaps = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20)
+        return float(self._collective.all_gather(gaps.nan_to_num(1e9, 1e9).max().view(1)).max())
+
+    def _in_pieces(self, bucket: int | None) -> Tensor:
+        """The text as two chunks and two decodes, in pages that held another, so that a lost write shows."""
+        self._seat(self._other_text, 1)
+        self._prefill(0, self._length)
+        self._seat(self._text, 1)
+        prompt = max(0, self._length - 2)
+        chunks = [self._prefill(start, end) for start, end in ((0, prompt // 3), (prompt // 3, prompt)) if end > start]
+        return torch.cat(chunks + [self._decode([position], bucket) for position in range(prompt, self._length)])
+
+    def _seat(self, text: list[int], num_rows: int) -> None:
+        places = range(pages_for(self._length, self._capacity.block_size))
+        self._admissions = [Admission(row, text, [], Sampling(max_tokens=1)) for row in range(num_rows)]
+        self._new_pages = [(row, place, len(places) - place) for row in range(num_rows) for place in places]
+
+    def _prefill(self, start: int, end: int) -> Tensor:
+        return self._compute([start], [end - start], 0, None)
+
+    def _decode(self, positions: Sequence[int], bucket: int | None) -> Tensor:
+        return self._compute(list(positions), [1] * len(positions), len(positions), bucket)
+
+    def _compute(self, starts: list[int], counts: list[int], num_decodes: int, bucket: int | None) -> Tensor:
+        plan = StepPlan(
+            step=0,
+            admissions=self._admissions,
+            new_pages=self._new_pages,
+            rows=list(range(len(starts))),
+            starts=starts,
+            counts=counts,
+            num_decodes=num_decodes,
+            drawing=[],
+            scoring=[],
+            bucket=bucket,
+        )
+        self._admissions, self._new_pages = [], []
+        return self._runner.compute(plan).to(torch.float32, copy=True)
