@@ -1,14 +1,20 @@
-"""Runs every test on each backend: on the GPU when there is one, else on the CPU with Triton in its interpreter."""
+"""Runs every test on each backend: on the GPU when there is one, else on the CPU with Triton in its interpreter.
+
+Without a GPU, the XPU calls of Intel's libraries run on CPU tensors against stand-ins.
+"""
 
 import os
 
 import pytest
 import torch
 
-from xpuray_kernels.backends import load_backend
+from tests.support.stand_ins import ipex_xpu, vllm_xpu
+from xpuray_kernels.backends import load_backend, obstacle
+from xpuray_kernels.interface import UnsupportedError
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-BACKENDS = ["reference", "triton"]
+OUR_BACKENDS = ["reference", "triton"]
+INTEL_BACKENDS = ["ipex", "vllm-xpu", "ipex-stand-in", "vllm-xpu-stand-in"]
 
 # Triton reads this when it is first imported.
 if DEVICE.type == "cpu":
@@ -32,11 +38,32 @@ def gpu():
     return DEVICE
 
 
-@pytest.fixture(params=BACKENDS)
-def backend(request):
-    if request.param == "triton":
-        pytest.importorskip("triton")
-    return load_backend(request.param, DEVICE)
+@pytest.fixture(params=OUR_BACKENDS + INTEL_BACKENDS)
+def backend(request, monkeypatch, tmp_path):
+    name = request.param.removesuffix("-stand-in")
+    if name == request.param:
+        if reason := obstacle(name, DEVICE):
+            pytest.skip(f"{name}: {reason}")
+        return load_backend(name, DEVICE)
+    if DEVICE.type != "cpu":
+        pytest.skip("the stand-ins are for machines without a GPU")
+    if name == "ipex":
+        ipex_xpu.install(monkeypatch, tmp_path)
+    else:
+        vllm_xpu.install(monkeypatch)
+    return load_backend(name, torch.device("xpu"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Intel's libraries may refuse a case, and ours may not."""
+    try:
+        return (yield)
+    except UnsupportedError as error:
+        name = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        if name not in INTEL_BACKENDS:
+            raise
+        pytest.skip(f"{name}: {error}")
 
 
 @pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=["float32", "float16", "bfloat16"])

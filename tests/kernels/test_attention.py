@@ -2,19 +2,30 @@
 
 import random
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 
 import pytest
 import torch
 
-from xpuray_kernels.interface import Batch, CacheShape
+from xpuray_kernels.interface import Batch, CacheShape, UnsupportedError
 
 MIXED = ((1, 1), (1, 33), (1, 150), (21, 21), (1, 40), (19, 131))
 
 
+def is_for_intel_cards(backend):
+    return backend.name == "vllm-xpu" or (backend.name == "ipex" and not backend.capturable)
+
+
+@pytest.fixture
+def make_step(backend):
+    """For tests that are not about the dtype or the head size, of which Intel's XPU kernels take only some."""
+    return partial(Step, head_size=64, dtype=torch.float16) if is_for_intel_cards(backend) else Step
+
+
 @dataclass(frozen=True)
 class Step:
-    """Sequences are (new tokens, context). Pages are shuffled, and every slot that must not be read holds NaN."""
+    """Sequences are (new tokens, context). Pages are shuffled, and every slot that must not count is poisoned."""
 
     sequences: tuple = MIXED
     kv_heads: int = 2
@@ -25,6 +36,7 @@ class Step:
     dtype: torch.dtype = torch.float32
     shuffled: bool = True
     first_page: int = 1
+    shares_first_page: bool = False
 
     def __str__(self):
         return f"{self.kv_heads}x{self.group}x{self.head_size}-block{self.block_size}-window{self.window}"
@@ -37,9 +49,13 @@ class Step:
         width, size = -(-max(lengths) // self.block_size) + 1, len(lengths)
         order = torch.randperm if self.shuffled else torch.arange
         tables = order(size * width).view(size, width) + self.first_page
+        if self.shares_first_page:
+            tables[:, 0] = tables[0, 0]
         shape = CacheShape(self.kv_heads, self.head_size, self.dtype)
         cache = backend.allocate_cache(shape, size * width + self.first_page, self.block_size, device)
-        cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
+        # Intel's kernels multiply masked values by 0: on an XPU anywhere in a page, and on a CPU before a window.
+        poison = 1000 if is_for_intel_cards(backend) or (backend.name == "ipex" and self.window) else torch.nan
+        cache.keys.fill_(poison), cache.values.fill_(poison)
 
         tokens, slots, positions = [], [], []
         for table, (count, length) in zip(tables, self.sequences, strict=True):
@@ -47,6 +63,8 @@ class Step:
             own_slots = (table[every // self.block_size] * self.block_size + every % self.block_size).to(device)
             table[-(-length // self.block_size) :] = 0
             tokens.append(torch.randn(length, 2 * self.kv_heads, self.head_size).to(device, self.dtype))
+            if self.shares_first_page:
+                tokens[-1][: self.block_size] = tokens[0][: self.block_size]
             seen = slice(max(0, length - count + 1 - (self.window or length)), length - count)
             if seen.start < seen.stop:
                 backend.write_cache(*tokens[-1][seen].chunk(2, dim=1), cache, own_slots[seen])
@@ -89,8 +107,42 @@ class Step:
         assert_close(output, self.expected(query, tokens))
 
 
-def test_a_mixed_step_matches_float64(backend, device, dtype, assert_close):
-    Step(dtype=dtype).check(backend, device, assert_close)
+def test_a_mixed_step_matches_float64(backend, device, dtype, assert_close, make_step):
+    make_step(dtype=dtype).check(backend, device, assert_close)
+
+
+COMMON = [
+    Step(head_size=64, block_size=16, dtype=torch.float16),
+    Step(group=4, head_size=128, block_size=64, dtype=torch.bfloat16),
+    Step(group=4, head_size=128, block_size=64, dtype=torch.float16, window=32),
+]
+
+
+@pytest.mark.parametrize("step", COMMON, ids=str)
+def test_no_backend_refuses_the_common_shapes(backend, device, assert_close, step):
+    try:
+        step.check(backend, device, assert_close)
+    except UnsupportedError as error:
+        pytest.fail(f"{backend.name}: {error}")
+
+
+def test_decodes_that_share_a_prefix_match(backend, device, assert_close, make_step):
+    heads = 2 * torch.get_num_threads() + 1  # so many make IPEX on a CPU look for a beam search
+    step = make_step(tuple((1, 20 + row) for row in range(4)), kv_heads=1, group=heads, shares_first_page=True)
+    step.check(backend, device, assert_close)
+
+
+def test_a_fresh_cache_needs_no_clearing(backend, device, assert_close, monkeypatch):
+    empty, empty_like = torch.empty, torch.empty_like
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "empty", lambda *size, **options: empty(*size, **options).fill_(torch.nan))
+        patch.setattr(torch, "empty_like", lambda x: empty_like(x).fill_(torch.nan))
+        cache = backend.allocate_cache(CacheShape(1, 64, torch.float16), 1, 16, device)
+    query, key, value = torch.randn(3, 1, 1, 64).to(device, torch.float16)
+    zero, ones = torch.zeros(1, dtype=torch.int64, device=device), torch.ones(1, dtype=torch.int32, device=device)
+    batch = Batch(zero, zero, zero.int()[None], torch.cat((zero.int(), ones)), ones, 1, [1], [1])
+    backend.write_cache(key, value, cache, batch.slots)
+    assert_close(backend.attend(query, cache, batch, 0.125, None), value.cpu().double())
 
 
 SHORT = ((1, 70), (23, 75))
@@ -109,26 +161,26 @@ def test_any_group_head_size_and_block_size_works(backend, device, assert_close,
 
 
 @pytest.mark.parametrize("window", [1, 5, 32, 100, 1000])
-def test_a_window_reads_nothing_before_it(backend, device, assert_close, window):
-    Step(((1, 3), (1, 70), (45, 45), (25, 140)), kv_heads=1, window=window).check(backend, device, assert_close)
+def test_a_window_reads_nothing_before_it(backend, device, assert_close, make_step, window):
+    make_step(((1, 3), (1, 70), (45, 45), (25, 140)), kv_heads=1, window=window).check(backend, device, assert_close)
 
 
 @pytest.mark.parametrize("lengths", [(200,), (64, 64), (1, 2, 3, 31, 32, 33, 65), (5, 300, 9, 290)], ids=str)
-def test_decodes_match_whether_split_or_grouped(backend, device, assert_close, lengths):
-    step = Step(tuple((1, length) for length in lengths), kv_heads=1, shuffled=len(lengths) > 1)
+def test_decodes_match_whether_split_or_grouped(backend, device, assert_close, make_step, lengths):
+    step = make_step(tuple((1, length) for length in lengths), kv_heads=1, shuffled=len(lengths) > 1)
     step.check(backend, device, assert_close)
 
 
-def test_a_long_chunk_over_a_cached_prefix_matches(backend, device, assert_close):
-    Step(((530, 540),), kv_heads=1, group=1).check(backend, device, assert_close)
+def test_a_long_chunk_over_a_cached_prefix_matches(backend, device, assert_close, make_step):
+    make_step(((530, 540),), kv_heads=1, group=1).check(backend, device, assert_close)
 
 
 @pytest.mark.parametrize("window", [None, 20])
-def test_decodes_need_no_lengths_on_the_host(backend, device, assert_close, window):
-    Step(((1, 1), (1, 70), (1, 16)), window=window).check(backend, device, assert_close, host_context_lens=None)
+def test_decodes_need_no_lengths_on_the_host(backend, device, assert_close, make_step, window):
+    make_step(((1, 1), (1, 70), (1, 16)), window=window).check(backend, device, assert_close, host_context_lens=None)
 
 
-@pytest.mark.parametrize(("kv_heads", "group", "head_size"), [(2, 5, 80), (9, 1, 16)])
+@pytest.mark.parametrize(("kv_heads", "group", "head_size"), [(2, 5, 80), (9, 1, 16), (1, 2, 64)])
 def test_rope_fused_with_the_write_matches_float64(backend, device, dtype, assert_close, kv_heads, group, head_size):
     step = Step(((1, 9), (5, 5)), kv_heads, group, head_size, dtype=dtype)
     cache, batch, (query, key, value), tokens = step.prepare(backend, device)
@@ -149,12 +201,12 @@ def test_rope_fused_with_the_write_matches_float64(backend, device, dtype, asser
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
-def test_random_steps_match_float64(backend, device, assert_close, seed):
+def test_random_steps_match_float64(backend, device, assert_close, make_step, seed):
     dice = random.Random(seed)
     counts = [dice.choice([1, dice.randint(2, 70)]) for _ in range(dice.randint(1, 6))]
     sequences = tuple((count, count + dice.choice([0, dice.randint(1, 130)])) for count in counts)
     group, block_size, window = dice.randint(1, 16), 8 << dice.randint(0, 5), dice.choice([None, dice.randint(1, 120)])
-    Step(sequences, 1, group, 16, block_size, window).check(backend, device, assert_close)
+    make_step(sequences, 1, group, block_size=block_size, window=window).check(backend, device, assert_close)
 
 
 LARGE = Step(((1, 9000), (1, 1), (700, 700), (513, 4100), (2, 2)), 8, 4, 128, 64, dtype=torch.bfloat16)
@@ -178,6 +230,8 @@ def test_pages_beyond_two_billion_elements_are_reached(backend, gpu, assert_clos
 @pytest.mark.gpu
 @pytest.mark.parametrize("window", [None, 300])
 def test_a_graph_replays_right_with_other_lengths(backend, gpu, assert_close, record, window):
+    if is_for_intel_cards(backend) and not backend.capturable:
+        pytest.skip("it cannot be recorded")
     step = replace(LARGE, sequences=((1, 5000), (1, 1), (1, 640)), window=window)
     cache, batch, (query, key, value), tokens = step.prepare(backend, gpu)
     backend.write_cache(key, value, cache, batch.slots)

@@ -57,3 +57,13 @@ def test_rope_turns_each_pair_by_its_angle(backend, device, dtype, assert_close,
     expected[:, -kv_heads:] = exact(value)
     backend.rope(query, key, positions.to(device), torch.cat((angles.cos(), angles.sin()), 1).float().to(device))
     assert_close(fused, expected)
+
+
+def test_rope_takes_one_token_whose_heads_lie_apart(backend, device, dtype, assert_close):
+    whole = torch.randn(1, 6, 48).to(device, dtype)
+    angles, expected = torch.randn(3, 16).double(), exact(whole)
+    pairs = torch.complex(*expected[..., :32].chunk(2, dim=-1)) * torch.exp(1j * angles[2])
+    expected[..., :32] = torch.cat((pairs.real, pairs.imag), dim=-1)
+    cos_sin = torch.cat((angles.cos(), angles.sin()), 1).float().to(device)
+    backend.rope(*whole[..., :32].split([4, 2], dim=1), torch.tensor([2], device=device), cos_sin)
+    assert_close(whole, expected)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from xpuray_kernels.backends import load_backend
 from xpuray_kernels.interface import Draw
 from xpuray_kernels.reference.sampling import draw_at_once
 
@@ -22,6 +23,14 @@ FILTERS = [
     {"min_p": 1.0},
 ]
 DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
+
+
+@pytest.fixture(params=["reference", "triton"])
+def backend(request, device):
+    """The others have no sampler of their own."""
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    return load_backend(request.param, device)
 
 
 def make_draw(device, settings, seeds, positions):

@@ -1,0 +1,119 @@
+"""Stands in for vllm-xpu-kernels. Its operations are registered with torch under upstream's schemas.
+
+Checked against flash_attn_interface.py of the 0.1.16.2 wheel, and against vllm-project/vllm-xpu-kernels at 4543b58:
+in csrc, the two torch_bindings.cpp, layernorm.cpp, activation.cpp, pos_encoding_kernels.cpp, cache.cpp, utils.h and
+flash_attn/flash_api.cpp.
+"""
+
+import functools
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+import torch
+
+from tests.support.stand_ins import maths
+from tests.support.stand_ins.maths import dense, require
+
+PACKAGE = "vllm_xpu_kernels"
+FLASH = f"{PACKAGE}.flash_attn_interface"
+
+
+def rms_norm(result, input, weight, epsilon):
+    dense(input.dtype, result=result, weight=weight)
+    require(2 <= input.dim() <= 4 and result.shape == input.shape, "the result must match the input")
+    result.copy_(maths.normed(input, weight, epsilon))
+
+
+def fused_add_rms_norm(input, residual, weight, epsilon):
+    dense(input.dtype, residual=residual, weight=weight)
+    maths.dense_rows(input.dtype, input=input)
+    input.copy_(maths.normed(residual.add_(input), weight, epsilon))
+
+
+def silu_and_mul(result, input):
+    dense(input=input)
+    maths.gate(input, result)
+
+
+def rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox):
+    queries, keys = (x.view(len(x), -1, head_size) for x in (query, key))
+    maths.dense_rows(query.dtype, query=query, key=key)
+    require(queries.shape[1] % keys.shape[1] == 0, "the heads must be a multiple of the KV heads")
+    for heads in (queries, keys):
+        maths.rotate(heads, positions, cos_sin_cache, is_neox)
+
+
+def reshape_and_cache_flash(key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, k_scale, v_scale):
+    require(kv_cache_dtype == "auto", "the stand-in has no fp8")
+    dense(torch.int64, slot_mapping=slot_mapping)
+    dense(torch.float32, k_scale=k_scale, v_scale=v_scale)
+    maths.store(key, value, key_cache, value_cache, slot_mapping)
+
+
+def flash_attn_varlen_func(
+    q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k, cu_seqlens_k=None, seqused_k=None, q_v=None, dropout_p=0.0,
+    softmax_scale=None, causal=False, window_size=None, softcap=0.0, alibi_slopes=None, deterministic=False,
+    return_attn_probs=False, block_table=None, return_softmax_lse=False, out=None,
+):  # fmt: skip
+    require((q_v, dropout_p, softcap, alibi_slopes) == (None, 0, 0, None), "not in the stand-in")
+    require(block_table is not None and seqused_k is not None, "a block table needs seqused_k")
+    require(cu_seqlens_k is None, "cu_seqlens_k cannot go with seqused_k")
+    dense(torch.int32, seqused_k=seqused_k)
+    block_size, head_size = k.shape[1], q.shape[2]
+    require(q.stride(2) == 1 and head_size * q.itemsize % 16 == 0, "a head must fill whole runs of 16 bytes")
+    require(head_size <= 512 and (block_size in (16, 32) or block_size % 64 == 0), "no kernel has these sizes")
+    module = sys.modules[FLASH]
+    if head_size in module.head_sizes_left_out:
+        module._warned_missing_configs.add(f"head size {head_size} not compiled")
+    out = torch.empty_like(q) if out is None else out
+    scale = head_size**-0.5 if softmax_scale is None else softmax_scale
+    left, right = window_size or (-1, -1)
+    maths.attend(
+        out, q, k, v, cu_seqlens_q, seqused_k, max_seqlen_q, max_seqlen_k, block_table, scale, causal, left, right
+    )
+    return out
+
+
+def _is_architecture(*names):
+    return lambda device_index=-1: sys.modules[PACKAGE].architecture in names
+
+
+SCHEMAS = {
+    "_C::rms_norm(Tensor! result, Tensor input, Tensor? weight, float epsilon) -> ()": rms_norm,
+    "_C::fused_add_rms_norm(Tensor! input, Tensor! residual, Tensor? weight, float epsilon) -> ()": fused_add_rms_norm,
+    "_C::silu_and_mul(Tensor! result, Tensor input) -> ()": silu_and_mul,
+    "_C::rotary_embedding(Tensor positions, Tensor! query, Tensor!? key, int head_size, Tensor cos_sin_cache, "
+    "bool is_neox) -> ()": rotary_embedding,
+    "_C_cache_ops::reshape_and_cache_flash(Tensor key, Tensor value, Tensor! key_cache, Tensor! value_cache, "
+    "Tensor slot_mapping, str kv_cache_dtype, Tensor k_scale, Tensor v_scale) -> ()": reshape_and_cache_flash,
+    "_xpu_C::is_xe2_arch(int device_index=-1) -> bool": _is_architecture("bmg_g21", "bmg_g31", "lnl_m", "pvc"),
+    "_xpu_C::is_xe3_arch(int device_index=-1) -> bool": _is_architecture("ptl_h", "ptl_u", "wcl"),
+}
+
+
+@functools.cache
+def _register():
+    """Gives the libraries, as their operations last only while they are held."""
+    libraries = []
+    for schema, function in SCHEMAS.items():
+        namespace, _, signature = schema.partition("::")
+        library = torch.library.Library(namespace, "FRAGMENT")
+        library.impl(library.define(signature), function, "CompositeExplicitAutograd")
+        libraries.append(library)
+    return libraries
+
+
+def install(monkeypatch, architecture="bmg_g21", head_sizes_left_out=()):
+    _register()
+    for name in (PACKAGE, f"{PACKAGE}._C", f"{PACKAGE}._xpu_C", FLASH):
+        monkeypatch.setitem(sys.modules, name, ModuleType(name))
+        sys.modules[name].__spec__ = ModuleSpec(name, None)
+    sys.modules[PACKAGE].architecture = architecture
+    vars(sys.modules[FLASH]).update(
+        flash_attn_varlen_func=flash_attn_varlen_func,
+        FA2_AVAILABLE=True,
+        FA2_UNAVAILABLE_REASON=None,
+        _warned_missing_configs=set(),
+        head_sizes_left_out=head_sizes_left_out,
+    )
