@@ -1,12 +1,17 @@
 """What can be refused before Ray or any rank has started."""
 
 import errno
+import logging
 import os
 import socket
 
 from xpuray.cluster.cards import count_cards_needed, find_cards, require_cards, resolve_device
+from xpuray.cluster.sysfs import read_gpus
+from xpuray.doctor import fatal_findings
 from xpuray.settings import Settings
 from xpuray_worker.config import ConfigError, DeviceKind
+
+logger = logging.getLogger(__name__)
 
 
 def check_port(host: str, port: int) -> None:
@@ -21,6 +26,10 @@ def check_port(host: str, port: int) -> None:
 def check_cards(settings: Settings) -> DeviceKind:
     """For a group that will run on this host."""
     device = resolve_device(settings.device)
+    if device == "xpu" and (faults := fatal_findings()):
+        raise ConfigError("\n".join(["Intel cards cannot be used on this host.", *faults, "Or use --device cpu."]))
+    if settings.device == "auto" and device != "xpu" and any(not gpu.is_integrated for gpu in read_gpus(os.environ)):
+        logger.warning("No Intel card on this host can be used, so the device is %s. See `xpuray doctor`.", device)
     needed = count_cards_needed(settings.tensor_parallel_size, settings.ranks_per_device)
     require_cards(device, needed, len(find_cards(device)), os.environ)
     return device

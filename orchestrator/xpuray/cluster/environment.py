@@ -62,7 +62,7 @@ def rank_environment(
 
     # Sorted, because Level Zero's mask filters and does not reorder.
     visible = sorted({seat.card for seat in seats if seat.host == host and seat.card}) if sees_group else [card]
-    variables[MASK_VARIABLES[card.kind]] = ",".join(str(each.index) for each in visible)
+    variables |= card.mask_variables(visible)
     if card.kind == "cuda":
         variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # the order of nvidia-smi
     return RankEnvironment(variables, (SELECTOR_VARIABLE,), (), visible.index(card))

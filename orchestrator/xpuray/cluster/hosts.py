@@ -4,6 +4,7 @@ import asyncio
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,8 +12,10 @@ import ray
 from ray._private.state import available_resources_per_node
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from xpuray.cluster.cards import MASK_VARIABLES, Card, DeviceChoice, find_cards
-from xpuray.cluster.layout import Host
+from xpuray.cluster.cards import MASK_VARIABLES, DeviceChoice, find_cards
+from xpuray.cluster.layout import NUMBERING_VARIABLES, Host
+from xpuray.cluster.sysfs import read_gpus
+from xpuray.doctor import fatal_findings
 from xpuray_worker.config import ConfigError
 
 Result = TypeVar("Result")
@@ -45,24 +48,27 @@ async def survey_hosts(choice: DeviceChoice) -> list[Host]:
 
 async def _survey(node: dict[str, Any], free: dict[str, float], choice: DeviceChoice) -> Host:
     if choice == "cpu" and node["NodeID"] == own_node_id():
-        python, cores, cards = _look_around(choice)
+        host = _look_around(choice)
     else:  # in a task even here, since Ray's slots follow the node's mask, which need not be ours
-        python, cores, cards = await run_on(node["NodeID"], _look_around, choice)
-    return Host(
+        host = await run_on(node["NodeID"], _look_around, choice)
+    return replace(
+        host,
         node_id=node["NodeID"],
         address=node["NodeManagerAddress"],
-        python=python,
-        cores=cores,
         cpu_quota=int(node["Resources"].get("CPU", 0)),
-        cards=cards,
         num_slots=int(node["Resources"].get("GPU", 0)),
         num_free_slots=int(free.get("GPU", 0)),
     )
 
 
-def _look_around(choice: DeviceChoice) -> tuple[str, tuple[tuple[int, ...], ...], tuple[Card, ...]]:
+def _look_around(choice: DeviceChoice) -> Host:
+    """Leaves blank what only Ray knows."""
     cards = tuple(card for kind in MASK_VARIABLES if choice in ("auto", kind) for card in find_cards(kind))
-    return sys.executable, _physical_cores(), cards
+    host = Host("", "", sys.executable, _physical_cores(), 0, cards)
+    if not host.cards_of("xpu"):
+        return host
+    numbering = tuple((name, os.environ[name]) for name in NUMBERING_VARIABLES if name in os.environ)
+    return replace(host, gpus=tuple(read_gpus(os.environ)), numbering=numbering, faults=tuple(fatal_findings()))
 
 
 def _physical_cores() -> tuple[tuple[int, ...], ...]:

@@ -1,0 +1,22 @@
+"""One result of one check."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from xpuray_worker.config import DeviceKind
+
+Level = Literal["ok", "warning", "fatal"]
+
+EVERY_DEVICE: tuple[DeviceKind, ...] = ("xpu", "cuda", "cpu")
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    level: Level
+    summary: str
+    fix: str = ""  # empty only where the level is ok
+    devices: tuple[DeviceKind, ...] = ("xpu",)  # those that it bears on
+
+    def __str__(self) -> str:
+        return f"{self.summary} {self.fix}".rstrip()

@@ -1,0 +1,135 @@
+"""Gathers the facts of this host."""
+
+import contextlib
+import json
+import os
+import platform
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from xpuray.cluster.sysfs import read_gpus, sysroot
+from xpuray.doctor import probe
+from xpuray.doctor.builds import PACKAGES
+from xpuray.doctor.facts import Facts, LevelZero, Package, SharedMemory
+
+PROBE_DEADLINE_S = 15.0
+KILL_DEADLINE_S = 1.0
+MAX_OUTPUT_BYTES = 16 << 20
+
+_SYSTEM_FOLDERS = ("usr/local/lib", "usr/local/lib64", "usr/lib/x86_64-linux-gnu", "usr/lib64", "usr/lib")
+
+
+def gather(environ: Mapping[str, str], deadline_s: float = PROBE_DEADLINE_S) -> Facts:
+    root = sysroot(environ)
+    with ThreadPoolExecutor() as pool:  # side by side, so that they share one deadline
+        level_zero = pool.submit(_probe, "level-zero", environ, deadline_s)
+        ptrace = pool.submit(_probe, "ptrace", environ, deadline_s)
+        copies = pool.submit(_find_loader_copies, environ, deadline_s)
+        packages = read_packages()
+    scope = _read(root / "proc/sys/kernel/yama/ptrace_scope")
+    return Facts(
+        gpus=tuple(read_gpus(environ)),
+        kernel=platform.release(),
+        level_zero=msgspec.convert(level_zero.result(), LevelZero),
+        loader_copies=copies.result(),
+        in_container=_is_container(root, environ),
+        ptrace_error=ptrace.result().get("error") or ptrace.result()["failure"],
+        ptrace_scope=int(scope) if scope.isdecimal() else 0,
+        shared_memory=read_shared_memory(environ),
+        packages=packages,
+        variables={
+            name: value for name, value in environ.items() if name.startswith(("ZE_", "ONEAPI_", "SYCL_", "CCL_"))
+        },
+    )
+
+
+def read_packages() -> dict[str, Package]:
+    """From metadata, because importing a mismatched build can end the process."""
+    packages = {}
+    for name in PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found = metadata.distribution(name)
+            version = found.version or "unknown"
+            # A torch built from source, or by conda, has no tag in its version.
+            has_library = name == "torch" and os.path.exists(str(found.locate_file("torch/lib/libtorch_xpu.so")))
+            packages[name] = Package(
+                version,
+                is_xpu_build="xpu" in version or has_library,
+                loads_with_torch="torch.backends" in found.entry_points.groups,
+                requirements=tuple(found.requires or ()),
+            )
+    return packages
+
+
+def read_shared_memory(environ: Mapping[str, str]) -> SharedMemory | None:
+    try:
+        space = os.statvfs(sysroot(environ) / "dev/shm")
+    except OSError:
+        return None
+    return SharedMemory(space.f_blocks * space.f_frsize, space.f_bavail * space.f_frsize)
+
+
+def _probe(name: str, environ: Mapping[str, str], deadline_s: float) -> dict[str, Any]:
+    output, failure = _run([sys.executable, "-I", "-S", probe.__file__, name], environ, deadline_s)
+    facts: dict[str, Any] = {"failure": failure}
+    for line in output.splitlines():
+        if line.startswith(probe.MARK):
+            with contextlib.suppress(ValueError):  # a line cut short
+                facts |= json.loads(line.removeprefix(probe.MARK))
+    return facts
+
+
+def _run(command: Sequence[str], environ: Mapping[str, str], deadline_s: float) -> tuple[str, str]:
+    """The output, and what went wrong. Unlike `subprocess.run`, it does not wait for a process stuck in the kernel."""
+    with tempfile.TemporaryFile() as output:
+        try:
+            child = subprocess.Popen(command, env=environ, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        except OSError as error:
+            return "", f"could not be started ({error.strerror})"
+        try:
+            failure = _describe_exit(child.wait(deadline_s))
+        except subprocess.TimeoutExpired:
+            failure = f"gave no answer in {deadline_s:g} s"
+            child.kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(KILL_DEADLINE_S)
+        output.seek(0)
+        return output.read(MAX_OUTPUT_BYTES).decode(errors="replace"), failure
+
+
+def _describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}" if status else ""
+    return "died of " + next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
+
+
+def _find_loader_copies(environ: Mapping[str, str], deadline_s: float) -> tuple[str, ...]:
+    root = sysroot(environ)
+    folders = [Path(folder) for folder in environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
+    folders += [Path(sys.prefix, "lib"), *(root / folder for folder in _SYSTEM_FOLDERS)]
+    paths = [str(folder / probe.LOADER) for folder in folders]
+    if root == Path("/"):
+        cache, _ = _run(["/sbin/ldconfig", "-p"], environ, deadline_s)
+        paths += [line.rpartition(" => ")[2] for line in cache.splitlines() if f"{probe.LOADER} (" in line]
+    return tuple(dict.fromkeys(os.path.realpath(path) for path in paths if os.path.exists(path)))
+
+
+def _is_container(root: Path, environ: Mapping[str, str]) -> bool:
+    has_mark = any(os.path.exists(root / mark) for mark in (".dockerenv", "run/.containerenv"))
+    return has_mark or "KUBERNETES_SERVICE_HOST" in environ
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
