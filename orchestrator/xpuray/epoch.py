@@ -12,7 +12,7 @@ from xpuray.supervision.observations import Reading, Traces
 from xpuray.supervision.pace import Pace, Slowness
 from xpuray.supervision.predictor import Predictor
 from xpuray.supervision.watchdog import READY, Watchdog
-from xpuray_worker.protocol import Failed, FromRank, Load, Loading, Output, Ready, StepReport, Timing
+from xpuray_worker.protocol import Failed, FromRank, Load, Loading, Output, Ready, Rendezvous, StepReport, Timing
 
 TICK_S = 0.25
 SETTLE_S = 0.25  # for the last words of the other ranks
@@ -53,6 +53,7 @@ class Epoch:
         self.loading: dict[int, Loading] = {}  # the rank that spoke last comes last
         self.ready: dict[int, Ready] = {}
         self.failures: dict[int, Failed] = {}
+        self.library: str | None = None  # of collectives
         self.load = Load()
         self.checked_s = self._stepped_s = self._clock()
 
@@ -124,6 +125,8 @@ class Epoch:
             self.loading.pop(rank, None)
             self.loading[rank] = message
             self._watchdog.phase_reported(rank, message.phase)
+        elif isinstance(message, Rendezvous):
+            self.library = message.collective
         elif isinstance(message, Ready):
             self.ready[rank] = message
             self._watchdog.predictor = self.predictor or Predictor(message.slowest_costs_s)

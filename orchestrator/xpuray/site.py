@@ -1,9 +1,11 @@
 """What the supervisor needs of the place where ranks run: Ray in production, and a fake one in the simulation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
+from xpuray.supervision.ladder import Rung
 from xpuray.supervision.observations import Post, Reading, Traces
+from xpuray_worker.config import DeviceKind
 from xpuray_worker.protocol import Abort, FromRank, Submit
 
 OnMessage = Callable[[int, FromRank], None]
@@ -25,6 +27,9 @@ class Group(Protocol):
 
     async def collect_traces(self) -> list[Traces]: ...
 
+    async def ask_doctor(self, rank: int) -> list[str] | None:
+        """What is wrong with that rank's host, or None if there is no answer. It works after `stop` too."""
+
     async def stop(self, gentle_s: float) -> list[int]:
         """Kills the ranks that have not left within `gentle_s`, and returns those not seen to end.
 
@@ -40,11 +45,22 @@ class Site(Protocol):
     @property
     def fallbacks(self) -> Sequence[str]: ...
 
+    @property
+    def device(self) -> DeviceKind:
+        """Known after `open`."""
+
+    @property
+    def operator(self) -> Mapping[str, str]:
+        """The operator's variables, which the ranks inherit."""
+
     async def open(self) -> None:
         """Reserves the devices, or raises a `ConfigError`."""
 
     def new_group(self, on_message: OnMessage, on_loss: OnLoss) -> Group:
         """`on_message` gets all that a rank says, and `on_loss` its end, once. Both fall silent when `stop` begins."""
+
+    def take_rung(self, rung: Rung) -> None:
+        """For all later groups, in place of any earlier rung. It is not called after `prepare_next`."""
 
     def prepare_next(self) -> None:
         """Does now whatever will let the next group start sooner."""

@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
-from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Any, Literal
@@ -11,6 +11,7 @@ from typing import Any, Literal
 import msgspec
 
 from xpuray.epoch import Epoch, FaultError
+from xpuray.incident_book import Findings, IncidentBook
 from xpuray.replica_status import describe_loading, describe_workers
 from xpuray.service import OverloadedError, StartError, TokenStream, UnavailableError
 from xpuray.settings import Settings
@@ -18,8 +19,10 @@ from xpuray.site import Site
 from xpuray.streams import Streams
 from xpuray.supervision import canary
 from xpuray.supervision.blame import Verdict, blame
-from xpuray.supervision.incident import Incident, RankRecord, describe, make_incident
+from xpuray.supervision.crashes import crashed_rank, with_findings
+from xpuray.supervision.incident import Incident, RankRecord, make_incident
 from xpuray.supervision.journal import Entry
+from xpuray.supervision.ladder import Ladder, failed_in_collectives, rungs_for
 from xpuray.supervision.pace import Slowness
 from xpuray.supervision.restarts import RestartPolicy
 from xpuray_worker.config import ConfigError
@@ -27,7 +30,6 @@ from xpuray_worker.protocol import Capacity, Load, Loading, Sampling
 
 State = Literal["starting", "ready", "recovering", "failed", "stopped"]
 
-MAX_INCIDENTS = 50
 STALLED_S = 300.0  # far beyond the longest backoff and the longest wait for a process to end
 GENTLE_S = 5.0
 GENTLE_AFTER_FAULT_S = 1.0  # a rank that is not stuck leaves well within it, and a stuck one never will
@@ -41,13 +43,13 @@ class Supervisor:
         """`keep` stores an incident, and may raise `OSError`."""
         self._settings = settings
         self._site = site
-        self._keep = keep
         self._state: State = "starting"
         self._cause = "The model is still loading."
         self._draining = False
         self._streams = Streams()
         self._policy = RestartPolicy(settings.max_restarts)
-        self._incidents: deque[Incident] = deque(maxlen=MAX_INCIDENTS)
+        self._book = IncidentBook(keep)
+        self._ladder = Ladder()
         self._restarts = 0
         self._epoch: Epoch | None = None
         self._capacity: Capacity | None = None
@@ -137,12 +139,15 @@ class Supervisor:
             "fallbacks": self._fallbacks(),
             "checks": list(dict.fromkeys(each for ready in readies for each in ready.checks)),
         }
-        incidents = msgspec.to_builtins(list(self._incidents))
+        incidents = msgspec.to_builtins(list(self._book.recent))
         return {"model": self._settings.model_names[0], "replicas": [replica], "incidents": incidents}
 
     async def _supervise(self) -> None:
         try:
             await self._site.open()
+            if self._settings.collective == "auto":
+                is_set = "device_visibility" in self._settings.model_fields_set
+                self._ladder = Ladder(rungs_for(self._site.device, self._site.operator, visibility_is_set=is_set))
             while True:
                 predictor = self._epoch.predictor if self._epoch else None
                 streams = self._streams
@@ -160,6 +165,7 @@ class Supervisor:
             self._leave_service("failed", str(error) if is_explained else f"The supervisor failed: {error!r}")
         finally:
             with contextlib.closing(self._site):
+                self._book.close()
                 if self._epoch:
                     await self._epoch.group.stop(GENTLE_S)
         if not self._started.done():
@@ -204,14 +210,27 @@ class Supervisor:
                     raise ConfigError(failure.message)
 
         verdict = blame(witnesses, fault.kind, fault.symptom)
-        delay_s = self._policy.delay_s(served_s)
+        records = epoch.records(witnesses)
+        phases = [record.phase for record in records]
+        could_not_meet = self._capacity is None and failed_in_collectives(verdict, phases)
+        rung = self._ladder.descend(epoch.library) if could_not_meet else None
+        delay_s = self._ladder.delay_s if rung else self._policy.delay_s(served_s)
         action = "Giving up." if delay_s is None else f"Restarting in {delay_s:.0f} s." if delay_s else "Restarting."
+        if rung:
+            self._site.take_rung(rung)
+            action = f"Trying again in {delay_s:.0f} s, with {rung.title}."
         if convicted:
             action = f"The request that ran alone is refused. {action}"
         kernel_log = list(dict.fromkeys(line for witness in witnesses for line in witness.traces.kernel_log))
-        self._report(verdict, action, epoch.records(witnesses), in_flight, kernel_log)
+        findings = None
+        if (crashed := crashed_rank(witnesses, phases)) is not None:
+            findings = epoch.group.ask_doctor(crashed)
+            if self._capacity is None or delay_s is None:  # no stream is waiting to go on
+                verdict = dataclasses.replace(verdict, evidence=with_findings(verdict.evidence, await findings))
+                findings = None
+        self._report(verdict, action, records, in_flight, kernel_log, findings)
 
-        cause = verdict.evidence
+        cause = f"{verdict.evidence} {self._ladder.way_out}" if could_not_meet else verdict.evidence
         while delay_s is not None:
             self._acted_s = self._clock()
             lingering = await epoch.group.stop(GENTLE_AFTER_FAULT_S)
@@ -230,20 +249,20 @@ class Supervisor:
         self._report(verdict, "Nothing is restarted.", self._epoch.records(), self._streams.in_flight, [])
 
     def _report(
-        self, verdict: Verdict, action: str, ranks: list[RankRecord], requests: list[Entry], kernel_log: list[str]
+        self,
+        verdict: Verdict,
+        action: str,
+        ranks: list[RankRecord],
+        requests: list[Entry],
+        kernel_log: list[str],
+        findings: Findings | None = None,
     ) -> None:
         time = datetime.now(UTC).isoformat(timespec="milliseconds")
-        incident = make_incident(time, verdict, action, ranks, requests, kernel_log)
-        self._incidents.append(incident)
-        logger.error("%s", describe(incident))
-        try:
-            self._keep(incident)
-        except OSError as error:
-            logger.error("The incident could not be stored: %s. Name another file with --incident-log.", error)
+        self._book.add(make_incident(time, verdict, action, ranks, requests, kernel_log), findings)
 
     def _fallbacks(self) -> list[str]:
         of_ranks = [each for ready in self._epoch.ready.values() for each in ready.fallbacks] if self._epoch else []
-        return list(dict.fromkeys([*self._site.fallbacks, *of_ranks]))
+        return list(dict.fromkeys([*self._site.fallbacks, *self._ladder.fallbacks, *of_ranks]))
 
     def _leave_service(self, state: State, cause: str) -> None:
         self._state, self._cause = state, cause

@@ -10,6 +10,7 @@ import pytest
 
 from tests.conftest import SMALL_MODEL
 from tests.support.faults import Faults, Transcript, incidents, stream_all, wait_for_restarts
+from tests.support.ranks import needs_oneccl
 from tests.support.server import BIN, Sandbox, wait_until
 
 SECRET = "Marmalade"
@@ -76,7 +77,7 @@ def tokens(count, seed):
 
 def test_a_rank_killed_in_start_up_is_named_and_replaced(server):
     first = incidents(server)[0]
-    assert (first["kind"], first["rank"], first["ranks"][1]["phase"]) == ("exit", 1, "rendezvous")
+    assert (first["kind"], first["rank"], first["ranks"][1]["phase"]) == ("exit", 1, "weights")
 
 
 @pytest.mark.parametrize(("fault", "rank"), CASES)
@@ -90,6 +91,15 @@ def test_open_streams_see_a_pause_and_nothing_else(server, faults, undisturbed, 
         assert all(each.keep_alives for each in transcripts)
     if not fault.startswith("SIG"):
         assert ("runner.py" if fault == "skip_a_collective" else "strike") in incident["ranks"][rank]["stack"]
+
+
+@needs_oneccl
+def test_a_rank_killed_inside_a_oneccl_all_reduce_loses_no_stream(server, faults, undisturbed, verdicts):
+    assert [worker["collective"] for worker in server.replica()["workers"]] == ["oneccl", "oneccl"]
+    assert stream_all(server, REQUESTS, lambda: faults.plant("kill_the_waiting_peer", 0)) == undisturbed
+    assert verdicts(1) == [("exit", 1)]
+    survivor, victim = incidents(server)[-1]["ranks"]
+    assert victim["collectives_entered"] == victim["collectives_left"] + 1 and "oneccl.py" in survivor["stack"]
 
 
 def test_a_fault_in_the_middle_of_a_prompt_loses_nothing(server, faults, verdicts):

@@ -200,3 +200,33 @@ async def test_a_drain_refuses_new_requests_and_waits_for_open_ones_up_to_its_de
             supervisor.open(LONG)
         results = await streams
         assert results == expected(LONG) if finishes else all("shut down" in ending for _, ending in results)
+
+
+@pytest.mark.parametrize(("kind", "phase"), [("kill", "device"), ("crash", "weights")])
+@scene
+async def test_a_native_crash_at_start_up_has_the_doctors_findings_in_its_error(site, kind, phase):
+    def crash(group, reached):
+        if reached == phase:
+            asyncio.get_running_loop().call_later(0.05, group.inject, Fault(kind, 1))
+
+    site.on_phase, site.findings = crash, ["The loader is too old."]
+    with pytest.raises(StartError, match=r"Rank 1 ended.*The loader is too old"):
+        async with supervised(site):
+            pass
+    assert set(site.examined) == {1}
+
+
+@pytest.mark.parametrize("stays", [True, False])
+@scene
+async def test_the_doctor_does_not_hold_up_a_recovery_or_lose_its_incident(site, stays):
+    site.findings, site.doctor_s = ["The loader is too old."], 20
+    async with supervised(site) as (supervisor, stored):
+        for kind in ("kill", "crash"):
+            site.groups[-1].inject(Fault(kind, 1))
+            struck_s = now_s()
+            await until(lambda: not supervisor.healthy)
+            await until(lambda: supervisor.healthy)
+        assert now_s() - struck_s < site.doctor_s and site.examined == [1]
+        await asyncio.sleep(site.doctor_s if stays else 0)
+        shown = [each["evidence"] for each in supervisor.status()["incidents"]]
+    assert [each.evidence for each in stored] == shown and ["too old" in each for each in shown] == [False, stays]

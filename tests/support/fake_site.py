@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tests.support.hash_model import VOCAB_SIZE, HashModel
 from xpuray.supervision.observations import Post, Reading, Traces
 from xpuray_worker.progress import ProgressPage, decode_progress
-from xpuray_worker.protocol import Capacity, Failed, Loading, Logprobs, Ready, StepReport, Submit, Timing
+from xpuray_worker.protocol import Capacity, Failed, Loading, Logprobs, Ready, Rendezvous, StepReport, Submit, Timing
 from xpuray_worker.scheduling.scheduler import Scheduler
 from xpuray_worker.work import work_of
 
@@ -28,6 +28,7 @@ class FakeSite:
     """`costs_s` are the device's true costs. A sequence whose prompt is in `deadly` kills a rank when it draws."""
 
     fallbacks = ()
+    device = "xpu"
 
     def __init__(self, rng, num_ranks=2, costs_s=(0.03, 0.002, 0.004, 1e-5, 1e-6, 0.001)):
         self.rng = rng
@@ -39,6 +40,11 @@ class FakeSite:
         self.drift = 0.0  # added to every logprob
         self.lingers_until_s = 0.0
         self.on_launch = lambda group: None
+        self.operator = {}
+        self.rung = None
+        self.library = "xccl"
+        self.on_phase = lambda group, phase: None
+        self.findings, self.doctor_s, self.examined = [], 15.0, []
         self.closed = False
 
     async def open(self):
@@ -48,6 +54,9 @@ class FakeSite:
         assert all(group.ended for group in self.groups), "two groups hold the devices"
         self.groups.append(FakeGroup(self, on_message, on_loss))
         return self.groups[-1]
+
+    def take_rung(self, rung):
+        self.rung = rung
 
     def prepare_next(self):
         pass
@@ -61,6 +70,7 @@ class FakeGroup:
         self.site = site
         self.ranks = range(len(site.posts))
         self.scheduler = Scheduler(CAPACITY, prefix_caching=True, lookahead_tokens=4)
+        self.rung = site.rung
         self.fault = None
         self.ready = self.ended = False
         self.launched_s = asyncio.get_running_loop().time()
@@ -98,7 +108,13 @@ class FakeGroup:
 
     async def collect_traces(self):
         await asyncio.sleep(0.15)
-        return [Traces(f"stack of {rank}", self._kernel_log) for rank in self.ranks]
+        stacks = {self.fault.rank: "Fatal Python error"} if self.fault and self.fault.kind == "crash" else {}
+        return [Traces(stacks.get(rank, f"stack of {rank}"), self._kernel_log) for rank in self.ranks]
+
+    async def ask_doctor(self, rank):
+        self.site.examined.append(rank)
+        await asyncio.sleep(self.site.doctor_s)
+        return self.site.findings
 
     async def stop(self, gentle_s):
         if self._task.done() and not self._task.cancelled():
@@ -115,6 +131,8 @@ class FakeGroup:
             return
         self.fault, rng = fault, self.site.rng
         self._task.cancel()
+        if fault.kind == "crash":
+            fault = Fault("kill", fault.rank)
         others = [rank for rank in self.ranks if rank != fault.rank]
         was_idle = bool(self._resting)
         self._resting = others if was_idle else []
@@ -146,9 +164,12 @@ class FakeGroup:
         asyncio.get_running_loop().call_later(self.site.rng.uniform(0, 0.02), lambda: self._wire.popleft()())
 
     async def _run(self):
-        for phase in ("device", "weights", "warm-up"):
+        for phase in ("device", "rendezvous", "collectives", "weights", "warm-up"):
             for rank in self.ranks:
                 self._say(rank, Loading(phase))
+            if phase == "rendezvous":
+                self._say(0, Rendezvous("", "", "gloo" if self.rung and self.rung.uses_gloo else self.site.library))
+            self.site.on_phase(self, phase)
             await asyncio.sleep(self.site.rng.uniform(0.1, 2))
         about = {"device": "fake", "dtype": "float32", "kernels": {}, "collective": "fake", "fallbacks": []}
         for rank in self.ranks:

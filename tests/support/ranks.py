@@ -10,14 +10,18 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 
 import msgspec
+import pytest
 import torch
 
 from xpuray_worker.channel import SECRET_BYTES, Channel, accept, listen
+from xpuray_worker.collectives import oneccl
 from xpuray_worker.protocol import Failed, FromRank, Hello, Load, Ready, Rendezvous, StepReport, Submit, Wiring
 
 DEADLINE_S = 300.0
 EXIT_DEADLINE_S = 20.0
 POLL_S = 0.02
+
+needs_oneccl = pytest.mark.skipif(not oneccl.is_installed(), reason="needs the oneccl extra")
 
 RANK_PROGRAM = """
 import sys, msgspec

@@ -9,7 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from tests.support.oracle import Oracle
-from tests.support.ranks import Front, one_thread, start_ranks
+from tests.support.ranks import Front, needs_oneccl, one_thread, start_ranks
 from tests.support.tiny_models import VARIANTS, edit_config, make_checkpoint, random_prompt
 from xpuray_worker.config import EngineConfig
 from xpuray_worker.protocol import Sampling
@@ -36,6 +36,7 @@ TEXT = (
 QUICK = {("small", 1), ("small", 2), ("small", 3), ("small", 4), ("llama-biases-tied", 3), ("qwen3-layer-types", 2)}
 QUICK |= {(variant, 1) for variant in VARIANTS}
 WIDE = {(variant, 2) for variant in VARIANTS} | {("qwen2-yarn", 4), ("qwen3", 5), ("mistral", 6)}
+LIBRARIES = {("small", 2): "oneccl", ("small", 3): "oneccl", ("small", 4): "gloo", ("qwen3-layer-types", 2): "gloo"}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -45,10 +46,12 @@ def _one_thread():
 
 
 def cases(pairs, quick=QUICK):
-    return [
-        pytest.param(pair, id=f"{pair[0]}-tp{pair[1]}", marks=() if pair in quick else pytest.mark.slow)
-        for pair in sorted(pairs)
-    ]
+    def case(pair):
+        library = LIBRARIES.get(pair, "auto")
+        marks = [pytest.mark.slow] * (pair not in quick) + [needs_oneccl] * (library == "oneccl")
+        return pytest.param(pair, id=f"{pair[0]}-tp{pair[1]}-{library}", marks=marks)
+
+    return [case(pair) for pair in sorted(pairs)]
 
 
 def config_for(folder, **settings):
@@ -108,7 +111,9 @@ class Group(NamedTuple):
 @pytest.fixture(scope="module", params=cases(QUICK | WIDE))
 def group(request, subjects):
     name, world_size = request.param
-    with start_ranks(config_for(subjects(name).folder), world_size) as front:
+    library = LIBRARIES.get(request.param, "auto")
+    with start_ranks(config_for(subjects(name).folder, collective=library), world_size) as front:
+        assert library in ("auto", front.ready.collective)
         yield Group(name, front, subjects(name))
 
 
@@ -143,7 +148,7 @@ def test_a_preempted_request_matches_transformers(subjects, case):
     name, world_size = case
     subject = subjects(name)
     sampling = replace(SCORED, max_tokens=145, temperature=0.8, seed=5)
-    with start_ranks(config_for(subject.folder), world_size) as front:
+    with start_ranks(config_for(subject.folder, collective=LIBRARIES.get(case, "auto")), world_size) as front:
         completions = front.generate([subject.tokens[:25], subject.tokens[25:48]], sampling)
     assert front.load.num_preemptions > 0
     assert [len(each.token_ids) for each in completions] == [sampling.max_tokens] * 2

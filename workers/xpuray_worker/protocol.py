@@ -111,6 +111,7 @@ class Hello(Struct, frozen=True, tag=True):
 class Rendezvous(Struct, frozen=True, tag=True):
     plan_address: str
     store_address: str  # "file:PATH" or "tcp:HOST:PORT"
+    collective: str  # the library, which rank 0 chooses for all
 
 
 class Loading(Struct, frozen=True, tag=True):

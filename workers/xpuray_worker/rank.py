@@ -9,13 +9,9 @@ from contextlib import suppress
 from torch._C._distributed_c10d import Store
 
 from xpuray_worker.channel import Channel, ChannelClosedError, accept, connect, frame, listen
-from xpuray_worker.collectives.distributed import (
-    TorchCollective,
-    choose_collective,
-    host_store,
-    join_store,
-)
 from xpuray_worker.collectives.interface import Alone, Collective, CollectiveError
+from xpuray_worker.collectives.rendezvous import host_store, join_store
+from xpuray_worker.collectives.selection import choose_collective, open_collective
 from xpuray_worker.config import ConfigError, EngineConfig
 from xpuray_worker.device import is_out_of_memory, open_device
 from xpuray_worker.engine import Engine
@@ -34,6 +30,7 @@ from xpuray_worker.protocol import (
 )
 from xpuray_worker.running.runner import Launched, Runner
 from xpuray_worker.scheduling.plan import StepPlan
+from xpuray_worker.self_check import SelfCheckError
 from xpuray_worker.startup import start_runner
 
 CONNECT_DEADLINE_S = 30.0
@@ -71,8 +68,12 @@ def _serve(config: EngineConfig, wiring: Wiring, front: Channel[ToRank], peers: 
     if wiring.world_size > 1:
         front.send(Loading("rendezvous"))
         name, fallbacks = choose_collective(config.collective, config.device, config.ranks_per_device)
-        store = _gather_followers(wiring, front, peers) if wiring.rank == 0 else _find_leader(wiring, front, peers)
-        collective = TorchCollective(name, store, wiring, progress)
+        if wiring.rank == 0:
+            store = _gather_followers(name, wiring, front, peers)
+        else:
+            name, store = _find_leader(wiring, front, peers)
+            fallbacks = []
+        collective = open_collective(name, store, wiring, progress)
     runner, ready = start_runner(config, device, collective, front.send)
     ready.fallbacks.extend(fallbacks)
     gc.freeze()  # a full collection over the model's objects would hold up a step
@@ -93,24 +94,24 @@ def _serve(config: EngineConfig, wiring: Wiring, front: Channel[ToRank], peers: 
     collective.close()
 
 
-def _gather_followers(wiring: Wiring, front: Channel[ToRank], peers: list[Channel[FromLeader]]) -> Store:
+def _gather_followers(library: str, wiring: Wiring, front: Channel[ToRank], peers: list[Channel[FromLeader]]) -> Store:
     if wiring.folder is None:
         listener, address = listen(f"tcp:{wiring.host or '127.0.0.1'}:0")
     else:
         listener, address = listen(f"unix:{wiring.folder}/plans-{os.getpid()}")
     with listener:
         store, store_address = host_store(wiring)
-        front.send(Rendezvous(address, store_address))
+        front.send(Rendezvous(address, store_address, library))
         for _ in range(1, wiring.world_size):
             peers.append(Channel(accept(listener, wiring.secret, JOIN_DEADLINE_S), FromLeader))
     return store
 
 
-def _find_leader(wiring: Wiring, front: Channel[ToRank], peers: list[Channel[FromLeader]]) -> Store:
+def _find_leader(wiring: Wiring, front: Channel[ToRank], peers: list[Channel[FromLeader]]) -> tuple[str, Store]:
     for message in front.receive(JOIN_DEADLINE_S):
         if isinstance(message, Rendezvous):
             peers.append(Channel(connect(message.plan_address, wiring.secret, CONNECT_DEADLINE_S), FromLeader))
-            return join_store(message.store_address, wiring.world_size)
+            return message.collective, join_store(message.store_address, wiring.world_size)
     raise CollectiveError(f"rank 0 did not open the rendezvous within {JOIN_DEADLINE_S:.0f} s")
 
 
@@ -159,6 +160,8 @@ def _describe(error: Exception) -> Failed:
     trace = "".join(traceback.format_exception(error))
     if isinstance(error, CollectiveError | ChannelClosedError):
         return Failed("peer", message, trace)
+    if isinstance(error, SelfCheckError):
+        return Failed("wrong_answer", message, trace)
     if is_out_of_memory(error):
         return Failed("out_of_memory", message, trace)
     return Failed("exception", message, trace)

@@ -26,6 +26,7 @@ FOLDER_DEADLINE_S = 60.0  # a sentinel's first call waits for its process to sta
 SPARE_DEADLINE_S = 15.0
 READ_DEADLINE_S = 0.75
 TRACES_DEADLINE_S = 3.0
+DOCTOR_DEADLINE_S = 25.0
 LAST_WORDS_S = 1.0
 EXIT_DEADLINE_S = 30.0
 
@@ -107,6 +108,11 @@ class WorkerGroup:
     async def collect_traces(self) -> list[Traces]:
         traces = await self._ask_all(TRACES_DEADLINE_S, "collect_traces")
         return [traces.get(rank, Traces()) for rank in range(len(self._members))]
+
+    async def ask_doctor(self, rank: int) -> list[str] | None:
+        lookout = self._lookouts[self._placement.seats[rank].host]
+        findings: list[str] | None = await lookout.ask(DOCTOR_DEADLINE_S, "ask_doctor", self._placement.device)
+        return findings
 
     async def stop(self, gentle_s: float) -> list[int]:
         if not self._stopping:

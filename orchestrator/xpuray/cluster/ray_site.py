@@ -1,24 +1,28 @@
 """The `Site` on a Ray cluster: a placement, a sentinel on each of its hosts, and spare actors."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import ray
 
 from xpuray import incident_log
 from xpuray.cluster.actor import create_actor
-from xpuray.cluster.environment import operator_variables
+from xpuray.cluster.environment import operator_variables, rank_environment
 from xpuray.cluster.group import WorkerGroup
 from xpuray.cluster.layout import Host
 from xpuray.cluster.lookout import Lookout
 from xpuray.cluster.placement import Placement, place
 from xpuray.settings import Settings
 from xpuray.site import Group, OnLoss, OnMessage
+from xpuray.supervision.ladder import Rung
 from xpuray.supervision.observations import Post
 from xpuray.supervisor import Supervisor
+from xpuray_worker.config import DeviceKind
 
 
 class RaySite:
@@ -26,14 +30,19 @@ class RaySite:
 
     def __init__(self, settings: Settings, environ: Mapping[str, str]) -> None:
         self._settings = settings
-        self._operator = operator_variables(environ)
+        self.operator = operator_variables(environ)
         self._lookouts: dict[Host, Lookout] = {}
         self._spares: dict[int, Any] = {}
+        self._collective = settings.collective
         self.posts: Sequence[Post] = ()
         self.fallbacks: Sequence[str] = ()
 
+    @property
+    def device(self) -> DeviceKind:
+        return self._placement.device
+
     async def open(self) -> None:
-        self._placement = placement = await place(self._settings, self._operator)
+        self._placement = placement = await place(self._settings, self.operator)
         self.fallbacks = placement.fallbacks
         self.posts = [
             Post(seat.host.address, str(seat.card or "cpu"), seat.card.pci_address if seat.card else None)
@@ -45,8 +54,15 @@ class RaySite:
     def new_group(self, on_message: OnMessage, on_loss: OnLoss) -> Group:
         placement = self._placement
         spares, self._spares = self._spares, {}
-        config = self._settings.engine_config(placement.device)
+        config = msgspec.structs.replace(self._settings.engine_config(placement.device), collective=self._collective)
         return WorkerGroup(placement, config, self._lookouts, spares, on_message, on_loss)
+
+    def take_rung(self, rung: Rung) -> None:
+        seats, variables = self._placement.seats, {**rung.variables, **self.operator}
+        sees_group = rung.sees_group or self._settings.device_visibility == "group"
+        environments = [rank_environment(seats, rank, variables, sees_group=sees_group) for rank in range(len(seats))]
+        self._placement = dataclasses.replace(self._placement, environments=tuple(environments))
+        self._collective = "gloo" if rung.uses_gloo else self._settings.collective
 
     def prepare_next(self) -> None:
         """Starting a process and importing torch is most of a restart. A spare has done both, and opens no device."""

@@ -1,6 +1,7 @@
 """Looks at the ranks of one host from outside their processes. It keeps no state, so a new one can take over."""
 
 import contextlib
+import logging
 import os
 import shutil
 import tempfile
@@ -12,12 +13,15 @@ import psutil
 from xpuray.cluster.kernel_log import recent_gpu_trouble
 from xpuray.cluster.process import ProcessId, end_process
 from xpuray.supervision.observations import ProcessState, Reading, Traces
+from xpuray_worker.config import DeviceKind
 from xpuray_worker.progress import STACK_SIGNAL, read_progress, stack_path
 
 STACK_WAIT_S = 0.15
 RAY_KILL_WAIT_S = 2.0  # Ray takes a death that it did not cause for a crash, and says so at length
 
 Processes = Mapping[int, ProcessId | None]  # by rank; None until it is known
+
+logger = logging.getLogger(__name__)
 
 
 class Sentinel:
@@ -44,6 +48,15 @@ class Sentinel:
             rank: Traces(path.read_text(errors="replace") if path.exists() else "", kernel_log)
             for rank, path in paths.items()
         }
+
+    def ask_doctor(self, device: DeviceKind) -> list[str] | None:
+        try:
+            from xpuray.doctor import findings_after_crash
+
+            return findings_after_crash(device)
+        except Exception:  # a recovery must not depend on the doctor
+            logger.exception("The doctor failed.")
+            return None
 
     def kill(self, processes: Processes, deadline_s: float) -> list[int]:
         """The ranks that are still there after the deadline."""

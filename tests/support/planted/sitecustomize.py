@@ -26,7 +26,7 @@ def take(moment):
 def strike(fault):
     import torch
 
-    if fault in ("SIGKILL", "SIGSTOP"):
+    if fault in ("SIGKILL", "SIGSTOP", "SIGSEGV"):
         os.kill(os.getpid(), getattr(signal, fault))
     elif fault == "hold_the_gil":
         while True:
@@ -39,23 +39,29 @@ def strike(fault):
         torch.cuda._sleep(SPIN_CYCLES)
 
 
+def kill_the_waiting_peer(collective, progress_folder):
+    """Rank 0 of two holds back from an all-reduce until rank 1 is inside it."""
+    from xpuray_worker.progress import read_progress
+
+    while read_progress(progress_folder, 1).collectives_entered <= collective.progress.collectives_entered:
+        time.sleep(0.01)
+    time.sleep(0.2)
+    os.kill(int((FOLDER / "pid-1").read_text()), signal.SIGKILL)
+
+
 def plant():
     from xpuray_worker import rank
     from xpuray_worker.collectives.distributed import TorchCollective
+    from xpuray_worker.collectives.oneccl import OneCCLCollective
     from xpuray_worker.models.llama import Llama
 
-    forward, logits, all_reduce, start_runner = (
-        Llama.forward,
-        Llama.logits,
-        TorchCollective.all_reduce,
-        rank.start_runner,
-    )
-    skips = []
+    forward, logits, start_runner, offer_stacks = Llama.forward, Llama.logits, rank.start_runner, rank.offer_stacks
+    for_the_next_sum, progress_folders = [], []
 
     def faulty_forward(self, token_ids, batch, caches):
         is_mid_prefill = any(length > count > 1 for length, count in lengths(batch))
         fault = take("prefill" if is_mid_prefill else "step")
-        skips.extend([True] if fault == "skip_a_collective" else [])
+        for_the_next_sum.extend([fault] if fault in ("skip_a_collective", "kill_the_waiting_peer") else [])
         strike(fault)
         if (deadly := FOLDER / "deadly-token").exists() and int(deadly.read_text()) in token_ids:
             strike("exception")
@@ -74,15 +80,39 @@ def plant():
             values[0, 5] = float("nan")
         return values
 
-    def faulty_all_reduce(self, tensor):
-        return tensor if skips and skips.pop() else all_reduce(self, tensor)
+    def faulty(all_reduce):
+        def faulty_all_reduce(self, tensor):
+            """A file named after a library and a rank holds a fault that strikes in every group."""
+            standing = FOLDER / f"{self.name}-{self.rank}"
+            fault = for_the_next_sum.pop() if for_the_next_sum else standing.exists() and standing.read_text()
+            if fault == "skip_a_collective":
+                return tensor
+            if fault == "kill_the_waiting_peer":
+                kill_the_waiting_peer(self, progress_folders[0])
+            elif fault == "hang":
+                time.sleep(3600)
+            total = all_reduce(self, tensor)
+            return total + 1 if fault == "wrong" else total
 
-    def faulty_start_runner(*arguments):
-        strike(take("start"))
-        return start_runner(*arguments)
+        return faulty_all_reduce
 
-    Llama.forward, Llama.logits, TorchCollective.all_reduce = faulty_forward, faulty_logits, faulty_all_reduce
-    rank.start_runner = faulty_start_runner
+    def faulty_start_runner(config, device, collective, report):
+        def faulty_report(loading):
+            report(loading)
+            if loading.phase == "weights":
+                strike(take("start"))
+
+        return start_runner(config, device, collective, faulty_report)
+
+    def noting_offer_stacks(folder, own_rank):
+        progress_folders.append(folder)
+        (FOLDER / f"pid-{own_rank}").write_text(str(os.getpid()))
+        offer_stacks(folder, own_rank)
+
+    Llama.forward, Llama.logits = faulty_forward, faulty_logits
+    rank.start_runner, rank.offer_stacks = faulty_start_runner, noting_offer_stacks
+    for library in (TorchCollective, OneCCLCollective):
+        library.all_reduce = faulty(library.all_reduce)
 
 
 class AfterTheRankIsImported:

@@ -1,0 +1,96 @@
+"""The ladder of collectives, under the real supervisor in virtual time."""
+
+import asyncio
+import random
+from itertools import pairwise
+
+import pytest
+
+from tests.support.fake_site import FakeSite, Fault
+from tests.support.simulation import supervised, until
+from tests.support.virtual_time import run_in_virtual_time
+from xpuray.service import StartError
+from xpuray.supervision.ladder import rungs_for
+
+
+def site_that_fails(unless, fault="collective_hang", phase="collectives", **facts):
+    site = FakeSite(random.Random(0))
+    vars(site).update(facts)
+
+    def on_phase(group, reached):
+        if reached == phase and not (group.rung and unless(group.rung)):
+            asyncio.get_running_loop().call_later(0.05, group.inject, Fault(fault, 1))
+
+    site.on_phase = on_phase
+    return site
+
+
+def start_and_restart(site, **settings):
+    async def scene():
+        async with supervised(site, **settings) as (supervisor, incidents):
+            site.groups[-1].inject(Fault("kill", 0))
+            await until(lambda: not supervisor.healthy)
+            await until(lambda: supervisor.healthy)
+            results.extend([supervisor.status()["replicas"][0]["fallbacks"], incidents])
+
+    results = []
+    run_in_virtual_time(scene())
+    return results
+
+
+@pytest.mark.parametrize(
+    ("holds", "failures", "pin"),
+    [
+        (lambda rung: rung.sees_group, 1, "pass --device-visibility group."),
+        (lambda rung: "CCL_SYCL_ALLTOALL_TMP_BUF" in rung.variables, 2, "CCL_ZE_CACHE_OPEN_IPC_HANDLES=0"),
+        (lambda rung: "CCL_ALLREDUCE" in rung.variables, 3, "group and set CCL_ALLREDUCE=ring"),
+        (lambda rung: rung.uses_gloo, 4, "pass --collective gloo."),
+    ],
+)
+def test_an_xpu_group_goes_down_to_the_first_rung_that_holds_and_stays_there(holds, failures, pin, caplog):
+    site = site_that_fails(holds)
+    [fallback], incidents = start_and_restart(site)
+    assert "xccl failed" in fallback and pin in fallback and fallback in caplog.text
+    assert [each.kind for each in incidents] == ["hang"] * failures + ["exit"]
+    assert site.groups[-1].rung is site.groups[-2].rung
+    gaps_s = [later.launched_s - earlier.launched_s for earlier, later in pairwise(site.groups[:-1])]
+    assert all(30 + 2 * 2**place < gap_s < 40 + 2 * 2**place for place, gap_s in enumerate(gaps_s))
+
+
+@pytest.mark.parametrize(("fault", "phase"), [("collective_hang", "rendezvous"), ("crash", "collectives")])
+@pytest.mark.parametrize(("device", "failures"), [("cpu", 1), ("cuda", 2)])
+def test_other_devices_have_shorter_ladders(device, failures, fault, phase):
+    site = site_that_fails(lambda rung: rung.uses_gloo, fault, phase, device=device)
+    _, incidents = start_and_restart(site)
+    assert len(incidents) == failures + 1 and not any(group.rung.variables for group in site.groups[1:])
+
+
+def test_what_the_operator_set_is_left_alone():
+    site = site_that_fails(lambda rung: rung.uses_gloo, operator={"CCL_ALLREDUCE": "topo"})
+    start_and_restart(site, device_visibility="isolated")
+    assert not any(group.rung.sees_group or "CCL_ALLREDUCE" in group.rung.variables for group in site.groups[1:])
+
+
+def test_a_rung_that_would_change_nothing_is_left_out():
+    *_, ring, gloo = rungs = rungs_for("xpu", {}, visibility_is_set=True)
+    assert rungs_for("xpu", ring.variables, visibility_is_set=True) == [rungs[0], gloo]
+
+
+@pytest.mark.parametrize(
+    ("facts", "settings", "error"),
+    [
+        ({}, {"collective": "xccl"}, "did not return.*never swapped. Pass --collective auto"),
+        ({"library": "gloo"}, {}, "did not return.*No other way"),
+        ({"fault": "exception", "phase": "weights"}, {}, r"Rank 1 raised an error\.$"),
+    ],
+)
+def test_there_is_no_ladder_for_a_named_library_for_gloo_or_for_another_phase(facts, settings, error):
+    site = site_that_fails(lambda _: True, **facts)
+    with pytest.raises(StartError, match=error):
+        start_and_restart(site, **settings)
+    assert [group.rung for group in site.groups] == [None] * 3
+
+
+def test_a_start_ends_when_no_rung_holds():
+    with pytest.raises(StartError, match="No other way to connect the ranks"):
+        start_and_restart(site_that_fails(lambda _: False))
