@@ -2,10 +2,11 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 
-from tests.support.fake_cards import FOUR_CARDS, INTEGRATED, fake_host
+from tests.support.fake_cards import FOUR_CARDS, INTEGRATED, build_loader, fake_host
 from tests.support.server import CHECKOUT, START_DEADLINE_S, Sandbox
 
 
@@ -52,6 +53,18 @@ def test_the_operators_mask_and_variables_reach_a_cluster_that_was_started_witho
     ranks = born_with(cluster, {"tensor_parallel_size": 2}, ZE_AFFINITY_MASK="2,3", CCL_ZE_IPC_EXCHANGE="sockets")
     assert values(ranks, "ZE_AFFINITY_MASK") == ["2", "3"]
     assert values(ranks, "CCL_ZE_IPC_EXCHANGE") == ["sockets", "sockets"]
+
+
+def test_a_joined_host_whose_driver_crashes_is_refused_with_the_doctors_finding(host, cluster):
+    folder = Path(host["XPURAY_SYSROOT"], "lib")
+    build_loader(folder, FOUR_CARDS, on_init="*(volatile int *)0 = 0")
+    try:
+        command = cluster.launch(sys.executable, CHECKOUT / "tests/support/born_ranks.py", '{"model": "any"}', "unused")
+        assert command.wait_exit(START_DEADLINE_S) == 1
+    finally:
+        build_loader(folder, FOUR_CARDS)
+    assert "The Intel cards on 127.0.0.1 cannot be used" in command.output
+    assert "died of SIGSEGV in zeInit" in command.output
 
 
 def test_nvidia_ranks_can_share_the_one_card_that_ray_reserved(cluster):
