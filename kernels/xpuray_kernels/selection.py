@@ -29,7 +29,8 @@ def select_kernels(
             findings = {name: recall_or_try(name, device, shapes, on_progress) for name in candidates}
             names = choose(findings, graphs=shapes.graphs)
             fallbacks = [
-                f"The {name} backend is left out for {problem}. To try it again, delete {record_path(name, device, shapes)}."
+                f"The {name} backend is left out for {problem}. "
+                f"To try it again, delete {record_path(name, device, shapes)}."
                 for name in candidates
                 for problem in problems(findings[name])
             ]

@@ -1,4 +1,5 @@
 import pytest
+import torch
 from msgspec.structs import replace
 
 from tests.support import flawed
@@ -51,6 +52,7 @@ def test_an_engine_that_would_give_gibberish_does_not_start(config, monkeypatch,
         start_engine(config)
 
 
+@torch.inference_mode()
 def test_a_rank_that_disagrees_with_the_leader_is_caught(config):
     class SecondOfTwo(Alone):
         world_size = 2
@@ -59,6 +61,6 @@ def test_a_rank_that_disagrees_with_the_leader_is_caught(config):
             return tensor.new_tensor([tensor.flip(-1).tolist(), tensor.tolist()])
 
     engine = start_engine(config)
-    check = SelfCheck(engine._runner, engine.capacity, SecondOfTwo(), engine._runner._caches[0].keys.dtype)
+    check = SelfCheck(engine._runner, engine.capacity, SecondOfTwo(), torch.float32)
     with pytest.raises(SelfCheckError, match="the ranks agree"):
         check.check_eager()

@@ -58,7 +58,8 @@ class Cases:
             return query, key
 
         for name, rows in self._row_counts.items():
-            yield Case(name, partial(rotate, *self._qkv(rows)[:2], torch.arange(7, 7 + rows, device=self._device)))
+            query, key, _ = self._qkv(rows)
+            yield Case(name, partial(rotate, query, key, torch.arange(7, 7 + rows, device=self._device)))
 
     def attention(self) -> Iterator[Case]:
         context, prompt = self._context, self._prompt
@@ -111,7 +112,8 @@ class Cases:
             return positions, tables[rows, positions // size] * size + positions % size
 
         _, earlier = places([(0, length - count) for count, length in step])
-        backend.write_cache(*self._qkv(len(earlier))[1:], cache, earlier)
+        _, earlier_keys, earlier_values = self._qkv(len(earlier))
+        backend.write_cache(earlier_keys, earlier_values, cache, earlier)
         counts, lengths = [count for count, _ in step], [length for _, length in step]
         batch = Batch(
             *places([(length - count, length) for count, length in step]),
