@@ -1,20 +1,22 @@
-"""Triton's own specialiser and compiler, for an H100 that need not be there.
+"""Triton's own specialiser and compiler, for cards that need not be there.
 
-The interpreter replaces both for a whole process, so each test runs this file as a script.
+The interpreter replaces both for a whole process, so a test that needs them runs this file as a script.
 """
 
 import os
 import subprocess
 import sys
-from itertools import accumulate
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 
-from xpuray_kernels.interface import Batch, CacheShape, Draw
+from scripts.arc.rules import Launch, Outcome, violations
 
 SHARED_MEMORY_BYTES = 227 << 10
-NUM_KERNELS = 13
+ROOT = Path(__file__).parents[2]
 # dtype, KV heads, group, head size, block size
 LARGE_MODEL = (torch.bfloat16, 8, 4, 128, 64)
 OTHER_MODELS = [
@@ -29,7 +31,8 @@ OTHER_MODELS = [
 def run_script(*arguments):
     pytest.importorskip("triton.backends.nvidia")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    result = subprocess.run([sys.executable, __file__, *arguments], env=environment, capture_output=True, text=True)
+    command = [sys.executable, "-m", "tests.kernels.test_compilation", *arguments]
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 
@@ -42,35 +45,51 @@ def test_every_kernel_compiles_within_shared_memory():
     run_script("compile_all")
 
 
-def launch_everything(model, query_lens, table_width=1, offset=0, window=None):
-    """One step's launches. The batch's tensors start `offset` elements into their storage."""
+def test_arc_launches_are_recorded_with_their_options_and_a_forgotten_kernel_is_named(tmp_path):
+    (tmp_path / "later.py").write_text("import triton\n\n@triton.jit\ndef forgotten(x):\n    pass\n")
+    run_script("record_for_arc", str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("card", "tuned", "changes", "complaint"),
+    [
+        ("battlemage", True, {}, None),
+        ("battlemage", True, {"spill_bytes": 64}, "spills 64"),
+        ("battlemage", True, {"engine_products": 1}, "1 of 2"),
+        ("battlemage", False, {"spill_bytes": 64, "engine_products": 0}, None),
+        ("battlemage", False, {"shared_bytes": 131_073}, "shared memory"),
+        ("a770", True, {"spill_bytes": 64, "engine_products": 0}, None),
+        ("a770", True, {"shared_bytes": 65_537}, "shared memory"),
+        ("a770", False, {"error": "no such type"}, "no such type"),
+    ],
+)
+def test_each_arc_rule_holds_where_it_should(card, tuned, changes, complaint):
+    sound = Outcome(products=2, engine_products=2, shared_bytes=65_536, spill_bytes=0)
+    found = list(violations(Launch(card, "prefill", [], {}, "a model", tuned), replace(sound, **changes)))
+    assert [complaint in text for text in found] == ([True] if complaint else [])
+
+
+@pytest.mark.parametrize("window", [None, 1, 37])
+@pytest.mark.parametrize(("group", "block_size"), [(1, 64), (5, 16), (16, 32)])
+def test_attention_with_the_battlemage_tiles_matches_float64(device, assert_close, group, block_size, window):
+    pytest.importorskip("triton")
+    if device.type == "cuda":
+        pytest.skip("NVIDIA's Triton refuses Intel's options")
+    from tests.kernels.test_attention import Step
     from xpuray_kernels.triton.backend import TritonBackend
     from xpuray_kernels.triton.tiles import TILES
 
-    def sliced(count, dtype):
-        return torch.zeros(offset + count, dtype=dtype)[offset:]
+    sequences = ((1, 70), (33, 33), (1, 40), (29, 131))
+    step = Step(sequences, kv_heads=1, group=group, block_size=block_size, window=window, dtype=torch.float16)
+    step.check(TritonBackend(device, replace(TILES["battlemage"], max_splits=2)), device, assert_close)
 
-    class OnDevice(torch.Tensor):
-        is_cpu = False
 
-    dtype, kv_heads, group, head_size, block_size = model
-    backend = TritonBackend(torch.device("cuda"), TILES["cuda"])
-    tokens, rows, hidden = sum(query_lens), len(query_lens), kv_heads * group * head_size
-    tables = sliced(rows * table_width, torch.int32).view(rows, -1)
-    starts = sliced(rows + 1, torch.int32).copy_(torch.tensor([0, *accumulate(query_lens)]))
-    ids, lengths, numbers = sliced(tokens, torch.int64), sliced(rows, torch.int32), sliced(rows, torch.float32)
-    batch = Batch(ids, ids, tables, starts, lengths, query_lens.count(1), query_lens, query_lens)
-    cache = backend.allocate_cache(CacheShape(kv_heads, head_size, dtype), 2, block_size, torch.device("cpu"))
-    fused = torch.empty(tokens, kv_heads * (group + 2), head_size, dtype=dtype)
-    query, key, value = fused.split([kv_heads * group, kv_heads, kv_heads], dim=1)
-    x, cos_sin = torch.empty(tokens, hidden, dtype=dtype), torch.empty(1, head_size)
-    backend.rms_norm(x, x[0], 1e-6), backend.rms_norm(query, x[0], 1e-6), backend.add_rms_norm(x, x, x[0], 1e-6)
-    backend.gated_silu(x)
-    backend.rope(query, key, ids, cos_sin), backend.write_cache(key, value, cache, ids)
-    backend.rope_and_write_cache(query, key, value, cos_sin, cache, batch)
-    backend.attend(query.as_subclass(OnDevice), cache, batch, 1.0, window)
-    logits = sliced(rows * 128_256, dtype).view(rows, -1)
-    backend.sample(logits, None), backend.sample(logits, Draw(numbers, numbers, lengths, numbers, ids, ids))
+def nvidia_step_and_kernel_names():
+    from scripts.arc.record import kernels_in
+    from scripts.arc.step import launch_everything
+    from xpuray_kernels.triton import jit
+
+    return partial(launch_everything, "cuda"), {name.rpartition(".")[2] for name in kernels_in(jit)}
 
 
 def compile_instead_of_launching():
@@ -94,25 +113,45 @@ def compile_instead_of_launching():
 def count_variants():
     import triton
 
+    launch_everything, names = nvidia_step_and_kernel_names()
     variants = set()
     compile_instead_of_launching()
     triton.knobs.runtime.jit_cache_hook = lambda key, fn, **_: variants.add((fn.name, str(key))) or True
     launch_everything(LARGE_MODEL, [1]), launch_everything(LARGE_MODEL, [2])
     warm = set(variants)
-    assert len({name for name, _ in warm}) == NUM_KERNELS
+    assert {name.rpartition(".")[2] for name, _ in warm} == names
     for index, query_lens in enumerate([[1] * 16, [1] * 200, [16], [1, 7], [1] * 15 + [33], [1] * 16 + [5, 32]]):
         launch_everything(LARGE_MODEL, query_lens, [3, 16][index % 2], index, [None, 1, 4096][index % 3])
     assert variants == warm, variants - warm
 
 
 def compile_all():
+    launch_everything, names = nvidia_step_and_kernel_names()
     compiled = compile_instead_of_launching()
     for model in [LARGE_MODEL, *OTHER_MODELS]:
         launch_everything(model, [1, 2])
-    assert len({kernel.name for kernel in compiled}) == NUM_KERNELS
+    assert {kernel.name for kernel in compiled} == names
     for kernel in compiled:
         assert kernel.metadata.shared <= SHARED_MEMORY_BYTES, (kernel.name, kernel.metadata.shared)
 
 
+def record_for_arc(folder):
+    import triton
+
+    from scripts.arc import record
+    from xpuray_kernels.triton import jit
+
+    for version, spelling in [("3.3.0b1", "large"), ("3.5.1", "large"), ("3.6.0", "256"), ("3.10.0", "256")]:
+        triton.__version__ = version
+        launches = record.record("battlemage", LARGE_MODEL)
+        modes = {launch.kernel.rpartition(".")[2]: launch.options.get("grf_mode") for launch in launches}
+        assert (modes["prefill"], modes["decode"], modes["rope"]) == (spelling, spelling, None)
+    assert not any("grf_mode" in launch.options for launch in record.record("cuda", LARGE_MODEL))
+
+    jit.__path__.append(folder)
+    with pytest.raises(SystemExit, match=r"battlemage: xpuray_kernels\.triton\.jit\.later\.forgotten\. "):
+        record.main("3.3.0")
+
+
 if __name__ == "__main__":
-    {"count_variants": count_variants, "compile_all": compile_all}[sys.argv[1]]()
+    globals()[sys.argv[1]](*sys.argv[2:])

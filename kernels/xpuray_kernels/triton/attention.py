@@ -3,11 +3,12 @@
 import math
 
 import torch
+import triton
 from torch import Tensor
 
 from xpuray_kernels.interface import Batch, KVCache
 from xpuray_kernels.triton.jit import attention as kernels
-from xpuray_kernels.triton.tiles import Tiles, count_tiles, padded
+from xpuray_kernels.triton.tiles import AttentionTile, Tiles, count_tiles, padded
 
 _NO_WINDOW = 1 << 30
 _LOG2_E = math.log2(math.e)
@@ -30,6 +31,14 @@ def _is_wide(query: Tensor) -> bool:
     return query.itemsize > 2 or query.shape[2] > 128
 
 
+def _register_options(tile: AttentionTile) -> dict[str, str]:
+    """Only Intel's Triton has this option, and 3.6 renamed its values."""
+    if not tile.large_registers:
+        return {}
+    major, minor = map(int, triton.__version__.split(".")[:2])
+    return {"grf_mode": "256" if (major, minor) >= (3, 6) else "large"}
+
+
 def _prefill(
     query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int, tiles: Tiles, output: Tensor
 ) -> None:
@@ -43,7 +52,7 @@ def _prefill(
         batch.page_tables, batch.query_starts.contiguous(), batch.context_lens.contiguous(),
         scale, window, decodes, sequences, batch.page_tables.stride(0), query.stride(0), query.stride(1),
         kv_heads, group, cache.block_size, head_size, max(_MIN_DOT_SIZE, padded(head_size)), tile.rows, tile.keys,
-        num_warps=tile.warps, num_stages=tile.stages,
+        tile.lean, num_warps=tile.warps, num_stages=tile.stages, **_register_options(tile),
     )  # fmt: skip
 
 
@@ -58,12 +67,13 @@ def _decode(
     splits = max(1, min(tiles.max_splits, tiles.decode_programs // (decodes * kv_heads)))
     partial = head_size + 4  # room for the peak and the total, in a size that keeps rows aligned
     partials = query.new_empty(decodes * heads * splits * partial if splits > 1 else 1, dtype=torch.float32)
+    rows = max(tile.rows, padded(group))
+    warps = min(tiles.max_warps, tile.warps * rows // tile.rows) if tile.lean else tile.warps
     kernels.decode[(decodes * kv_heads, splits)](
         query, cache.keys, cache.values, output, partials, batch.page_tables, batch.context_lens.contiguous(),
         scale, window, batch.page_tables.stride(0), query.stride(0), query.stride(1),
         kv_heads, group, cache.block_size, head_size, max(_MIN_DOT_SIZE, padded(head_size)),
-        max(tile.rows, padded(group)), tile.keys, partial,
-        num_warps=tile.warps, num_stages=tile.stages,
+        rows, tile.keys, partial, num_warps=warps, num_stages=tile.stages, **_register_options(tile),
     )  # fmt: skip
     if splits > 1:
         rows, columns = padded(tiles.max_splits), tiles.merge_columns

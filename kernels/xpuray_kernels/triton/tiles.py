@@ -9,6 +9,8 @@ class AttentionTile:
     keys: int
     warps: int
     stages: int  # the page table takes its share: 5 keeps two tiles of keys in flight
+    large_registers: bool = False  # Intel only: 256 registers a thread in place of 128, for half as many threads
+    lean: bool = False  # saves registers: a prefill recomputes more, and a decode with more rows gets more warps
 
 
 @dataclass(frozen=True)
@@ -41,23 +43,28 @@ _CUDA = Tiles(
     decode_programs=1056,
     max_splits=16,
 )
-# Intel's registers hold less for each thread, so tiles are smaller and spread over more warps.
+# Chosen so that nothing spills registers (`make arc`), and not timed. On the matrix engines a warp takes 8 rows and a
+# whole tile of keys, which at head size 128 is half of the large register file.
 _BATTLEMAGE = Tiles(
-    prefill=AttentionTile(rows=64, keys=32, warps=16, stages=2),
-    decode=AttentionTile(rows=16, keys=32, warps=8, stages=2),
-    wide_prefill=AttentionTile(rows=16, keys=16, warps=8, stages=1),
-    wide_decode=AttentionTile(rows=16, keys=16, warps=8, stages=1),
+    prefill=AttentionTile(rows=128, keys=32, warps=16, stages=1, large_registers=True, lean=True),
+    decode=AttentionTile(rows=8, keys=32, warps=8, stages=1, large_registers=True, lean=True),
+    wide_prefill=AttentionTile(rows=16, keys=16, warps=16, stages=1, large_registers=True, lean=True),
+    wide_decode=AttentionTile(rows=8, keys=16, warps=16, stages=1, large_registers=True, lean=True),
     decode_programs=320,
     max_splits=32,
+    elements_per_warp=128,
+    max_warps=32,
     sample_part=2048,
     sample_tile=2048,
 )
+# Triton does not use its matrix engines, and its registers are half as wide.
+_A770 = replace(_BATTLEMAGE, prefill=_BATTLEMAGE.wide_prefill, decode=_BATTLEMAGE.wide_decode, decode_programs=256)
 
 TILES = {
     "cuda": _CUDA,
     "cuda-small": replace(_CUDA, prefill=AttentionTile(rows=64, keys=64, warps=4, stages=2)),
     "battlemage": _BATTLEMAGE,
-    "a770": replace(_BATTLEMAGE, prefill=AttentionTile(rows=32, keys=16, warps=8, stages=1), decode_programs=256),
+    "a770": _A770,
     # Small, so that small tests cross the edges of tiles, splits and parts.
     "interpreter": Tiles(
         prefill=AttentionTile(rows=64, keys=32, warps=1, stages=1),

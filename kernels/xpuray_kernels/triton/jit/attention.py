@@ -124,9 +124,12 @@ def prefill(
     query, key_cache, value_cache, output, page_tables, query_starts, context_lens,
     scale, window, num_decodes, num_sequences, table_stride, query_stride, query_head_stride,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, HEAD: tl.constexpr, HEAD_PAD: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, LEAN: tl.constexpr,
 ):  # fmt: skip
-    """A tile of rows for one KV head. A row is a token and a head of the group, so any group fills the tile."""
+    """A tile of rows for one KV head. A row is a token and a head of the group, so any group fills the tile.
+
+    LEAN spends arithmetic to save registers: every tile of keys takes the masked loop, and little is kept through it.
+    """
     kv_head = tl.program_id(0) % KV_HEADS
     # Late tokens see the most keys, so they start first and the short tiles fill the gaps at the end.
     row_tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
@@ -159,13 +162,16 @@ def prefill(
 
     table = page_tables + sequence.to(tl.int64) * table_stride
     peak, total, weighted = _empty_softmax(ROWS, HEAD_PAD)
-    for tile in range(first_full, end_full):
-        keys, values = _load_keys_and_values(
-            key_cache, value_cache, table, kv_head, tile * KEYS, first, end,
-            KV_HEADS, BLOCK, HEAD, HEAD_PAD, KEYS, False,
-        )  # fmt: skip
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-        peak, total, weighted = _accumulate(scores, values, scale, peak, total, weighted)
+    if LEAN:
+        end_full = first_full
+    else:
+        for tile in range(first_full, end_full):
+            keys, values = _load_keys_and_values(
+                key_cache, value_cache, table, kv_head, tile * KEYS, first, end,
+                KV_HEADS, BLOCK, HEAD, HEAD_PAD, KEYS, False,
+            )  # fmt: skip
+            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+            peak, total, weighted = _accumulate(scores, values, scale, peak, total, weighted)
 
     own = tl.minimum(cached + rows // GROUP, end - 1)
     num_full = end_full - first_full
@@ -176,7 +182,21 @@ def prefill(
         )
         positions = start + tl.arange(0, KEYS)[None, :]
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-        scores = tl.where((positions <= own) & (positions > own - window), scores, float("-inf"))
+        if LEAN:
+            # The rows that see a key are a run, so the bounds go with the keys and no row has to keep its own.
+            run_start = (positions - cached) * GROUP - first_row
+            tile_rows = tl.arange(0, ROWS)[:, None]
+            seen = (tile_rows >= run_start) & (tile_rows < run_start + tl.minimum(window, end) * GROUP)
+        else:
+            seen = (positions <= own) & (positions > own - window)
+        scores = tl.where(seen, scores, float("-inf"))
         peak, total, weighted = _accumulate(scores, values, scale, peak, total, weighted)
 
+    if LEAN:
+        # This adds zero, which the compiler cannot know, so it works the rows out again in place of keeping them.
+        first_row += (tl.load(query_starts + sequence, volatile=True) - first_token) * ROWS
+        rows = first_row + tl.arange(0, ROWS)[:, None]
+        tokens = (first_token + rows // GROUP).to(tl.int64)
+        heads = kv_head * GROUP + rows % GROUP
+        inside = (rows < count * GROUP) & (columns < HEAD)
     tl.store(output + (tokens * (KV_HEADS * GROUP) + heads) * HEAD + columns, weighted / total[:, None], inside)

@@ -1,0 +1,43 @@
+"""Calls every operation of the Triton backend as a model's step does, on tensors that hold no data."""
+
+import torch
+
+from xpuray_kernels.interface import Batch, CacheShape, Draw
+from xpuray_kernels.triton.backend import TritonBackend
+from xpuray_kernels.triton.tiles import TILES
+
+VOCABULARY = 151_936
+
+
+def launch_everything(kind, model, query_lens, table_width=1, offset=0, window=None):
+    """One step's launches with the tiles of `kind`. The batch's tensors start `offset` elements into their storage."""
+    dtype, kv_heads, group, head_size, block_size = model
+    device = torch.device("meta")
+
+    def empty(*size, dtype=dtype):
+        return torch.empty(size, dtype=dtype, device=device)
+
+    def sliced(count, dtype):
+        return empty(offset + count, dtype=dtype)[offset:]
+
+    backend = TritonBackend(device, TILES[kind])
+    tokens, rows, hidden = sum(query_lens), len(query_lens), kv_heads * group * head_size
+    tables, starts = sliced(rows * table_width, torch.int32).view(rows, -1), sliced(rows + 1, torch.int32)
+    ids, lengths, numbers = sliced(tokens, torch.int64), sliced(rows, torch.int32), sliced(rows, torch.float32)
+    batch = Batch(ids, ids, tables, starts, lengths, query_lens.count(1), query_lens, query_lens)
+    cache = backend.allocate_cache(CacheShape(kv_heads, head_size, dtype), 2, block_size, device)
+    fused = empty(tokens, kv_heads * (group + 2), head_size)
+    query, key, value = fused.split([kv_heads * group, kv_heads, kv_heads], dim=1)
+    x, cos_sin = empty(tokens, hidden), empty(1, head_size, dtype=torch.float32)
+    logits = sliced(rows * VOCABULARY, dtype).view(rows, -1)
+
+    backend.rms_norm(x, x[0], 1e-6)
+    backend.rms_norm(query, x[0], 1e-6)
+    backend.add_rms_norm(x, x, x[0], 1e-6)
+    backend.gated_silu(x)
+    backend.rope(query, key, ids, cos_sin)
+    backend.write_cache(key, value, cache, ids)
+    backend.rope_and_write_cache(query, key, value, cos_sin, cache, batch)
+    backend.attend(query, cache, batch, 1.0, window)
+    backend.sample(logits, None)
+    backend.sample(logits, Draw(numbers, numbers, lengths, numbers, ids, ids))
