@@ -26,7 +26,8 @@ def import_ipex(device: torch.device) -> Any:
         ipex = importlib.import_module(_PACKAGE)
     except Exception as error:  # its native libraries, and its patches to transformers, fail in many ways
         raise UnsupportedError(f"IPEX {version} does not load ({type(error).__name__}: {error})") from error
-    if not (ipex.has_xpu() if device.type == "xpu" else ipex.has_cpu()):
+    # Only the XPU build has has_cpu and has_xpu.
+    if not getattr(ipex, f"has_{device.type}", lambda: device.type == "cpu")():
         raise UnsupportedError(f"IPEX {version} has no {device.type} kernels; install its {device.type.upper()} build")
     return ipex
 
