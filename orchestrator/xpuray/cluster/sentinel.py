@@ -12,6 +12,7 @@ import psutil
 
 from xpuray.cluster.kernel_log import recent_gpu_trouble
 from xpuray.cluster.process import ProcessId, end_process
+from xpuray.doctor import findings_after_crash
 from xpuray.supervision.observations import ProcessState, Reading, Traces
 from xpuray_worker.config import DeviceKind
 from xpuray_worker.progress import STACK_SIGNAL, read_progress, stack_path
@@ -51,8 +52,6 @@ class Sentinel:
 
     def ask_doctor(self, device: DeviceKind) -> list[str] | None:
         try:
-            from xpuray.doctor import findings_after_crash
-
             return findings_after_crash(device)
         except Exception:  # a recovery must not depend on the doctor
             logger.exception("The doctor failed.")

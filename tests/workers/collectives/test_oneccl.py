@@ -37,6 +37,14 @@ sys.stdin.read()
 """
 
 
+def report_of(process):
+    for line in process.stdout:
+        if line.startswith(b"["):
+            return json.loads(line)
+        print(line)  # oneCCL's own
+    raise AssertionError("a rank ended without a report")
+
+
 def test_ranks_that_outnumber_cores_round_sums_once_stay_on_loopback_and_leave_nothing_when_killed(tmp_path):
     inputs = (torch.randn(WORLD_SIZE, 7, 100, generator=torch.Generator().manual_seed(0)) * 9).bfloat16()
     torch.save(inputs, tmp_path / "inputs")
@@ -53,7 +61,7 @@ def test_ranks_that_outnumber_cores_round_sums_once_stay_on_loopback_and_leave_n
     try:
         for process in ranks:
             process.cpu_affinity([core])
-        assert [json.loads(process.stdout.readline()) for process in ranks] == [["oneccl", 3]] * WORLD_SIZE
+        assert [report_of(process) for process in ranks] == [["oneccl", 3]] * WORLD_SIZE
         addresses = {each.laddr.ip for process in ranks for each in process.net_connections()}
         mapped = [each.path for process in ranks for each in process.memory_maps() if each.path.startswith("/dev/shm")]
     finally:
