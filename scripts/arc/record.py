@@ -48,7 +48,7 @@ def kernels_in(package):
 def record(card, model):
     launches = []
     dtype, kv_heads, group, head_size, block_size = model
-    label = f"{_dtype_name(dtype)}, {kv_heads} x {group} heads of {head_size}, pages of {block_size}"
+    label = f"{_dtype_name(dtype)}, {kv_heads} x {group} heads of {head_size}, {block_size}-token pages"
     tuned = dtype.itemsize == 2 and head_size in (64, 128)
 
     def note(kernel, *arguments, grid, warmup, **options):

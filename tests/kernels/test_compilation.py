@@ -70,8 +70,8 @@ def test_each_arc_rule_holds_where_it_should(card, tuned, changes, complaint):
 
 
 @pytest.mark.parametrize("window", [None, 1, 37])
-@pytest.mark.parametrize(("group", "block_size"), [(1, 64), (5, 16), (16, 32)])
-def test_attention_with_the_battlemage_tiles_matches_float64(device, assert_close, group, block_size, window):
+@pytest.mark.parametrize(("group", "head", "block"), [(1, 128, 64), (5, 128, 16), (16, 64, 32)])
+def test_attention_with_the_battlemage_tiles_matches_float64(device, assert_close, group, head, block, window):
     pytest.importorskip("triton")
     if device.type == "cuda":
         pytest.skip("NVIDIA's Triton refuses Intel's options")
@@ -80,7 +80,9 @@ def test_attention_with_the_battlemage_tiles_matches_float64(device, assert_clos
     from xpuray_kernels.triton.tiles import TILES
 
     sequences = ((1, 70), (33, 33), (1, 40), (29, 131))
-    step = Step(sequences, kv_heads=1, group=group, block_size=block_size, window=window, dtype=torch.float16)
+    step = Step(
+        sequences, kv_heads=1, group=group, head_size=head, block_size=block, window=window, dtype=torch.float16
+    )
     step.check(TritonBackend(device, replace(TILES["battlemage"], max_splits=2)), device, assert_close)
 
 

@@ -46,6 +46,8 @@ def _prefill(
     kv_heads, sequences, decodes = cache.keys.shape[1], len(batch.host_query_lens), batch.num_decodes
     group = heads // kv_heads
     tile = tiles.wide_prefill if _is_wide(query) else tiles.prefill
+    if tiles.narrow_prefill and head_size <= 64 and not _is_wide(query):
+        tile = tiles.narrow_prefill
     row_tiles = (tokens - decodes) * group // tile.rows + sequences - decodes
     kernels.prefill[(row_tiles * kv_heads,)](
         query, cache.keys, cache.values, output,

@@ -22,6 +22,7 @@ class Tiles:
     wide_decode: AttentionTile
     decode_programs: int  # contexts are split until a step has about this many programs,
     max_splits: int  # but no further than this
+    narrow_prefill: AttentionTile | None = None  # for heads up to 64, where `prefill` does not suit them
     merge_columns: int = 32
     elements_per_warp: int = 256  # in the kernels that only stream through memory
     max_warps: int = 16
@@ -47,6 +48,7 @@ _CUDA = Tiles(
 # whole tile of keys, which at head size 128 is half of the large register file.
 _BATTLEMAGE = Tiles(
     prefill=AttentionTile(rows=128, keys=32, warps=16, stages=1, large_registers=True, lean=True),
+    narrow_prefill=AttentionTile(rows=128, keys=16, warps=16, stages=1, large_registers=True, lean=True),
     decode=AttentionTile(rows=8, keys=32, warps=8, stages=1, large_registers=True, lean=True),
     wide_prefill=AttentionTile(rows=16, keys=16, warps=16, stages=1, large_registers=True, lean=True),
     wide_decode=AttentionTile(rows=8, keys=16, warps=16, stages=1, large_registers=True, lean=True),
@@ -58,7 +60,13 @@ _BATTLEMAGE = Tiles(
     sample_tile=2048,
 )
 # Triton does not use its matrix engines, and its registers are half as wide.
-_A770 = replace(_BATTLEMAGE, prefill=_BATTLEMAGE.wide_prefill, decode=_BATTLEMAGE.wide_decode, decode_programs=256)
+_A770 = replace(
+    _BATTLEMAGE,
+    prefill=_BATTLEMAGE.wide_prefill,
+    narrow_prefill=None,
+    decode=_BATTLEMAGE.wide_decode,
+    decode_programs=256,
+)
 
 TILES = {
     "cuda": _CUDA,
