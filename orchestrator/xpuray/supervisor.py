@@ -83,6 +83,8 @@ class Supervisor:
                 self._leave_service("stopped", "The server is shutting down.")
                 self._task.cancel()
             await asyncio.wait([self._task])
+            if not self._started.done():
+                self._started.set_exception(StartError(self._cause))
 
     @property
     def capacity(self) -> Capacity:

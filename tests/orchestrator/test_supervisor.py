@@ -12,6 +12,8 @@ from tests.support.hash_model import POISON, expected_output
 from tests.support.simulation import generate, supervised, until
 from tests.support.virtual_time import run_in_virtual_time
 from xpuray.service import OverloadedError, StartError, UnavailableError
+from xpuray.settings import parse_settings
+from xpuray.supervisor import Supervisor
 from xpuray_worker.protocol import Sampling
 
 LONG = [([1, 2, 3], Sampling(max_tokens=390, seed=seed)) for seed in range(2)]
@@ -200,3 +202,15 @@ async def test_a_drain_refuses_new_requests_and_waits_for_open_ones_up_to_its_de
             supervisor.open(LONG)
         results = await streams
         assert results == expected(LONG) if finishes else all("shut down" in ending for _, ending in results)
+
+
+@pytest.mark.parametrize("after_s", [0, 0.05, 1])
+@scene
+async def test_a_stop_during_the_first_start_ends_that_start_with_an_error(site, after_s):
+    supervisor = Supervisor(parse_settings({"model": "fake"}), site, lambda _: None)
+    starting = asyncio.create_task(supervisor.start())
+    await asyncio.sleep(after_s)
+    await supervisor.stop()
+    with pytest.raises(StartError, match="shutting down"):
+        await asyncio.wait_for(starting, 60)
+    assert all(group.ended for group in site.groups)
