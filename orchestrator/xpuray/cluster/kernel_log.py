@@ -13,8 +13,9 @@ _RECORD = re.compile(r"\d+,\d+,(?P<microseconds>\d+),[^;]*;(?P<text>.*)")
 _RESET = re.compile(r"\b(xe|i915)\b.*(reset|\bhang\b|wedged|timed ?out)", re.IGNORECASE)
 
 
-def recent_gpu_trouble(pids: Sequence[int]) -> tuple[str, ...]:
-    return find_trouble(_records(), time.monotonic() - RECENT_S, pids)
+def recent_gpu_trouble(pids: Sequence[int], born_s: float) -> tuple[str, ...]:
+    """Nothing from before `born_s`, or the reset that ended one group would be held against a card of the next."""
+    return find_trouble(_records(), max(born_s, time.monotonic() - RECENT_S), pids)
 
 
 def find_trouble(records: Iterable[str], since_s: float, pids: Sequence[int]) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Mapping
+from pathlib import Path
 
 import psutil
 
@@ -14,6 +15,7 @@ from xpuray.cluster.process import ProcessId, end_process
 from xpuray.supervision.observations import ProcessState, Reading, Traces
 from xpuray_worker.progress import STACK_SIGNAL, read_progress, stack_path
 
+BIRTH_FILE = "born"  # when the group's folder was made, by this host's clock
 STACK_WAIT_S = 0.15
 RAY_KILL_WAIT_S = 2.0  # Ray takes a death that it did not cause for a crash, and says so at length
 
@@ -24,7 +26,9 @@ class Sentinel:
     """An actor on each host but the replica's, which calls its own directly."""
 
     def make_folder(self) -> str:
-        return tempfile.mkdtemp(prefix="xpuray-")
+        folder = tempfile.mkdtemp(prefix="xpuray-")
+        Path(folder, BIRTH_FILE).write_text(repr(time.monotonic()))
+        return folder
 
     def remove_folder(self, folder: str) -> None:
         shutil.rmtree(folder, ignore_errors=True)
@@ -39,7 +43,9 @@ class Sentinel:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(process.pid, STACK_SIGNAL)
         time.sleep(STACK_WAIT_S)
-        kernel_log = recent_gpu_trouble([process.pid for process in processes.values() if process])
+        birth = Path(folder, BIRTH_FILE)
+        born_s = float(birth.read_text()) if birth.exists() else 0.0  # a cleaner of /tmp may have taken it
+        kernel_log = recent_gpu_trouble([process.pid for process in processes.values() if process], born_s)
         return {
             rank: Traces(path.read_text(errors="replace") if path.exists() else "", kernel_log)
             for rank, path in paths.items()

@@ -38,7 +38,8 @@ class Verdict:
 
 def blame(witnesses: Sequence[Witness], kind: str, symptom: str) -> Verdict:
     """`kind` and `symptom` are what was noticed, and stand unless the witnesses show more."""
-    for rule in _RULES:
+    # Where the group did answer, a rank that is not yet resting is not stuck.
+    for rule in (*_RULES, _left_behind) if kind == "hang" else _RULES:
         if findings := rule(witnesses):
             found_kind, rank, _ = findings[0]
             evidence = " ".join([symptom, *(sentence for _, _, sentence in findings)]).strip()
@@ -111,5 +112,4 @@ _RULES: tuple[Callable[[Sequence[Witness]], Findings], ...] = (
     _exit,
     _stopped,
     _driver_reset,
-    _left_behind,
 )

@@ -1,0 +1,18 @@
+import time
+
+from xpuray.cluster import kernel_log
+from xpuray.cluster.sentinel import Sentinel
+
+
+def test_a_reset_from_before_the_group_is_no_evidence_against_it(monkeypatch):
+    def reset(card, age_s):
+        return f"6,1,{int((time.monotonic() - age_s) * 1e6)},-;xe {card}: Engine reset"
+
+    sentinel = Sentinel()
+    folder = sentinel.make_folder()
+    try:
+        records = [reset("0000:03:00.0", 20), reset("0000:04:00.0", -1)]
+        monkeypatch.setattr(kernel_log, "_records", lambda: records)
+        assert sentinel.collect_traces(folder, {0: None})[0].kernel_log == ("xe 0000:04:00.0: Engine reset",)
+    finally:
+        sentinel.remove_folder(folder)
