@@ -58,6 +58,20 @@ async def test_a_stall_turns_health_off_within_15_s_and_names_the_rank(site, bus
 
 
 @scene
+async def test_clients_that_soon_give_up_do_not_hide_a_stall(site):
+    async with supervised(site) as (supervisor, incidents):
+        await generate(supervisor, LONG)
+        await asyncio.sleep(1)
+        site.groups[0].inject(Fault("stuck", 0))
+        for _ in range(2):
+            stream = supervisor.open(LONG)
+            await asyncio.sleep(5)
+            stream.close()
+            await asyncio.sleep(1)
+        assert [(each.kind, each.rank) for each in incidents] == [("hang", 0)]
+
+
+@scene
 async def test_prefill_steps_of_a_minute_after_hours_of_quick_decodes_are_healthy():
     site = FakeSite(random.Random(0), costs_s=(0.05, 0.0, 1.5, 0.002, 0.0, 0.0))
     async with supervised(site) as (supervisor, incidents):

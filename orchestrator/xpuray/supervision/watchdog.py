@@ -67,12 +67,13 @@ class Watchdog:
 
         leader = readings[0].progress
         if leader and leader.completed != self._completed:
-            self._completed = leader.completed
+            self._completed, self._idle_s = leader.completed, 0.0
             self._progressed()
         if leader:
             self._predicted_s = max(self._predicted_s, self.predictor.predict_s(leader.in_flight))
         if work_is_due or (leader and leader.planned > leader.completed):
-            self._idle_s = 0.0
+            # Or requests that come and go within the floor would hide a rank 0 that is stuck between steps.
+            self._idle_s = self._idle_s + tick_s if leader and leader.planned == leader.completed else 0.0
             return self._check_step(tick_s)
         self._progressed()
         return self._check_idle(tick_s, readings)
