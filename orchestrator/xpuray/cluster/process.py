@@ -3,8 +3,11 @@
 import contextlib
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
+
+_STARTTIME = 19  # field 22 of proc_pid_stat(5), counting from the one after the name
 
 
 @dataclass(frozen=True)
@@ -12,11 +15,15 @@ class ProcessId:
     """With the time of its birth, so that a later process with the same pid is left alone."""
 
     pid: int
-    created: float
+    birth_ticks: int  # since boot: psutil's `create_time` moves whenever the clock is set
 
     @classmethod
     def of(cls, process: psutil.Process) -> "ProcessId":
-        return cls(process.pid, process.create_time())
+        try:
+            after_name = Path(f"/proc/{process.pid}/stat").read_bytes().rpartition(b")")[2].split()
+        except (FileNotFoundError, ProcessLookupError):
+            raise psutil.NoSuchProcess(process.pid) from None
+        return cls(process.pid, int(after_name[_STARTTIME]))
 
 
 def end_process(identity: ProcessId, patience_s: float, deadline_s: float) -> bool:

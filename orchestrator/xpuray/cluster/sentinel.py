@@ -66,7 +66,7 @@ def _state(identity: ProcessId | None) -> ProcessState:
         return "running"
     try:
         process = psutil.Process(identity.pid)
-        status = process.status() if process.create_time() == identity.created else psutil.STATUS_DEAD
+        status = process.status() if ProcessId.of(process) == identity else psutil.STATUS_DEAD
     except psutil.NoSuchProcess:
         return "gone"
     if status in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD):

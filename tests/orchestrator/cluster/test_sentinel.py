@@ -1,6 +1,10 @@
+import subprocess
 import time
 
+import psutil
+
 from xpuray.cluster import kernel_log
+from xpuray.cluster.process import ProcessId, end_process
 from xpuray.cluster.sentinel import Sentinel
 
 
@@ -16,3 +20,12 @@ def test_a_reset_from_before_the_group_is_no_evidence_against_it(monkeypatch):
         assert sentinel.collect_traces(folder, {0: None})[0].kernel_log == ("xe 0000:04:00.0: Engine reset",)
     finally:
         sentinel.remove_folder(folder)
+
+
+def test_a_rank_is_still_seen_and_killed_after_the_clock_is_set(monkeypatch, tmp_path):
+    with subprocess.Popen(["sleep", "20"]) as child:
+        identity = ProcessId.of(psutil.Process(child.pid))
+        booted = psutil.boot_time()
+        monkeypatch.setattr(psutil._pslinux, "boot_time", lambda: booted + 2)  # the kernel derives it from the clock
+        state = Sentinel().read(str(tmp_path), {0: identity})[0].state
+        assert (state, end_process(identity, 0, 10), child.wait()) == ("running", True, -9)
