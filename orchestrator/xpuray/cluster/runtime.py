@@ -27,6 +27,7 @@ _TRIMMED = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_task_events_report_interval_ms": "0",
+    "RAY_LOG_MONITOR_MAX_OPEN_FILES": "8",  # it keeps the logs of dead ranks open until it meets this limit
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
     # On busy cores Serve would otherwise replace a proxy that is merely slow.
