@@ -72,6 +72,18 @@ async def test_clients_that_soon_give_up_do_not_hide_a_stall(site):
 
 
 @scene
+async def test_a_stall_among_decodes_of_half_a_second_is_caught_within_15_s():
+    site = FakeSite(random.Random(0), costs_s=(0.42, 0.0, 0.01, 0.0, 0.0, 0.0))
+    async with supervised(site) as (supervisor, _):
+        streams = asyncio.create_task(generate(supervisor, LONG))
+        await asyncio.sleep(30)
+        site.groups[0].inject(Fault("device_hang", 1))
+        stalled_s = now_s()
+        await until(lambda: not supervisor.healthy)
+        assert now_s() - stalled_s < 15 and await streams == expected(LONG)
+
+
+@scene
 async def test_prefill_steps_of_a_minute_after_hours_of_quick_decodes_are_healthy():
     site = FakeSite(random.Random(0), costs_s=(0.05, 0.0, 1.5, 0.002, 0.0, 0.0))
     async with supervised(site) as (supervisor, incidents):

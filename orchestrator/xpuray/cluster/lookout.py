@@ -21,16 +21,16 @@ class Lookout:
 
     async def ask(self, deadline_s: float, method: str, *arguments: Any) -> Any:
         """What that method of `Sentinel` returns, or None if its host gives no answer in time."""
-        if self._actor is None:
-            call = getattr(Sentinel(), method)
-            return call(*arguments) if method == "read" else await asyncio.to_thread(call, *arguments)
+        if self._actor is None and method == "read":
+            return Sentinel().read(*arguments)
         if method == "read" and self._overdue and not self._overdue.done():
             return None  # or readings would pile up behind a cut link
         answer = asyncio.ensure_future(self._call(method, arguments))
         await asyncio.wait([answer], timeout=deadline_s)
         if answer.done():
             return answer.result()
-        self._overdue = answer
+        if method == "read":
+            self._overdue = answer
         return None
 
     def close(self) -> None:
@@ -38,6 +38,8 @@ class Lookout:
             ray.kill(self._actor)
 
     async def _call(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        if self._actor is None:
+            return await asyncio.to_thread(getattr(Sentinel(), method), *arguments)
         try:
             return await getattr(self._actor, method).remote(*arguments)
         except ray.exceptions.RayError:

@@ -6,7 +6,8 @@ from xpuray.supervision.observations import Reading
 from xpuray.supervision.predictor import Predictor
 
 FLOOR_S = 8.0
-MULTIPLE = 16.0
+PROMPT_MULTIPLE = 16.0
+DECODE_MULTIPLE = 6.0  # decodes are many and alike, so their prediction is much better
 LONGEST_TICK_S = 1.0  # time in which the watchdog itself did not run is held against nobody
 RESTING_S = 3.0  # an idle rank beats at least once a second
 
@@ -33,6 +34,7 @@ class Watchdog:
         self.predictor: Predictor | None = None
         self._quiet_s = 0.0  # since the last progress, for as long as some has been due
         self._predicted_s = 0.0
+        self._multiple = DECODE_MULTIPLE
         self._slowdown = 1.0
         self._completed = 0
         self._beats = [0] * num_ranks
@@ -46,7 +48,7 @@ class Watchdog:
 
     def step_finished(self, over_prediction: float) -> None:
         """A group that has become slow is given more time, since it is better left slow than restarted."""
-        self._slowdown = max(1.0, over_prediction / 4, self._slowdown * 0.9)
+        self._slowdown = max(1.0, over_prediction / 2, self._slowdown * 0.9)
         self._progressed()
 
     def is_resting(self, rank: int) -> bool:
@@ -71,6 +73,8 @@ class Watchdog:
             self._progressed()
         if leader:
             self._predicted_s = max(self._predicted_s, self.predictor.predict_s(leader.in_flight))
+            if leader.in_flight.prefill_tokens:
+                self._multiple = PROMPT_MULTIPLE
         if work_is_due or (leader and leader.planned > leader.completed):
             # Or requests that come and go within the floor would hide a rank 0 that is stuck between steps.
             self._idle_s = self._idle_s + tick_s if leader and leader.planned == leader.completed else 0.0
@@ -80,6 +84,7 @@ class Watchdog:
 
     def _progressed(self) -> None:
         self._quiet_s = self._predicted_s = 0.0
+        self._multiple = DECODE_MULTIPLE
 
     def _check_start_up(self, tick_s: float) -> str | None:
         """Ranks wait for each other, so the most generous deadline among their phases holds for all."""
@@ -91,7 +96,7 @@ class Watchdog:
 
     def _check_step(self, tick_s: float) -> str | None:
         self._quiet_s += tick_s
-        if self._quiet_s > FLOOR_S + MULTIPLE * self._slowdown * self._predicted_s:
+        if self._quiet_s > FLOOR_S + self._multiple * self._slowdown * self._predicted_s:
             return f"No step finished for {self._quiet_s:.1f} s, where {self._predicted_s:.3f} s was predicted."
         return None
 
