@@ -12,6 +12,8 @@ from tests.support.hash_model import POISON, expected_output
 from tests.support.simulation import generate, supervised, until
 from tests.support.virtual_time import run_in_virtual_time
 from xpuray.service import OverloadedError, StartError, UnavailableError
+from xpuray.settings import parse_settings
+from xpuray.supervisor import Supervisor
 from xpuray_worker.protocol import Sampling
 
 LONG = [([1, 2, 3], Sampling(max_tokens=390, seed=seed)) for seed in range(2)]
@@ -53,6 +55,32 @@ async def test_a_stall_turns_health_off_within_15_s_and_names_the_rank(site, bus
         assert await streams == expected(LONG if busy else [])
         await until(lambda: supervisor.healthy)
     assert [(each.kind, each.rank, each.device) for each in incidents] == [("hang", rank, f"xpu:{rank}")]
+
+
+@scene
+async def test_clients_that_soon_give_up_do_not_hide_a_stall(site):
+    async with supervised(site) as (supervisor, incidents):
+        await generate(supervisor, LONG)
+        await asyncio.sleep(1)
+        site.groups[0].inject(Fault("stuck", 0))
+        for _ in range(2):
+            stream = supervisor.open(LONG)
+            await asyncio.sleep(5)
+            stream.close()
+            await asyncio.sleep(1)
+        assert [(each.kind, each.rank) for each in incidents] == [("hang", 0)]
+
+
+@scene
+async def test_a_stall_among_decodes_of_half_a_second_is_caught_within_15_s():
+    site = FakeSite(random.Random(0), costs_s=(0.42, 0.0, 0.01, 0.0, 0.0, 0.0))
+    async with supervised(site) as (supervisor, _):
+        streams = asyncio.create_task(generate(supervisor, LONG))
+        await asyncio.sleep(30)
+        site.groups[0].inject(Fault("device_hang", 1))
+        stalled_s = now_s()
+        await until(lambda: not supervisor.healthy)
+        assert now_s() - stalled_s < 15 and await streams == expected(LONG)
 
 
 @scene
@@ -230,3 +258,15 @@ async def test_the_doctor_does_not_hold_up_a_recovery_or_lose_its_incident(site,
         await asyncio.sleep(site.doctor_s if stays else 0)
         shown = [each["evidence"] for each in supervisor.status()["incidents"]]
     assert [each.evidence for each in stored] == shown and ["too old" in each for each in shown] == [False, stays]
+
+
+@pytest.mark.parametrize("after_s", [0, 0.05, 1])
+@scene
+async def test_a_stop_during_the_first_start_ends_that_start_with_an_error(site, after_s):
+    supervisor = Supervisor(parse_settings({"model": "fake"}), site, lambda _: None)
+    starting = asyncio.create_task(supervisor.start())
+    await asyncio.sleep(after_s)
+    await supervisor.stop()
+    with pytest.raises(StartError, match="shutting down"):
+        await asyncio.wait_for(starting, 60)
+    assert all(group.ended for group in site.groups)

@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Mapping
+from pathlib import Path
 
 import psutil
 
@@ -17,6 +18,7 @@ from xpuray.supervision.observations import ProcessState, Reading, Traces
 from xpuray_worker.config import DeviceKind
 from xpuray_worker.progress import STACK_SIGNAL, read_progress, stack_path
 
+BIRTH_FILE = "born"  # when the group's folder was made, by this host's clock
 STACK_WAIT_S = 0.15
 RAY_KILL_WAIT_S = 2.0  # Ray takes a death that it did not cause for a crash, and says so at length
 
@@ -29,7 +31,9 @@ class Sentinel:
     """An actor on each host but the replica's, which calls its own directly."""
 
     def make_folder(self) -> str:
-        return tempfile.mkdtemp(prefix="xpuray-")
+        folder = tempfile.mkdtemp(prefix="xpuray-")
+        Path(folder, BIRTH_FILE).write_text(repr(time.monotonic()))
+        return folder
 
     def remove_folder(self, folder: str) -> None:
         shutil.rmtree(folder, ignore_errors=True)
@@ -44,7 +48,9 @@ class Sentinel:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(process.pid, STACK_SIGNAL)
         time.sleep(STACK_WAIT_S)
-        kernel_log = recent_gpu_trouble([process.pid for process in processes.values() if process])
+        birth = Path(folder, BIRTH_FILE)
+        born_s = float(birth.read_text()) if birth.exists() else 0.0  # a cleaner of /tmp may have taken it
+        kernel_log = recent_gpu_trouble([process.pid for process in processes.values() if process], born_s)
         return {
             rank: Traces(path.read_text(errors="replace") if path.exists() else "", kernel_log)
             for rank, path in paths.items()
@@ -72,7 +78,7 @@ def _state(identity: ProcessId | None) -> ProcessState:
         return "running"
     try:
         process = psutil.Process(identity.pid)
-        status = process.status() if process.create_time() == identity.created else psutil.STATUS_DEAD
+        status = process.status() if ProcessId.of(process) == identity else psutil.STATUS_DEAD
     except psutil.NoSuchProcess:
         return "gone"
     if status in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD):
