@@ -2,20 +2,32 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+TEST_TOOLS := .venv/.test-tools
+IPEX_INSTALLED := .venv-ipex/.installed
 
 # Without bytecode files Ray takes four times as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-slow soak simulate lint docs
+.PHONY: serve test test-slow test-ipex soak simulate arc arc-spirv lint docs
 
 serve: $(INSTALLED)
 	$(BIN)/xpuray serve $(MODEL) $(ARGS)
 
-test: $(INSTALLED)
+test: $(TEST_TOOLS)
 	$(BIN)/pytest -m "not slow" $(ARGS)
 
-test-slow: $(INSTALLED)
+test-slow: $(TEST_TOOLS)
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-ipex: $(IPEX_INSTALLED)
+	.venv-ipex/bin/pytest -m "not slow and not gpu" -k "ipex and not stand-in" \
+		tests/ipex tests/kernels/test_attention.py tests/kernels/test_elementwise.py $(ARGS)
+
+arc: $(INSTALLED)
+	scripts/arc/check $(ARGS)
+
+arc-spirv: $(INSTALLED)
+	scripts/arc/check --spirv $(ARGS)
 
 soak: $(INSTALLED)
 	$(BIN)/pytest -s tests/end_to_end/test_soak.py
@@ -34,4 +46,14 @@ docs: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml scripts/create-environment
 	scripts/create-environment $(PYTHON)
+	touch $@
+
+# oneCCL for CPU ranks is 1.9 GB, so serving does without it. An XPU build of torch has a oneCCL of its own.
+$(TEST_TOOLS): $(INSTALLED) scripts/fetch-level-zero
+	$(BIN)/pip show torch | grep -q '^Version.*xpu' || $(BIN)/pip install --compile --editable '.[oneccl]'
+	scripts/fetch-level-zero
+	touch $@
+
+$(IPEX_INSTALLED): pyproject.toml scripts/create-ipex-environment
+	scripts/create-ipex-environment
 	touch $@

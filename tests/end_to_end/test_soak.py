@@ -56,7 +56,7 @@ def test_no_stream_is_lost_and_nothing_grows(small_model):
     requests = mixed_requests(rng)
     with Sandbox() as sandbox, ThreadPoolExecutor(4) as pool:
         faults = Faults(sandbox)
-        server = sandbox.serve(SMALL_MODEL, "-tp", 2).wait_healthy()
+        server = sandbox.serve(SMALL_MODEL, "-tp", 2, "--collective", "gloo").wait_healthy()
         expected = list(pool.map(lambda request: Transcript().follow(server.url, request), requests))
         end_s = time.monotonic() + DURATION_S
 
@@ -68,7 +68,8 @@ def test_no_stream_is_lost_and_nothing_grows(small_model):
                     body = requests[index] | {"stream": True}
                     with httpx.stream("POST", server.url + "/v1/completions", json=body, timeout=60, trust_env=False):
                         continue  # a client that goes away
-                assert Transcript().follow(server.url, requests[index]) == expected[index]
+                transcript = Transcript().follow(server.url, requests[index])
+                assert transcript == expected[index], f"{transcript}\n{server.output}"
                 count += 1
             return count
 

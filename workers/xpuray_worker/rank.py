@@ -110,7 +110,10 @@ def _gather_followers(library: str, wiring: Wiring, front: Channel[ToRank], peer
 def _find_leader(wiring: Wiring, front: Channel[ToRank], peers: list[Channel[FromLeader]]) -> tuple[str, Store]:
     for message in front.receive(JOIN_DEADLINE_S):
         if isinstance(message, Rendezvous):
-            peers.append(Channel(connect(message.plan_address, wiring.secret, CONNECT_DEADLINE_S), FromLeader))
+            try:
+                peers.append(Channel(connect(message.plan_address, wiring.secret, CONNECT_DEADLINE_S), FromLeader))
+            except OSError as error:
+                raise CollectiveError(f"rank 0 could not be reached: {error}") from error
             return message.collective, join_store(message.store_address, wiring.world_size)
     raise CollectiveError(f"rank 0 did not open the rendezvous within {JOIN_DEADLINE_S:.0f} s")
 
