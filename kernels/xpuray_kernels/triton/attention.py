@@ -27,8 +27,10 @@ def attend(query: Tensor, cache: KVCache, batch: Batch, scale: float, window: in
     return output
 
 
-def _is_wide(query: Tensor) -> bool:
-    return query.itemsize > 2 or query.shape[2] > 128
+def _tile_for(query: Tensor, narrow: AttentionTile | None, usual: AttentionTile, wide: AttentionTile) -> AttentionTile:
+    if query.itemsize > 2 or query.shape[2] > 128:
+        return wide
+    return narrow if narrow and query.shape[2] <= 64 else usual
 
 
 def _register_options(tile: AttentionTile) -> dict[str, str]:
@@ -45,9 +47,7 @@ def _prefill(
     tokens, heads, head_size = query.shape
     kv_heads, sequences, decodes = cache.keys.shape[1], len(batch.host_query_lens), batch.num_decodes
     group = heads // kv_heads
-    tile = tiles.wide_prefill if _is_wide(query) else tiles.prefill
-    if tiles.narrow_prefill and head_size <= 64 and not _is_wide(query):
-        tile = tiles.narrow_prefill
+    tile = _tile_for(query, tiles.narrow_prefill, tiles.prefill, tiles.wide_prefill)
     row_tiles = (tokens - decodes) * group // tile.rows + sequences - decodes
     kernels.prefill[(row_tiles * kv_heads,)](
         query, cache.keys, cache.values, output,
@@ -64,7 +64,7 @@ def _decode(
     _, heads, head_size = query.shape
     kv_heads, decodes = cache.keys.shape[1], batch.num_decodes
     group = heads // kv_heads
-    tile = tiles.wide_decode if _is_wide(query) else tiles.decode
+    tile = _tile_for(query, tiles.narrow_decode, tiles.decode, tiles.wide_decode)
     # The lengths play no part here: a graph replays this launch for any of them.
     splits = max(1, min(tiles.max_splits, tiles.decode_programs // (decodes * kv_heads)))
     partial = head_size + 4  # room for the peak and the total, in a size that keeps rows aligned

@@ -23,6 +23,7 @@ class Tiles:
     decode_programs: int  # contexts are split until a step has about this many programs,
     max_splits: int  # but no further than this
     narrow_prefill: AttentionTile | None = None  # for heads up to 64, where `prefill` does not suit them
+    narrow_decode: AttentionTile | None = None  # likewise
     merge_columns: int = 32
     elements_per_warp: int = 256  # in the kernels that only stream through memory
     max_warps: int = 16
@@ -50,6 +51,7 @@ _BATTLEMAGE = Tiles(
     prefill=AttentionTile(rows=128, keys=32, warps=16, stages=1, large_registers=True, lean=True),
     narrow_prefill=AttentionTile(rows=128, keys=16, warps=16, stages=1, large_registers=True, lean=True),
     decode=AttentionTile(rows=8, keys=32, warps=8, stages=1, large_registers=True, lean=True),
+    narrow_decode=AttentionTile(rows=8, keys=16, warps=8, stages=1, large_registers=True, lean=True),
     wide_prefill=AttentionTile(rows=16, keys=16, warps=16, stages=1, large_registers=True, lean=True),
     wide_decode=AttentionTile(rows=8, keys=16, warps=16, stages=1, large_registers=True, lean=True),
     decode_programs=320,
@@ -65,6 +67,7 @@ _A770 = replace(
     prefill=_BATTLEMAGE.wide_prefill,
     narrow_prefill=None,
     decode=_BATTLEMAGE.wide_decode,
+    narrow_decode=None,
     decode_programs=256,
 )
 
