@@ -82,6 +82,21 @@ def test_a_kernel_that_hangs_meets_the_deadline_and_the_rest_are_still_tried(mon
     assert problems == {"norm": None, "activation": None, "rope": "it hung for 1 s", "attention": None}
 
 
+def test_a_device_that_cannot_record_graphs_costs_no_backend_its_place():
+    findings = process.try_backend("reference", "cpu", msgspec.structs.replace(SHAPES, graphs=True), lambda: None)
+    assert choose({"reference": findings}, graphs=True) == dict.fromkeys(OPERATIONS, "reference")
+    assert "CUDAGraph" in findings.graph_problem
+
+
+@pytest.mark.parametrize(("code", "passes"), [("OUT_OF_DEVICE_MEMORY", True), ("INVALID_ARGUMENT", False)])
+def test_a_full_intel_card_is_not_held_against_a_backend(monkeypatch, code, passes):
+    error = RuntimeError(f"Native API failed. Native API returns: UR_RESULT_ERROR_{code}")
+    monkeypatch.setattr("xpuray_kernels.reference.ReferenceBackend.gated_silu", Mock(side_effect=error))
+    others = tuple(each for each in OPERATIONS if each != "activation")
+    _, outcome = run_trial(Request("reference", "cpu", SHAPES, others))
+    assert code in outcome.problem and outcome.is_passing_trouble == passes
+
+
 def test_a_backend_that_ends_the_process_as_it_loads_is_refused_with_its_last_words(monkeypatch):
     monkeypatch.setenv("FLAWS", "exits_on_import")
     with pytest.raises(BackendUnavailableError, match="status 127: wrong torch version"):

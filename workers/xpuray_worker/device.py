@@ -136,11 +136,6 @@ class Card(Device):
         self._api.empty_cache()
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """The host allocator raises a plain RuntimeError."""
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
-
-
 def open_device(kind: DeviceKind, index: int) -> Device:
     return Device() if kind == "cpu" else Card(kind, index)
 

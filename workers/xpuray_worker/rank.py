@@ -8,12 +8,13 @@ from contextlib import suppress
 
 from torch._C._distributed_c10d import Store
 
+from xpuray_kernels.out_of_memory import is_out_of_memory
 from xpuray_worker.channel import Channel, ChannelClosedError, accept, connect, frame, listen
 from xpuray_worker.collectives.interface import Alone, Collective, CollectiveError
 from xpuray_worker.collectives.rendezvous import host_store, join_store
 from xpuray_worker.collectives.selection import choose_collective, open_collective
 from xpuray_worker.config import ConfigError, EngineConfig
-from xpuray_worker.device import is_out_of_memory, open_device
+from xpuray_worker.device import open_device
 from xpuray_worker.engine import Engine
 from xpuray_worker.progress import ProgressPage, offer_stacks
 from xpuray_worker.protocol import (

@@ -41,7 +41,8 @@ def survey(config: EngineConfig, device: Device) -> Iterator[Any]:
     yield {"name": device.name, "dtype": dtype, "graphs": device.has_graphs, "libraries": libraries}
 
     sizes: dict[str, Any] = _CPU if device.kind == "cpu" else _CARD
-    shapes = Shapes(dtype=dtype, vocab_size=49152, block_size=64, graphs=device.has_graphs, **sizes)
+    graphs = device.has_graphs and device.kind != "cpu"
+    shapes = Shapes(dtype=dtype, vocab_size=49152, block_size=64, graphs=graphs, **sizes)
     for name in BACKENDS:
         if name in installed(device.torch_device):
             yield {"backend": name, "findings": try_backend(name, str(device.torch_device), shapes, lambda: None)}

@@ -7,6 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from xpuray_kernels.interface import Kernels
+from xpuray_kernels.out_of_memory import is_out_of_memory
 from xpuray_kernels.selection import BackendUnavailableError, select_kernels
 from xpuray_kernels.trial.records import Shapes
 from xpuray_worker.architecture import Architecture, read_architecture
@@ -15,7 +16,7 @@ from xpuray_worker.checkpoint import locate, read_config
 from xpuray_worker.collectives.check import check_collective
 from xpuray_worker.collectives.interface import Collective
 from xpuray_worker.config import ConfigError, EngineConfig
-from xpuray_worker.device import Device, choose_dtype, is_out_of_memory
+from xpuray_worker.device import Device, choose_dtype
 from xpuray_worker.models import load_model
 from xpuray_worker.protocol import Capacity, Loading, Ready
 from xpuray_worker.running.runner import Runner

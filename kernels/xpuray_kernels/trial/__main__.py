@@ -12,6 +12,7 @@ from torch import Tensor
 
 from xpuray_kernels.backends import load_backend
 from xpuray_kernels.interface import Backend, UnsupportedError
+from xpuray_kernels.out_of_memory import is_out_of_memory
 from xpuray_kernels.reference import ReferenceBackend
 from xpuray_kernels.trial.cases import Cases
 from xpuray_kernels.trial.records import Loaded, Outcome, Request, Shapes
@@ -36,8 +37,7 @@ def run_trial(request: Request) -> Iterator[Loaded | Outcome]:
             try:
                 yield _judge(backend, operation, request.shapes, device)
             except Exception as error:
-                is_full = isinstance(error, torch.OutOfMemoryError | MemoryError)
-                yield Outcome(operation, problem=_describe(error), is_passing_trouble=is_full)
+                yield Outcome(operation, problem=_describe(error), is_passing_trouble=is_out_of_memory(error))
 
 
 @torch.inference_mode()
@@ -51,7 +51,12 @@ def _judge(backend: Backend, operation: str, shapes: Shapes, device: torch.devic
         if worst > _TOLERANCES[shapes.dtype]:
             return Outcome(operation, min(worst, 1e9), problem=f"its results are off by {worst:.2g} ({case.name})")
         if case.is_timed:
-            times_us[case.name] = round(time_us(case.call, device, as_graph=as_graph), 2)
+            try:
+                times_us[case.name] = round(time_us(case.call, device, as_graph=as_graph), 2)
+            except Exception as error:
+                if as_graph:  # a failed recording may leave the device unusable, so a new process goes on without
+                    sys.exit(_describe(error))
+                raise
     return Outcome(operation, worst, times_us)
 
 

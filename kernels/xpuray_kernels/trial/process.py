@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 
 import msgspec
+from msgspec.structs import replace
 
 from xpuray_kernels.trial.records import Findings, Loaded, Outcome, Request, Shapes
 
@@ -41,7 +42,9 @@ def try_backend(backend: str, device: str, shapes: Shapes, on_progress: Callable
             if loaded is None:
                 return Findings({}, problem=f"{error} as it loaded")
             if shapes.graphs:  # the fault may lie with the graphs, which the self-check will judge
-                return try_backend(backend, device, msgspec.structs.replace(shapes, graphs=False), on_progress)
+                eager = try_backend(backend, device, replace(shapes, graphs=False), on_progress)
+                is_cured = not eager.problem and not any(each.problem for each in eager.outcomes.values())
+                return replace(eager, graph_problem=str(error) if is_cured else None)
             operation = next(each for each in loaded.operations if each not in outcomes)
             outcomes[operation] = Outcome(operation, problem=str(error))
     return Findings(outcomes, loaded.capturable)

@@ -44,3 +44,4 @@ class Findings(Struct, frozen=True):
     outcomes: dict[str, Outcome]
     capturable: bool = True
     problem: str | None = None  # why the backend does not even load
+    graph_problem: str | None = None  # why it was timed without the graphs that were asked for

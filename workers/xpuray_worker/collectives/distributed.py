@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import Store
 from torch.torch_version import TorchVersion
 
+from xpuray_kernels.out_of_memory import is_out_of_memory
 from xpuray_worker.collectives.ccl_environment import set_ccl_variables
 from xpuray_worker.collectives.interface import Collective, CollectiveError
 from xpuray_worker.collectives.rendezvous import DEADLINE, interface_of
@@ -89,8 +90,8 @@ class TorchCollective(Collective):
         self.progress.enter_collective()
         try:
             call(*arguments, **keywords)
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
             raise CollectiveError(str(error)) from error
         self.progress.leave_collective()
