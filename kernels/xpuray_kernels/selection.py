@@ -20,8 +20,9 @@ class BackendUnavailableError(RuntimeError):
 
 def select_kernels(
     choice: str, device: torch.device, shapes: Shapes, on_progress: Callable[[], None] = lambda: None
-) -> tuple[Kernels, list[str]]:
-    """The kernels, and a sentence for each fallback. Only "auto" falls back."""
+) -> tuple[Kernels, list[str], str | None]:
+    """The kernels, a sentence for each fallback, and why no graph should record them. Only "auto" falls back."""
+    findings: dict[str, Findings] = {}
     names = dict.fromkeys(OPERATIONS, REFERENCE)
     fallbacks = []
     if choice == "auto":
@@ -41,17 +42,26 @@ def select_kernels(
         elif device.type != "cpu":
             fallbacks = ["The slower reference kernels are in use, as no other backend is installed. Install Triton."]
     elif choice != REFERENCE:
-        names |= dict.fromkeys(_prove(choice, device, shapes, on_progress), choice)
+        findings = {choice: _prove(choice, device, shapes, on_progress)}
+        names |= dict.fromkeys(findings[choice].outcomes, choice)
+    graph_problems = (
+        f"{name}'s {operation} failed its trial under a graph: {problem}. "
+        f"To try it again, delete {record_path(name, device, shapes)}"
+        for operation, name in names.items()
+        if name in findings and (problem := findings[name].outcomes[operation].graph_problem)
+    )
     backends = {name: load_backend(name, device) for name in dict.fromkeys(names.values())}
-    return Kernels(**{operation: backends[name] for operation, name in names.items()}), fallbacks
+    kernels = Kernels(**{operation: backends[name] for operation, name in names.items()})
+    return kernels, fallbacks, next(graph_problems, None)
 
 
 def choose(findings: Mapping[str, Findings], *, graphs: bool) -> dict[str, str]:
     """The backend of each operation. Cases count alike, by the ratio of their times."""
 
     def cost(name: str, operation: str) -> tuple[bool, float]:
-        ends_graphs = graphs and operation == "attention" and not findings[name].capturable
-        return ends_graphs, math.prod(findings[name].outcomes[operation].times_us.values())
+        outcome = findings[name].outcomes[operation]
+        ends_graphs = bool(outcome.graph_problem) or (operation == "attention" and not findings[name].capturable)
+        return graphs and ends_graphs, math.prod(outcome.times_us.values())
 
     chosen = {}
     for operation in OPERATIONS:
@@ -73,8 +83,8 @@ def problems(findings: Findings) -> list[str]:
     return [f"{each.operation}: {each.problem}" for each in findings.outcomes.values() if each.problem]
 
 
-def _prove(name: str, device: torch.device, shapes: Shapes, on_progress: Callable[[], None]) -> list[str]:
-    """The operations of a backend that the operator named, all of which must pass."""
+def _prove(name: str, device: torch.device, shapes: Shapes, on_progress: Callable[[], None]) -> Findings:
+    """A backend that the operator named must pass for all its operations."""
     if reason := obstacle(name, device):
         raise BackendUnavailableError(f"--kernels {name} cannot be used: {reason}. Use --kernels auto.")
     findings = recall_or_try(name, device, shapes, on_progress)
@@ -83,4 +93,4 @@ def _prove(name: str, device: torch.device, shapes: Shapes, on_progress: Callabl
             f"--kernels {name} failed its check for {'; '.join(failures)}. "
             f"Use --kernels auto, or delete {record_path(name, device, shapes)} to try it again."
         )
-    return list(findings.outcomes)
+    return findings

@@ -67,11 +67,11 @@ class Selftest:
                 yield _row("kernels", name, device, answer["absent"], absent=True)
             elif findings["problem"]:
                 yield _row("kernels", name, device, findings["problem"])
-            elif findings["graph_problem"]:
-                yield _row("graphs", name, device, findings["graph_problem"])
             for operation, outcome in findings["outcomes"].items() if findings else ():
                 figures = {"error": outcome["error"], "times_us": outcome["times_us"]}
                 yield _row(operation, name, device, outcome["problem"]) | figures
+                if outcome["graph_problem"]:
+                    yield _row("graphs", name, device, f"{operation}: {outcome['graph_problem']}")
         if run.problem:
             yield _row("device", "", device, run.problem)
 

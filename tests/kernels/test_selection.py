@@ -55,13 +55,13 @@ def test_a_quicker_attention_is_not_worth_the_loss_of_graphs(graphs, winner):
 
 def test_wrong_crashing_and_slow_kernels_lose_and_are_not_tried_again(monkeypatch):
     monkeypatch.setenv("FLAWS", "norm_crashes activation_is_wrong")
-    kernels, (crash, wrong) = select_kernels("auto", CPU, SHAPES)
+    kernels, (crash, wrong), _ = select_kernels("auto", CPU, SHAPES)
     assert "ipex" not in {kernels.names()[operation] for operation in ("norm", "activation", "attention")}
     assert "ipex backend is left out for norm: it crashed (Segmentation fault" in crash
     assert "activation: its results are off by" in wrong
 
     monkeypatch.setattr(memory, "try_backend", Mock(side_effect=InterruptedError))
-    again, fallbacks = select_kernels("auto", CPU, SHAPES)
+    again, fallbacks, _ = select_kernels("auto", CPU, SHAPES)
     assert again.names() == kernels.names() and fallbacks == [crash, wrong]
     with pytest.raises(BackendUnavailableError, match=r"--kernels ipex failed its check for norm.*--kernels auto"):
         select_kernels("ipex", CPU, SHAPES)
@@ -82,10 +82,16 @@ def test_a_kernel_that_hangs_meets_the_deadline_and_the_rest_are_still_tried(mon
     assert problems == {"norm": None, "activation": None, "rope": "it hung for 1 s", "attention": None}
 
 
-def test_a_device_that_cannot_record_graphs_costs_no_backend_its_place():
-    findings = process.try_backend("reference", "cpu", msgspec.structs.replace(SHAPES, graphs=True), lambda: None)
-    assert choose({"reference": findings}, graphs=True) == dict.fromkeys(OPERATIONS, "reference")
-    assert "CUDAGraph" in findings.graph_problem
+def test_a_device_that_cannot_record_graphs_keeps_its_kernels_and_loses_the_graphs(monkeypatch):
+    monkeypatch.setenv("FLAWS", "")
+    kernels, _, graph_problem = select_kernels("ipex", CPU, msgspec.structs.replace(SHAPES, graphs=True))
+    assert kernels.norm.name == "ipex" and "ipex's norm failed its trial under a graph" in graph_problem
+
+
+def test_a_quicker_kernel_that_fails_under_a_graph_loses():
+    quick = Findings({"norm": Outcome("norm", 0, {"one": 1}, graph_problem="it crashed")})
+    findings = {"reference": timed(**dict.fromkeys(OPERATIONS, 5)), "quick": quick}
+    assert choose(findings, graphs=True)["norm"] == "reference"
 
 
 @pytest.mark.parametrize(("code", "passes"), [("OUT_OF_DEVICE_MEMORY", True), ("INVALID_ARGUMENT", False)])
@@ -105,7 +111,7 @@ def test_a_backend_that_ends_the_process_as_it_loads_is_refused_with_its_last_wo
 
 def test_a_named_backend_is_used_even_where_it_is_slower(monkeypatch):
     monkeypatch.setenv("FLAWS", "")
-    kernels, fallbacks = select_kernels("ipex", CPU, SHAPES)
+    kernels, fallbacks, _ = select_kernels("ipex", CPU, SHAPES)
     assert (kernels.attention.name, kernels.sample.name, fallbacks) == ("ipex", "reference", [])
 
 

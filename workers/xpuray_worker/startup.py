@@ -45,7 +45,7 @@ def start_runner(config: EngineConfig, device: Device, collective: Collective, r
     obstacle = _graph_obstacle(device, collective)
     own = shard(architecture, collective.rank, collective.world_size)
     shapes = kernel_shapes(architecture, own, dtype, limits.block_size, not obstacle and not config.enforce_eager)
-    kernels = _select(config, device, shapes, report, fallbacks)
+    kernels, graph_problem = _select(config, device, shapes, report, fallbacks)
     with _explaining_memory(f"The weights do not fit on {device.name}. Raise --tensor-parallel-size, or free memory."):
         model = load_model(
             architecture,
@@ -60,8 +60,8 @@ def start_runner(config: EngineConfig, device: Device, collective: Collective, r
 
     report(Loading("cache"))
     capacity = measure_capacity(config, architecture, limits, model, device, collective)
-    if not bool(collective.all_gather(device.upload([kernels.attention.capturable])).all()):
-        obstacle = obstacle or "a rank's attention backend is of no use under a graph"
+    if not bool(collective.all_gather(device.upload([kernels.attention.capturable and not graph_problem])).all()):
+        obstacle = obstacle or graph_problem or "one of a rank's backends is of no use under a graph"
     with _explaining_memory(
         f"{capacity.num_pages:,} cache pages leave {device.name} no room to compute. Lower "
         "--gpu-memory-utilization, --num-gpu-blocks-override or --max-num-batched-tokens."
@@ -106,15 +106,19 @@ def kernel_shapes(architecture: Architecture, own: Shard, dtype: torch.dtype, bl
     )
 
 
-def _select(config: EngineConfig, device: Device, shapes: Shapes, report: Report, fallbacks: list[str]) -> Kernels:
+def _select(
+    config: EngineConfig, device: Device, shapes: Shapes, report: Report, fallbacks: list[str]
+) -> tuple[Kernels, str | None]:
     report(Loading("kernels"))
     shapes = replace(shapes, graphs=shapes.graphs and device.kind != "cpu")
     try:
-        kernels, more = select_kernels(config.kernels, device.torch_device, shapes, lambda: report(Loading("kernels")))
+        kernels, more, graph_problem = select_kernels(
+            config.kernels, device.torch_device, shapes, lambda: report(Loading("kernels"))
+        )
     except BackendUnavailableError as error:
         raise ConfigError(str(error)) from error
     fallbacks += more
-    return kernels
+    return kernels, graph_problem
 
 
 @contextmanager

@@ -44,7 +44,7 @@ def run_trial(request: Request) -> Iterator[Loaded | Outcome]:
 def _judge(backend: Backend, operation: str, shapes: Shapes, device: torch.device) -> Outcome:
     cases = getattr(Cases(backend, shapes, device, getattr(torch, shapes.dtype)), operation)()
     standards = getattr(Cases(ReferenceBackend(device), shapes, device, torch.float32), operation)()
-    as_graph = shapes.graphs and (backend.capturable or operation != "attention")
+    as_graph = shapes.graphs and operation != "sample" and (backend.capturable or operation != "attention")
     worst, times_us = 0.0, {}
     for case, standard in zip(cases, standards, strict=True):
         worst = max(worst, *map(_distance, case.call(), standard.call()))

@@ -41,11 +41,12 @@ def try_backend(backend: str, device: str, shapes: Shapes, on_progress: Callable
             on_progress()
             if loaded is None:
                 return Findings({}, problem=f"{error} as it loaded")
-            if shapes.graphs:  # the fault may lie with the graphs, which the self-check will judge
-                eager = try_backend(backend, device, replace(shapes, graphs=False), on_progress)
-                is_cured = not eager.problem and not any(each.problem for each in eager.outcomes.values())
-                return replace(eager, graph_problem=str(error) if is_cured else None)
             operation = next(each for each in loaded.operations if each not in outcomes)
+            if shapes.graphs:  # the fault may lie with the graphs
+                eager = try_backend(backend, device, replace(shapes, graphs=False), on_progress)
+                if (outcome := eager.outcomes.get(operation)) and not outcome.problem:
+                    eager.outcomes[operation] = replace(outcome, graph_problem=str(error))
+                return eager
             outcomes[operation] = Outcome(operation, problem=str(error))
     return Findings(outcomes, loaded.capturable)
 

@@ -33,6 +33,7 @@ class Outcome(Struct, frozen=True, tag=True):
     times_us: dict[str, float] = {}  # by case
     problem: str | None = None
     is_passing_trouble: bool = False  # such as a full card: not worth remembering
+    graph_problem: str | None = None  # what happened under a graph, where it passed only without one
 
 
 class Loaded(Struct, frozen=True, tag=True):
@@ -44,4 +45,3 @@ class Findings(Struct, frozen=True):
     outcomes: dict[str, Outcome]
     capturable: bool = True
     problem: str | None = None  # why the backend does not even load
-    graph_problem: str | None = None  # why it was timed without the graphs that were asked for
