@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-
 OPERATIONS = ("norm", "activation", "rope", "attention", "linear", "sample")
 
 

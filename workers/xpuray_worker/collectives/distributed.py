@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Store
-from torch.torch_version import TorchVersion
 
 from xpuray_kernels.out_of_memory import is_out_of_memory
 from xpuray_worker.collectives.ccl_environment import set_ccl_variables
@@ -38,7 +37,7 @@ def _is_capturable(name: str) -> bool:
     # Before torch 2.14, graphs over several cards are reported to crash or to corrupt output. And without its
     # SYCL kernels oneCCL drives a collective from the host, which no graph can record.
     has_sycl_kernels = os.environ.get("CCL_ENABLE_SYCL_KERNELS") != "0" and "CCL_ALLREDUCE" not in os.environ
-    return has_sycl_kernels and TorchVersion(torch.__version__) >= (2, 14)
+    return has_sycl_kernels and tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 14)
 
 
 class TorchCollective(Collective):
