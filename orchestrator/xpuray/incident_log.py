@@ -38,7 +38,7 @@ def read(path: Path) -> tuple[list[Incident], list[str]]:
                     incidents.append(msgspec.json.decode(line, type=Incident))
             except msgspec.DecodeError as error:
                 problems.append(f"{file}:{number} is damaged: {error}.")
-    return incidents, problems
+    return sorted(incidents, key=lambda incident: incident.time), problems
 
 
 class _Versioned(msgspec.Struct):

@@ -99,6 +99,7 @@ async def simulate(seed):
         assert replica["restarts"] == len(site.groups) - 1 and replica["capacity"]["num_pages"] == CAPACITY.num_pages
 
     faults = [incident for incident in incidents if incident.kind != "degraded"]
+    faults.sort(key=lambda incident: incident.ranks[0].pid)  # one that waits for the doctor is stored late
     assert len(faults) == len(site.groups) - 1
     for group, incident in zip(site.groups, faults, strict=False):
         assert group.fault is not None, f"a group that was only slow was killed: {incident.evidence}"
