@@ -15,6 +15,17 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def kernel_trials(tmp_path_factory):
+    """All tests share the results of kernel trials, and leave the user's alone."""
+    from huggingface_hub import constants
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", constants.HF_HOME)  # which would otherwise move with XDG_CACHE_HOME
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def small_model():
     """The folder of the small real model, downloaded on first use."""

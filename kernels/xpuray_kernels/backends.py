@@ -20,6 +20,7 @@ class Entry:
 BACKENDS = {
     "reference": Entry("xpuray_kernels.reference:ReferenceBackend", "torch", ("cpu", "cuda", "xpu")),
     "triton": Entry("xpuray_kernels.triton.backend:TritonBackend", "triton", ("cuda", "xpu")),
+    "packed": Entry("xpuray_kernels.packed:PackedBackend", "torch", ("cpu",)),
     "ipex": Entry("xpuray_kernels.ipex:IpexBackend", "intel_extension_for_pytorch", ("cpu", "xpu")),
     "vllm-xpu": Entry("xpuray_kernels.vllm_xpu:VllmXpuBackend", "vllm_xpu_kernels", ("xpu",)),
 }

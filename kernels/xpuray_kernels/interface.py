@@ -160,7 +160,8 @@ class Kernels:
     def rope_and_write_cache(
         self, query: Tensor, key: Tensor, value: Tensor, cos_sin: Tensor, cache: KVCache, batch: Batch
     ) -> None:
-        if self.rope is self.attention:
+        # A backend with no RoPE kernel of its own has the reference's, and may still fuse it.
+        if self.rope is self.attention or (self.rope.name == "reference" and "rope" not in self.attention.operations):
             self.attention.rope_and_write_cache(query, key, value, cos_sin, cache, batch)
         else:
             self.rope.rope(query, key, batch.positions, cos_sin)

@@ -12,6 +12,7 @@ from xpuray_kernels.trial.memory import folder, recall_or_try, record_path
 from xpuray_kernels.trial.records import Findings, Shapes
 
 REFERENCE = "reference"
+_LEAST_PACKED_WIDTH = 256
 
 
 class BackendUnavailableError(RuntimeError):
@@ -26,7 +27,7 @@ def select_kernels(
     names = dict.fromkeys(OPERATIONS, REFERENCE)
     fallbacks = []
     if choice == "auto":
-        if len(candidates := installed(device)) > 1:
+        if len(candidates := [name for name in installed(device) if _can_gain(name, shapes)]) > 1:
             findings = {name: recall_or_try(name, device, shapes, on_progress) for name in candidates}
             names = choose(findings, graphs=shapes.graphs)
             fallbacks = [
@@ -56,12 +57,12 @@ def select_kernels(
 
 
 def choose(findings: Mapping[str, Findings], *, graphs: bool) -> dict[str, str]:
-    """The backend of each operation. Cases count alike, by the ratio of their times."""
+    """The backend of each operation. Cases count by the ratio of their times, and the lone decode twice."""
 
     def cost(name: str, operation: str) -> tuple[bool, float]:
         outcome = findings[name].outcomes[operation]
         ends_graphs = bool(outcome.graph_problem) or (operation == "attention" and not findings[name].capturable)
-        return graphs and ends_graphs, math.prod(outcome.times_us.values())
+        return graphs and ends_graphs, math.prod(outcome.times_us.values()) * outcome.times_us.get("one", 1)
 
     chosen = {}
     for operation in OPERATIONS:
@@ -75,6 +76,11 @@ def choose(findings: Mapping[str, Findings], *, graphs: bool) -> dict[str, str]:
             )
         chosen[operation] = min(costs, key=costs.__getitem__)
     return chosen
+
+
+def _can_gain(name: str, shapes: Shapes) -> bool:
+    """Packing pays where weights come from memory, and is not worth a trial's seconds for a toy."""
+    return name != "packed" or (shapes.dtype == "float32" and shapes.hidden_size >= _LEAST_PACKED_WIDTH)
 
 
 def problems(findings: Findings) -> list[str]:

@@ -35,6 +35,8 @@ def launch_everything(kind, model, query_lens, table_width=1, offset=0, window=N
     backend.rms_norm(query, x[0], 1e-6)
     backend.add_rms_norm(x, x, x[0], 1e-6)
     backend.gated_silu(x)
+    backend.linear(x[:1], (empty(1000, hidden), empty(1000)))
+    backend.linear(empty(1, 14336), (empty(4096, 14336), None))
     backend.rope(query, key, ids, cos_sin)
     backend.write_cache(key, value, cache, ids)
     backend.rope_and_write_cache(query, key, value, cos_sin, cache, batch)

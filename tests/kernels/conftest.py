@@ -14,6 +14,7 @@ from xpuray_kernels.interface import UnsupportedError
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 OUR_BACKENDS = ["reference", "triton"]
+CPU_BACKENDS = ["packed"]
 INTEL_BACKENDS = ["ipex", "vllm-xpu", "ipex-stand-in", "vllm-xpu-stand-in"]
 
 # Triton reads this when it is first imported.
@@ -38,7 +39,7 @@ def gpu():
     return DEVICE
 
 
-@pytest.fixture(params=OUR_BACKENDS + INTEL_BACKENDS)
+@pytest.fixture(params=OUR_BACKENDS + CPU_BACKENDS + INTEL_BACKENDS)
 def backend(request, monkeypatch, tmp_path):
     name = request.param.removesuffix("-stand-in")
     if name == request.param:
@@ -56,12 +57,12 @@ def backend(request, monkeypatch, tmp_path):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """Intel's libraries may refuse a case, and ours may not."""
+    """Intel's libraries may refuse a case. Of ours, only the packed one may, and only 16 bits."""
     try:
         return (yield)
     except UnsupportedError as error:
         name = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-        if name not in INTEL_BACKENDS:
+        if name not in INTEL_BACKENDS and not (name in CPU_BACKENDS and "for float32" in str(error)):
             raise
         pytest.skip(f"{name}: {error}")
 

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from xpuray_kernels.interface import Backend, Batch, CacheShape, Draw, KVCache
 from xpuray_kernels.triton import attention, sampling
-from xpuray_kernels.triton.jit import elementwise, rotary
+from xpuray_kernels.triton.jit import elementwise, matvec, rotary
 from xpuray_kernels.triton.tiles import TILES, Tiles, count_tiles, padded
 
 _NORM_TILE_ELEMENTS = 1024
+_LONG_ROW = 8192
 
 
 class TritonBackend(Backend):
@@ -22,7 +23,6 @@ class TritonBackend(Backend):
     """
 
     name = "triton"
-    operations = ("norm", "activation", "rope", "attention", "sample")
 
     def __init__(self, device: torch.device, tiles: Tiles | None = None) -> None:
         self.tiles = tiles or TILES[_device_kind(device)]
@@ -91,6 +91,20 @@ class TritonBackend(Backend):
 
     def attend(self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None) -> Tensor:
         return attention.attend(query, cache, batch, scale, window, self.tiles)
+
+    def linear(self, x: Tensor, packed: tuple[Tensor, Tensor | None]) -> Tensor:
+        """For more than one row, the vendor's matmul is not to be beaten."""
+        weight, bias = packed
+        if len(x) != 1 or not weight.is_contiguous():
+            return torch.nn.functional.linear(x, weight, bias)
+        outputs, inputs = weight.shape
+        rows, columns, warps = self.tiles.long_matvec if inputs > _LONG_ROW else self.tiles.matvec
+        output = x.new_empty((1, outputs))
+        matvec.matvec[(count_tiles(outputs, rows),)](
+            x, weight, weight if bias is None else bias, output,
+            outputs, inputs, bias is not None, rows, min(columns, padded(inputs)), num_warps=warps,
+        )  # fmt: skip
+        return output
 
     def sample(self, logits: Tensor, draw: Draw | None) -> Tensor:
         return sampling.sample(logits, draw, self.tiles)

@@ -22,6 +22,8 @@ class Tiles:
     wide_decode: AttentionTile
     decode_programs: int  # contexts are split until a step has about this many programs,
     max_splits: int  # but no further than this
+    matvec: tuple[int, int, int] = (2, 2048, 4)  # rows, columns, warps
+    long_matvec: tuple[int, int, int] = (4, 512, 4)  # for a weight with few rows and many columns
     narrow_prefill: AttentionTile | None = None  # for heads up to 64, where `prefill` does not suit them
     narrow_decode: AttentionTile | None = None  # likewise
     merge_columns: int = 32
@@ -56,6 +58,8 @@ _BATTLEMAGE = Tiles(
     wide_decode=AttentionTile(rows=8, keys=16, warps=16, stages=1, large_registers=True, lean=True),
     decode_programs=320,
     max_splits=32,
+    matvec=(4, 512, 8),
+    long_matvec=(4, 512, 8),
     elements_per_warp=128,
     max_warps=32,
     sample_part=2048,
@@ -84,6 +88,8 @@ TILES = {
         wide_decode=AttentionTile(rows=16, keys=32, warps=1, stages=1),
         decode_programs=12,
         max_splits=3,
+        matvec=(64, 64, 1),
+        long_matvec=(64, 4096, 1),
         merge_columns=64,
         write_heads=128,
         sample_part=256,
