@@ -72,9 +72,12 @@ class Settings(BaseModel):
     max_num_queued_seqs: int = Field(4096, ge=0)
     """The most sequences that wait beyond those. A request that would pass it gets a 429."""
     max_num_batched_tokens: PositiveInt | None = None
-    """The most tokens in one step; longer prompts go in chunks. By default 2,048 on a GPU and 512 on the CPU."""
+    """The most tokens in one step; longer prompts go in chunks. By default 512 on the CPU, 2,048 on a GPU, and 8,192
+    on one with 70 GiB or more."""
+    long_prefill_token_threshold: int | None = Field(None, ge=0)
+    """The most tokens of one prompt in a step that open streams are waiting for. By default 1,024; 0 is no limit."""
     block_size: Annotated[Literal[8, 16, 32, 64, 128, 256] | None, BeforeValidator(_as_int)] = None
-    """Tokens in a cache page. By default 64 on a GPU and 16 on the CPU."""
+    """Tokens in a cache page. By default 64 on a GPU and 32 on the CPU."""
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
     """The share of each card's memory for weights, activations and cache."""
     num_gpu_blocks_override: PositiveInt | None = None

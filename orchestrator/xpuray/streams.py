@@ -7,6 +7,13 @@ from xpuray.supervision.journal import Entry, Journal
 from xpuray.supervision.quarantine import BAN_S, Quarantine
 from xpuray_worker.protocol import Abort, Output, Sampling, Submit
 
+# About what Serve's proxy carries on one core. Beyond it, tokens are merged into fewer events, but never a first or
+# a last one.
+MAX_EVENTS_S = 2000
+MAX_EVENTS_BESIDE_CPU_RANKS_S = 32  # there, every event takes its time from the model
+LONGEST_PAUSE_S = 0.5
+_FEW_STREAMS = 4
+
 CONVICTED = (
     "This prompt took the workers down twice when it ran alone, so it is refused for "
     f"{BAN_S / 60:.0f} minutes. The operator can see why with `xpuray status`."
@@ -43,6 +50,8 @@ class Stream:
 
     def put(self, index: int, output: Output) -> None:
         self._unread.append((index, output))
+
+    def wake(self) -> None:
         self._arrived.set()
 
 
@@ -50,11 +59,14 @@ class Streams:
     """The open sequences. Between `detach` and the next `attach` they wait, and so do new ones."""
 
     def __init__(self) -> None:
+        self.max_events_s = MAX_EVENTS_S
         self._journal = Journal()
         self._quarantine = Quarantine()
         self._readers: dict[Entry, tuple[Stream, int]] = {}
         self._send: Callable[..., None] | None = None
         self._on_trial: Entry | None = None
+        self._unwoken: set[Stream] = set()
+        self._pause: asyncio.TimerHandle | None = None
 
     def __len__(self) -> int:
         return len(self._journal)
@@ -81,6 +93,12 @@ class Streams:
             if entry := self._journal.record(output):
                 stream, index = self._readers.pop(entry) if output.finish_reason else self._readers[entry]
                 stream.put(index, output)
+                if output.finish_reason or len(entry.output) == len(output.token_ids):
+                    stream.wake()
+                else:
+                    self._unwoken.add(stream)
+        if self._unwoken and self._pause is None:
+            self._wake_readers()
         self._review_trial()
 
     def attach(self, send: Callable[..., None]) -> None:
@@ -112,6 +130,15 @@ class Streams:
         self._journal.remove(entry)
         stream, index = self._readers.pop(entry)
         stream.put(index, Output(-1, [], "error", error=cause))
+        stream.wake()
+
+    def _wake_readers(self) -> None:
+        streams, self._unwoken, self._pause = self._unwoken, set(), None
+        for stream in streams:
+            stream.wake()
+        if len(streams) > _FEW_STREAMS:
+            pause_s = min(len(streams) / self.max_events_s, LONGEST_PAUSE_S)
+            self._pause = asyncio.get_running_loop().call_later(pause_s, self._wake_readers)
 
     def _drop(self, entries: Iterable[Entry]) -> None:
         aborts = [abort for entry in entries if self._readers.pop(entry, None) for abort in self._journal.remove(entry)]

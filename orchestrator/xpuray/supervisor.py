@@ -16,7 +16,7 @@ from xpuray.replica_status import describe_loading, describe_workers
 from xpuray.service import OverloadedError, StartError, TokenStream, UnavailableError
 from xpuray.settings import Settings
 from xpuray.site import Site
-from xpuray.streams import Streams
+from xpuray.streams import MAX_EVENTS_BESIDE_CPU_RANKS_S, Streams
 from xpuray.supervision import canary
 from xpuray.supervision.blame import Verdict, blame
 from xpuray.supervision.crashes import crashed_rank, with_findings
@@ -147,6 +147,8 @@ class Supervisor:
     async def _supervise(self) -> None:
         try:
             await self._site.open()
+            if self._site.posts[0].device == "cpu":
+                self._streams.max_events_s = MAX_EVENTS_BESIDE_CPU_RANKS_S
             if self._settings.collective == "auto":
                 is_set = "device_visibility" in self._settings.model_fields_set
                 self._ladder = Ladder(rungs_for(self._site.device, self._site.operator, visibility_is_set=is_set))

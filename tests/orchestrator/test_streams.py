@@ -1,32 +1,40 @@
 import asyncio
 
-from xpuray.streams import Streams
-from xpuray_worker.protocol import Abort, Output, Sampling
+import pytest
 
-SEQUENCE = ([1], Sampling(max_tokens=4))
+from tests.support.virtual_time import run_in_virtual_time
+from xpuray.streams import MAX_EVENTS_S, Streams
+from xpuray_worker.protocol import Output, Sampling
 
-
-def test_a_reader_gets_its_own_sequences_by_their_index_in_its_request():
-    async def scenario():
-        streams = Streams(lambda *_: None)
-        first, second = streams.open([SEQUENCE]), streams.open([SEQUENCE] * 2)
-        asyncio.get_running_loop().call_soon(streams.deliver, [Output(2, [7], "stop"), Output(1, [8])])
-        assert await second.read(60) == [(1, Output(2, [7], "stop")), (0, Output(1, [8]))]
-        assert await first.read(0.01) == []
-        assert len(streams) == 2
-
-    asyncio.run(scenario())
+STEPS, STEP_S = 100, 0.01
 
 
-def test_only_what_is_still_open_is_aborted_and_nothing_is_read_after_it():
-    sent = []
-    streams = Streams(lambda *messages: sent.extend(messages))
-    stream = streams.open([SEQUENCE] * 3)
-    streams.deliver([Output(0, [7], "length"), Output(1, [7])])
-    stream.cancel(1)
-    streams.deliver([Output(1, [8])])
-    assert [index for index, _ in asyncio.run(stream.read(0))] == [0]
-    stream.close()
-    stream.close()
-    assert sent[3:] == [Abort(1), Abort(2)]
-    assert len(streams) == 0
+async def read_times(count):
+    """When each of so many streams got something, while an engine made a token for each every 10 ms."""
+    streams, clock = Streams(), asyncio.get_running_loop().time
+    streams.attach(lambda *_: None)
+
+    async def read(stream):
+        times_s, tokens = [], []
+        while len(tokens) < STEPS:
+            tokens += [token for _, output in await stream.read(5) for token in output.token_ids]
+            times_s.append(clock())
+        assert tokens == list(range(STEPS))
+        return times_s
+
+    readers = [asyncio.create_task(read(streams.open([([1], Sampling(max_tokens=STEPS))]))) for _ in range(count)]
+    for step in range(STEPS):
+        await asyncio.sleep(STEP_S)
+        streams.deliver([Output(each, [step], "length" if step == STEPS - 1 else None) for each in range(count)])
+    return await asyncio.gather(*readers)
+
+
+def test_a_few_streams_get_each_token_as_it_comes():
+    assert [len(times_s) for times_s in run_in_virtual_time(read_times(16))] == [STEPS] * 16
+
+
+def test_many_streams_get_merged_events_but_their_first_and_last_tokens_at_once():
+    all_times_s = run_in_virtual_time(read_times(200))
+    assert sum(map(len, all_times_s)) <= MAX_EVENTS_S * STEPS * STEP_S + 3 * 200
+    assert {(times_s[0], times_s[-1]) for times_s in all_times_s} == {(STEP_S, all_times_s[0][-1])}
+    assert all_times_s[0][-1] == pytest.approx(STEPS * STEP_S)

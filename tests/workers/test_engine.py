@@ -34,6 +34,7 @@ def config(tmp_path_factory):
     return EngineConfig(
         model=str(folder),
         dtype="float32",
+        block_size=16,
         max_num_seqs=8,
         max_num_batched_tokens=48,
         gpu_memory_utilization=0.3,
@@ -126,7 +127,7 @@ def on_card(config):
 @pytest.mark.gpu
 @pytest.mark.parametrize("eager", [True, False])
 def test_a_card_gives_the_cpus_tokens_with_triton_kernels_eager_and_replayed(on_card, expected, eager):
-    engine = start_engine(replace(on_card, enforce_eager=eager))
+    engine = start_engine(replace(on_card, kernels="triton", enforce_eager=eager))
     assert engine.ready.kernels["attention"] == "triton" and bool(engine.capacity.graph_buckets) != eager
     assert_same(generate(engine, REQUESTS), expected)
     engine.close()
@@ -139,3 +140,17 @@ def test_two_ranks_on_one_card_give_the_tokens_of_one(on_card, expected):
     assert front.ready.collective == "gloo" and any("gloo" in fallback for fallback in front.ready.fallbacks)
     results = [(each.token_ids, [row.chosen for row in each.prompt_logprobs + each.logprobs]) for each in completions]
     assert_same(results, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("eager", [True, False])
+def test_no_kernel_compiles_after_start_up(on_card, monkeypatch, eager):
+    from triton import knobs
+
+    engine = start_engine(replace(on_card, dtype="float16", kernels="triton", enforce_eager=eager))
+    compiled = []
+    monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
+    for requests in (REQUESTS, REQUESTS[1:4], *([request] for request in REQUESTS)):
+        generate(engine, requests)
+    engine.close()
+    assert compiled == []

@@ -49,7 +49,7 @@ def logits_of(model):
     caches = [reference_kernels().attention.allocate_cache(shape, 3, 16, CPU) for shape in model.cache_shapes]
     integers = [torch.tensor(values, dtype=torch.int32) for values in ([[0, 1, 2]], [0, length], [length])]
     batch = Batch(torch.arange(length), torch.arange(length), *integers, 0, [length], [length])
-    return model.logits(model.forward(torch.tensor(PROMPT), batch, caches))
+    return model.logits(model.forward(torch.tensor(PROMPT), batch, caches, None))
 
 
 def edit_tensors(folder, changes):

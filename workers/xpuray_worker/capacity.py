@@ -20,7 +20,7 @@ def limits_on(
     device: Device, config: EngineConfig, architecture: Architecture, collective: Collective, dtype: torch.dtype
 ) -> tuple[sizing.Limits, list[str]]:
     """The limits that every rank's device allows, and a sentence if those are less than was asked for."""
-    asked = sizing.choose_limits(config, architecture)
+    asked = sizing.choose_limits(config, architecture, min(_gather(device.memory_bytes, device, collective)))
     max_bytes = min(filter(None, _gather(device.max_allocation_bytes or 0, device, collective)), default=None)
     if max_bytes is None:
         return asked, []
@@ -51,6 +51,7 @@ def measure_capacity(
         item_bytes = model.cache_shapes[0].dtype.itemsize
         step_bytes = sizing.working_bytes(architecture, limits, collective.world_size, item_bytes)
         cache_bytes = sizing.card_cache_bytes(config, *memory, step_bytes)
+    threshold = config.long_prefill_token_threshold
     return Capacity(
         max_model_len=limits.max_model_len,
         max_num_seqs=limits.max_num_seqs,
@@ -58,6 +59,7 @@ def measure_capacity(
         block_size=limits.block_size,
         num_pages=sizing.count_pages(config, limits, _gather(cache_bytes, device, collective), page_bytes),
         vocab_size=architecture.vocab_size,
+        max_chunk_beside_decodes=sizing.CHUNK_BESIDE_DECODES if threshold is None else threshold,
     )
 
 

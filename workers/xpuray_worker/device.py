@@ -42,6 +42,7 @@ class Device:
     torch_device = torch.device("cpu")
     has_graphs = False
     has_bfloat16 = True
+    memory_bytes = 0
     max_allocation_bytes: int | None = None
     fallbacks: tuple[str, ...] = ()
 
@@ -82,6 +83,7 @@ class Card(Device):
         self.kind = kind
         self.name = self._api.get_device_name(index)
         self.torch_device = torch.device(kind, index)
+        self.memory_bytes = self._api.get_device_properties(index).total_memory
         self.has_graphs = self._graph_type is not None
         self.has_bfloat16 = self._api.is_bf16_supported(including_emulation=False)
         if kind == "xpu" and _ALCHEMIST.search(self.name):
@@ -123,7 +125,7 @@ class Card(Device):
         except RuntimeError:
             if self.kind != "xpu":
                 raise
-            total = self._api.get_device_properties(self.torch_device).total_memory
+            total = self.memory_bytes
             free = total - self._api.memory_reserved() - _UNSEEN_BYTES
             self.fallbacks = (
                 "The driver does not report free memory, so the cache is sized as if the card were ours alone. "

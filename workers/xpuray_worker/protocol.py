@@ -10,6 +10,7 @@ from typing import Literal
 from msgspec import Struct
 
 FinishReason = Literal["stop", "length", "error"]
+NO_PENALTIES = (1.0, 0.0, 0.0)
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -29,6 +30,10 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stop_token_ids: tuple[int, ...] = ()  # the model's end tokens among them, unless those are ignored
     logprobs: int | None = None  # how many alternatives to report beside each drawn token
     prompt_logprobs: int | None = None  # likewise for each prompt token but the first
+
+    @property
+    def penalties(self) -> tuple[float, float, float]:
+        return self.repetition_penalty, self.frequency_penalty, self.presence_penalty
 
 
 class Submit(Struct, frozen=True, tag=True):
@@ -131,6 +136,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     block_size: int
     num_pages: int  # usable ones: page 0 is a spare that takes the writes of padding
     vocab_size: int
+    max_chunk_beside_decodes: int = 0  # tokens of one prompt; 0 is no limit
     graph_buckets: tuple[int, ...] = ()
 
 

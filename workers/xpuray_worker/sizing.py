@@ -11,6 +11,8 @@ HOST_MEMORY_SHARE = 0.1  # for the caches of all CPU ranks together
 SCORED_ROWS = 128  # prompt logprobs are computed this many positions at a time
 SLACK_BYTES = 512 << 20  # graphs, library workspaces, fragmentation
 MAX_GRAPH_BUCKET = 512
+LARGE_CARD_BYTES = 70 << 30  # such a card is also fast enough to take a burst of prompts in large steps
+CHUNK_BESIDE_DECODES = 1024
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,10 @@ class Limits:
     max_pages: int | None = None
 
 
-def choose_limits(config: EngineConfig, architecture: Architecture) -> Limits:
-    default_seqs, default_tokens, default_block_size = (32, 512, 16) if config.device == "cpu" else (256, 2048, 64)
+def choose_limits(config: EngineConfig, architecture: Architecture, card_bytes: int = 0) -> Limits:
+    default_seqs, default_tokens, default_block_size = (32, 512, 32) if config.device == "cpu" else (256, 2048, 64)
+    if card_bytes >= LARGE_CARD_BYTES:
+        default_tokens = 8192
     max_model_len = config.max_model_len or architecture.max_context
     if max_model_len > architecture.max_context:
         raise ConfigError(

@@ -18,7 +18,10 @@ _PREFIXES = (
     *("CCL_", "ZE_", "ZES_", "UR_", "SYCL_", "FI_", "I_MPI_", "IPEX_", "NEO_"),
     *("NCCL_", "GLOO_", "PYTORCH_", "TORCH_", "TRITON_", "OMP_"),
 )
-_NAMES = ("NEOReadDebugKeys", "EnableDeferBacking", "CUDA_VISIBLE_DEVICES", SELECTOR_VARIABLE)
+_NAMES = ("GLIBC_TUNABLES", "NEOReadDebugKeys", "EnableDeferBacking", "CUDA_VISIBLE_DEVICES", SELECTOR_VARIABLE)
+
+# Huge pages for the weights, and activations that are not given back and faulted in again at every layer.
+_CPU_MALLOC = f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={1 << 30}"
 
 _RAY_SETS_NO_MASK = {f"RAY_EXPERIMENTAL_NOSET_{name}": "1" for name in MASK_VARIABLES.values()}
 
@@ -47,6 +50,8 @@ def rank_environment(
     cores = host.cores[local_rank * share : (local_rank + 1) * share]
 
     variables = {"OMP_NUM_THREADS": str(max(1, min(share, host.cpu_quota // local_size)))}
+    if card is None:
+        variables["GLIBC_TUNABLES"] = _CPU_MALLOC
     if local_size == len(seats):
         variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     variables |= operator_variables(operator) | _RAY_SETS_NO_MASK

@@ -26,6 +26,7 @@ _TRIMMED = {
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_LOG_MONITOR_MAX_OPEN_FILES": "8",  # it keeps the logs of dead ranks open until it meets this limit
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",

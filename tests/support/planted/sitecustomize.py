@@ -58,14 +58,14 @@ def plant():
     forward, logits, start_runner, offer_stacks = Llama.forward, Llama.logits, rank.start_runner, rank.offer_stacks
     for_the_next_sum, progress_folders = [], []
 
-    def faulty_forward(self, token_ids, batch, caches):
+    def faulty_forward(self, token_ids, batch, *rest):
         is_mid_prefill = any(length > count > 1 for length, count in lengths(batch))
         fault = take("prefill" if is_mid_prefill else "step")
         for_the_next_sum.extend([fault] if fault in ("skip_a_collective", "kill_the_waiting_peer") else [])
         strike(fault)
         if (deadly := FOLDER / "deadly-token").exists() and int(deadly.read_text()) in token_ids:
             strike("exception")
-        return forward(self, token_ids, batch, caches)
+        return forward(self, token_ids, batch, *rest)
 
     def lengths(batch):
         return zip(batch.host_context_lens or [], batch.host_query_lens, strict=False)

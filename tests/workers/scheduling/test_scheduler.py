@@ -2,13 +2,14 @@ import random
 from collections import defaultdict, deque
 
 import pytest
+from msgspec.structs import replace
 
 from tests.support.hash_model import POISON, VOCAB_SIZE, HashModel, expected_output, score
 from xpuray_worker.protocol import Capacity, Sampling, Submit
 from xpuray_worker.scheduling.scheduler import Scheduler
 
 
-def capacity_of(*, rows=4, tokens=16, block_size=4, pages=64, context=None):
+def capacity_of(*, rows=4, tokens=16, block_size=4, pages=64, context=None, chunk=0):
     return Capacity(
         max_model_len=context or pages * block_size,
         max_num_seqs=rows,
@@ -16,6 +17,7 @@ def capacity_of(*, rows=4, tokens=16, block_size=4, pages=64, context=None):
         block_size=block_size,
         num_pages=pages,
         vocab_size=VOCAB_SIZE,
+        max_chunk_beside_decodes=chunk,
         graph_buckets=(1, 2, 4),
     )
 
@@ -76,6 +78,7 @@ def run_random_workload(seed):
     rows, block_size, pages = rng.randint(1, 6), rng.choice([1, 2, 4, 8]), rng.randint(3, 20)
     context = rng.randint(3, min(60, pages * block_size))
     capacity = capacity_of(rows=rows, tokens=rng.randint(rows, 24), block_size=block_size, pages=pages, context=context)
+    capacity = replace(capacity, max_chunk_beside_decodes=rng.choice([0, 1, 5]))
     bench = Bench(
         capacity, rng.choice([1, 2, 2]), prefix_caching=rng.random() < 0.8, lookahead_tokens=rng.choice([0, 0, 3, 128])
     )
@@ -152,6 +155,14 @@ def test_a_long_prompt_never_keeps_an_open_stream_out_of_a_step():
     bench.scheduler.submit(Submit(1, [2] * 100, Sampling(max_tokens=1)))
     bench.finish()
     assert all(plan.num_decodes == 1 for plan in bench.plans[1:60])
+
+
+def test_a_prompt_takes_whole_steps_alone_and_small_chunks_beside_a_stream():
+    bench = Bench(capacity_of(tokens=32, chunk=5))
+    bench.scheduler.submit(Submit(0, [1] * 64, Sampling(max_tokens=60)))
+    bench.scheduler.submit(Submit(1, [2] * 20, Sampling(max_tokens=1)))
+    bench.finish()
+    assert [plan.counts for plan in bench.plans[:7]] == [[32], [32], *[[1, 5]] * 4, [1]]
 
 
 def test_a_request_that_can_never_fit_is_refused_and_not_queued():

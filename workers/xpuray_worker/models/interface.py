@@ -15,8 +15,11 @@ class Model(ABC):
     num_collectives: int  # in one forward pass
 
     @abstractmethod
-    def forward(self, token_ids: Tensor, batch: Batch, caches: Sequence[KVCache]) -> Tensor:
-        """[tokens, hidden] after the final norm, for int64 ids within the vocabulary. It fills the batch's slots."""
+    def forward(self, token_ids: Tensor, batch: Batch, caches: Sequence[KVCache], kept: Tensor | None) -> Tensor:
+        """[tokens, hidden] after the final norm, for int64 ids within the vocabulary. It fills the batch's slots.
+
+        With `kept`, the result has only the tokens at those indices, and the last layer can spare the others.
+        """
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:

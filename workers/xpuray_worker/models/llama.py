@@ -45,12 +45,14 @@ class Llama(Model):
         self.cache_shapes = [layer.attention.cache_shape for layer in self._layers]
         self.num_collectives = 1 + 2 * len(self._layers) if parts.collective.world_size > 1 else 0
 
-    def forward(self, token_ids: Tensor, batch: Batch, caches: Sequence[KVCache]) -> Tensor:
+    def forward(self, token_ids: Tensor, batch: Batch, caches: Sequence[KVCache], kept: Tensor | None) -> Tensor:
         residual = self._vocabulary.embed(token_ids)
         update: Tensor | None = None  # each block's output joins the residual inside the next norm
         for (attention_norm, attention, mlp_norm, mlp), cache in zip(self._layers, caches, strict=True):
             x = attention_norm.forward(residual) if update is None else attention_norm.add_and_forward(update, residual)
             update = attention.forward(x, batch, cache)
+            if kept is not None and cache is caches[-1]:
+                update, residual = update[kept], residual[kept]
             update = mlp.forward(mlp_norm.add_and_forward(update, residual))
         assert update is not None
         return self._final_norm.add_and_forward(update, residual)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from xpuray_worker.device import Device
-from xpuray_worker.protocol import Sampling
+from xpuray_worker.protocol import NO_PENALTIES
 from xpuray_worker.running.rows import Rows
 
 ROWS_AT_ONCE = 32  # bounds the memory for token counts
@@ -16,6 +16,8 @@ ROWS_AT_ONCE = 32  # bounds the memory for token counts
 
 def adjust(logits: Tensor, rows: list[int], lengths: list[int], state: Rows, device: Device) -> Tensor:
     """`logits` itself if no row asks for anything, or else a float32 copy. `lengths` count each row's tokens."""
+    if state.adjusted.isdisjoint(rows):
+        return logits
     biases: list[tuple[int, int, float]] = []
     penalised: list[int] = []
     for place, row in enumerate(rows):
@@ -24,7 +26,7 @@ def adjust(logits: Tensor, rows: list[int], lengths: list[int], state: Rows, dev
             biases += [(place, token, bias) for token, bias in sampling.logit_bias]
         if lengths[place] - state.prompt_lens[row] < sampling.min_tokens:
             biases += [(place, token, -np.inf) for token in sampling.stop_token_ids]
-        if _penalties(sampling) != (1, 0, 0):
+        if sampling.penalties != NO_PENALTIES:
             penalised.append(place)
     if not biases and not penalised:
         return logits
@@ -41,13 +43,9 @@ def adjust(logits: Tensor, rows: list[int], lengths: list[int], state: Rows, dev
     return logits
 
 
-def _penalties(sampling: Sampling) -> tuple[float, float, float]:
-    return sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
-
-
 def _penalise(logits: Tensor, rows: list[int], lengths: list[int], state: Rows, device: Device) -> Tensor:
     """Repetition counts prompt and output. Frequency and presence count the output alone."""
-    repetition, frequency, presence = device.upload([_penalties(state.sampling[row]) for row in rows], np.float32).T
+    repetition, frequency, presence = device.upload([state.sampling[row].penalties for row in rows], np.float32).T
     row_ids, ends, prompt_ends = device.upload([rows, lengths, [state.prompt_lens[row] for row in rows]])
     tokens = state.tokens[:, : max(lengths)][row_ids].long()  # [rows, positions]
     positions = torch.arange(tokens.shape[1], device=tokens.device)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from xpuray_kernels.interface import Batch, Draw
 from xpuray_worker.device import Device
-from xpuray_worker.protocol import Capacity, Sampling
+from xpuray_worker.protocol import NO_PENALTIES, Capacity, Sampling
 from xpuray_worker.scheduling.pages import pages_for
 from xpuray_worker.scheduling.plan import StepPlan
 
@@ -32,6 +32,10 @@ class Rows:
         self._counting = torch.arange(num_rows + 1, dtype=torch.int32, device=device.torch_device)
         self.sampling = [Sampling(max_tokens=0)] * num_rows
         self.prompt_lens = [0] * num_rows
+        # The rows that want more than a greedy draw, so that a step need not ask each one.
+        self.adjusted: set[int] = set()
+        self.random: set[int] = set()
+        self.scored: set[int] = set()
 
     def update(self, plan: StepPlan) -> None:
         upload = self._device.upload
@@ -39,7 +43,7 @@ class Rows:
             for admission in plan.admissions:
                 tokens = admission.prompt + admission.output
                 self.tokens[admission.row, : len(tokens)] = upload(tokens, np.int32)
-                self.sampling[admission.row] = admission.sampling
+                self._note(admission.row, admission.sampling)
                 self.prompt_lens[admission.row] = len(admission.prompt)
             rows = upload([admission.row for admission in plan.admissions])
             settings = [admission.sampling for admission in plan.admissions]
@@ -89,6 +93,13 @@ class Rows:
     def store(self, rows: Tensor, positions: Tensor, token_ids: Tensor) -> None:
         # A step in flight reads the token of a row that failed before the host can know, so it must be a valid id.
         self.tokens[rows, positions] = token_ids.clamp(min=0).int()
+
+    def _note(self, row: int, sampling: Sampling) -> None:
+        self.sampling[row] = sampling
+        is_adjusted = bool(sampling.logit_bias or sampling.min_tokens) or sampling.penalties != NO_PENALTIES
+        wants = is_adjusted, sampling.temperature > 0, sampling.logprobs is not None
+        for rows, is_wanted in zip((self.adjusted, self.random, self.scored), wants, strict=True):
+            (rows.add if is_wanted else rows.discard)(row)
 
     def _token_ids(self, rows: Tensor, positions: Tensor) -> Tensor:
         return self.tokens[rows, positions].long()

@@ -61,47 +61,54 @@ class Runner:
     def launch(self, plan: StepPlan) -> Launched:
         self.progress.planned(plan.step)
         launched = Launched(plan.step, self.progress)
-        hidden = self.compute(plan)
-        if plan.num_decodes < len(plan.rows):
-            ends = list(accumulate(plan.counts))
-            for index in plan.scoring:
-                chunk = hidden[ends[index] - plan.counts[index] : ends[index]]
-                launched.prompt_logprobs[index] = self._score_prompt(chunk, plan.rows[index], plan.starts[index])
-            hidden = hidden[self._device.upload([ends[index] - 1 for index in plan.all_drawing])]
-        if len(hidden):
+        hidden = self.compute(plan) if plan.num_decodes == len(plan.rows) else self._compute_prompts(plan, launched)
+        if plan.num_decodes or plan.drawing:
             self._draw(hidden, plan, launched)
         launched.done = self._device.mark()
         self.progress.launched(plan.step)
         return launched
 
-    def compute(self, plan: StepPlan) -> Tensor:
-        """The final hidden state of each new token. After a graph's replay it lasts only until the next."""
+    def compute(self, plan: StepPlan, kept: Tensor | None = None) -> Tensor:
+        """The final hidden state of each new token, or of those `kept`. A graph's lasts only until the next replay."""
         self._rows.update(plan)
         if plan.bucket is None:
-            return self._forward(*self._rows.inputs(plan))
+            return self._forward(*self._rows.inputs(plan), kept)
         return self.graphs.replay(plan, plan.bucket)
 
-    def _forward(self, token_ids: Tensor, batch: Batch) -> Tensor:
+    def _compute_prompts(self, plan: StepPlan, launched: Launched) -> Tensor:
+        """The hidden state of each token that draws. If none does, of one anyway, as kernels want a row."""
+        ends = list(accumulate(plan.counts))
+        drawing = self._device.upload([ends[index] - 1 for index in plan.all_drawing] or [0])
+        if not plan.scoring:
+            return self.compute(plan, drawing)
+        hidden = self.compute(plan)
+        for index in plan.scoring:
+            chunk = hidden[ends[index] - plan.counts[index] : ends[index]]
+            launched.prompt_logprobs[index] = self._score_prompt(chunk, plan.rows[index], plan.starts[index])
+        return hidden[drawing]
+
+    def _forward(self, token_ids: Tensor, batch: Batch, kept: Tensor | None = None) -> Tensor:
         """A rank that missed a sum would pair each later one with the wrong partner, and nothing else would tell."""
         before = self.progress.collectives_entered
-        hidden = self._model.forward(token_ids, batch, self._caches)
+        hidden = self._model.forward(token_ids, batch, self._caches, kept)
         if (made := self.progress.collectives_entered - before) != self._model.num_collectives:
             raise RuntimeError(f"This rank made {made} collectives in a pass that has {self._model.num_collectives}")
         return hidden
 
     def _draw(self, hidden: Tensor, plan: StepPlan, launched: Launched) -> None:
         """Rank 0 alone draws. Were each rank to draw for itself, one rounding could part their sequences for good."""
-        drawing = plan.all_drawing
-        host_rows = [plan.rows[index] for index in drawing]
-        lengths = [plan.starts[index] + plan.counts[index] for index in drawing]
+        host_rows = plan.rows[: plan.num_decodes] + [plan.rows[index] for index in plan.drawing]
+        lengths = [start + 1 for start in plan.starts[: plan.num_decodes]]
+        lengths += [plan.starts[index] + plan.counts[index] for index in plan.drawing]
         positions, rows = self._device.upload([lengths, host_rows])
         logits = self._model.logits(hidden)
         if self._collective.rank == 0:
-            settings = [self._rows.sampling[row] for row in host_rows]
-            draw = self._rows.draw(rows, positions) if any(each.temperature for each in settings) else None
+            draw = None if self._rows.random.isdisjoint(host_rows) else self._rows.draw(rows, positions)
             token_ids = self._kernels.sample.sample(adjust(logits, host_rows, lengths, self._rows, self._device), draw)
             launched.token_ids = self._device.download(token_ids)
-            if widths := {place: each.logprobs for place, each in enumerate(settings) if each.logprobs is not None}:
+            if not self._rows.scored.isdisjoint(host_rows):
+                wanted = (self._rows.sampling[row].logprobs for row in host_rows)
+                widths = {place: width for place, width in enumerate(wanted) if width is not None}
                 index = self._device.upload(list(widths))
                 scores = Scores(logits[index], token_ids[index], list(widths.values()), self._device)
                 launched.logprobs = list(widths), scores

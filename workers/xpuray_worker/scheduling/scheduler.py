@@ -66,16 +66,22 @@ class Scheduler:
     def plan(self) -> StepPlan | None:
         """The next step, or None when nothing can be done until a step is retired or a request comes."""
         decodes, chunks, budget = self._continue_running()
-        while self._pages_missing(decodes + chunks) > self._pool.num_free:
+        while not self._has_pages_for(decodes, chunks):
             if self._in_flight:
                 return None  # retiring may free enough, and a victim must have all its tokens on the host
             self._preempt_youngest()
             decodes, chunks, budget = self._continue_running()
 
         new_pages: list[tuple[int, int, int]] = []
-        for sequence, count in decodes + chunks:
+        for sequence, _ in decodes:
+            if sequence.num_computed_tokens % self._block_size:  # within a page, as nearly always
+                sequence.num_computed_tokens += 1
+                sequence.num_steps_in_flight += 1
+            else:
+                self._advance(sequence, 1, new_pages)
+        for sequence, count in chunks:
             self._advance(sequence, count, new_pages)
-        admissions = self._admit(budget, chunks, new_pages)
+        admissions = self._admit(budget, self._longest_chunk(decodes), chunks, new_pages)
         if not decodes and not chunks:
             return None
         return self._record(decodes, chunks, admissions, new_pages)
@@ -107,9 +113,16 @@ class Scheduler:
         chunks: Work = []
         for sequence, count in behind:
             if budget > 0:
-                chunks.append((sequence, min(count, budget)))
+                chunks.append((sequence, min(count, budget, self._longest_chunk(decodes))))
                 budget -= chunks[-1][1]
         return decodes, chunks, budget
+
+    def _longest_chunk(self, decodes: Work) -> int:
+        return (self._capacity.max_chunk_beside_decodes if decodes else 0) or self._capacity.max_num_batched_tokens
+
+    def _has_pages_for(self, decodes: Work, chunks: Work) -> bool:
+        spare = self._pool.num_free - self._pages_missing(chunks)
+        return spare >= len(decodes) or spare >= self._pages_missing(decodes)
 
     def _pages_missing(self, work: Work) -> int:
         size = self._block_size
@@ -123,7 +136,7 @@ class Scheduler:
         self._waiting = {victim.id: victim} | self._waiting
         self._num_preemptions += 1
 
-    def _admit(self, budget: int, chunks: Work, new_pages: list[tuple[int, int, int]]) -> list[Admission]:
+    def _admit(self, budget: int, longest: int, chunks: Work, new_pages: list[tuple[int, int, int]]) -> list[Admission]:
         """Starts waiting sequences in order, while there are rows, tokens and pages for them."""
         admissions: list[Admission] = []
         owed = None
@@ -138,7 +151,7 @@ class Scheduler:
             admissions.append(self._seat(sequence, cached))
             new_pages += [(sequence.row, place, page) for place, page in enumerate(cached)]
             owed += self._pages_owed(sequence)
-            count = min(budget, sequence.num_known_tokens - sequence.num_computed_tokens)
+            count = min(budget, longest, sequence.num_known_tokens - sequence.num_computed_tokens)
             self._advance(sequence, count, new_pages)
             owed -= len(sequence.pages) - len(cached)
             chunks.append((sequence, count))
