@@ -1,9 +1,9 @@
 """Is there a cliff when clients fill the batch? Wall time for each request, by the number of clients.
 
-    xpuray serve HuggingFaceTB/SmolLM2-135M-Instruct --max-num-seqs 4 --max-model-len 128 --num-gpu-blocks-override 32
+    xpuray serve HuggingFaceTB/SmolLM2-135M-Instruct --max-num-seqs 4 --max-model-len 128 --num-gpu-blocks-override 16
     python -m benchmarks.full_batch
 
-Each client sends 32 random tokens and asks for 96, so those 32 pages of 16 hold exactly four requests.
+Each client sends 32 random tokens and asks for 96, so those 16 pages of 32 hold exactly four requests.
 """
 
 import argparse

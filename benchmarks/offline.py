@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.floors import matmul_floors_ms
+from benchmarks.floors import copy_bytes_s, matmul_floors_ms, workload_floors
 from benchmarks.shapes import SHAPES, write_shape
 from xpuray import LLM, SamplingParams
 from xpuray.cluster.cards import resolve_device
@@ -67,9 +67,20 @@ def main() -> None:
 
     shape = SHAPES[arguments.shape]
     device = open_device(resolve_device("auto"), 0)
-    floors = matmul_floors_ms(shape, device, (1, 256, 2048))
+    floors = matmul_floors_ms(shape, device, (1, 256, 8192))
+    bytes_s = copy_bytes_s(device)
     device.release_memory()
-    print(json.dumps({"device": device.name, "shape": arguments.shape, "matmul_floor_ms": floors}), flush=True)
+    print(
+        json.dumps(
+            {
+                "device": device.name,
+                "shape": arguments.shape,
+                "matmuls_ms": floors,
+                "copy_tb_s": round(bytes_s / 1e12, 2),
+            }
+        ),
+        flush=True,
+    )
     settings = {"load_format": "dummy", "skip_tokenizer_init": True, "enable_prefix_caching": False}
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -77,9 +88,8 @@ def main() -> None:
     ):
         for name in arguments.workloads:
             figures = WORKLOADS[name](Workloads(llm, shape["vocab_size"]))
-            if "decode_ms" in figures:
-                figures["decode_over_floor"] = round(figures["decode_ms"] / floors[1], 3)
-            print(json.dumps({"workload": name, **figures}), flush=True)
+            floor = {key: round(value, 2) for key, value in workload_floors(shape, floors, bytes_s)[name].items()}
+            print(json.dumps({"workload": name, **figures, "floor": floor}), flush=True)
 
 
 if __name__ == "__main__":

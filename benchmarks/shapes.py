@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
 
 def _shape(family: str, layers: int, hidden: int, mlp: int, heads: int, kv: int, vocab: int, context: int) -> Any:
     return {
@@ -17,6 +19,7 @@ def _shape(family: str, layers: int, hidden: int, mlp: int, heads: int, kv: int,
         "vocab_size": vocab,
         "max_position_embeddings": context,
         "torch_dtype": "bfloat16",
+        "transformers_version": "5.17.0",
     }
 
 
@@ -31,3 +34,13 @@ SHAPES: dict[str, dict[str, Any]] = {
 def write_shape(name: str, folder: Path) -> str:
     (folder / "config.json").write_text(json.dumps(SHAPES[name]))
     return str(folder)
+
+
+def write_tokenizer(name: str, folder: Path) -> None:
+    """A byte-level one in which every id of the shape is a word."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    words = alphabet + [f"\u0120w{token}" for token in range(len(alphabet), SHAPES[name]["vocab_size"])]
+    tokenizer = Tokenizer(models.BPE({word: token for token, word in enumerate(words)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
