@@ -165,6 +165,26 @@ def test_a_prompt_takes_whole_steps_alone_and_small_chunks_beside_a_stream():
     assert [plan.counts for plan in bench.plans[:7]] == [[32], [32], *[[1, 5]] * 4, [1]]
 
 
+def test_copies_of_a_long_prompt_beside_a_stream_are_computed_once():
+    bench = Bench(capacity_of(tokens=32, chunk=8))
+    bench.scheduler.submit(Submit(0, [1], Sampling(max_tokens=60)))
+    bench.step()
+    for number in (1, 2, 3):
+        bench.scheduler.submit(Submit(number, [2] * 42, Sampling(max_tokens=1)))
+    bench.finish()
+    assert [bench.outputs[number][0].num_cached_tokens for number in (1, 2, 3)] == [0, 40, 40]
+
+
+def test_a_prompt_that_parts_from_a_long_one_does_not_wait_for_it():
+    bench = Bench(capacity_of(tokens=32, chunk=8))
+    bench.scheduler.submit(Submit(0, [1], Sampling(max_tokens=60)))
+    bench.step()
+    bench.scheduler.submit(Submit(1, [2] * 42, Sampling(max_tokens=1)))
+    bench.scheduler.submit(Submit(2, [2] * 8 + [3] * 6, Sampling(max_tokens=1)))
+    bench.step()
+    assert bench.plans[1].counts == [1, 8, 6]
+
+
 def test_a_request_that_can_never_fit_is_refused_and_not_queued():
     bench = Bench(capacity_of(pages=4))
     bench.scheduler.submit(Submit(0, [1] * 10, Sampling(max_tokens=7)))

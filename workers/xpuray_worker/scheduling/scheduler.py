@@ -146,7 +146,7 @@ class Scheduler:
             sequence = next(iter(self._waiting.values()))
             cached = self._find_prefix(sequence)
             needed = self._pages_owed(sequence) - len(cached) + self._pool.count_free(cached)
-            if owed + needed > self._pool.num_free:
+            if owed + needed > self._pool.num_free or self._page_is_coming(sequence, len(cached), chunks):
                 break
             admissions.append(self._seat(sequence, cached))
             new_pages += [(sequence.row, place, page) for place, page in enumerate(cached)]
@@ -166,6 +166,18 @@ class Scheduler:
             return []
         num_pages = (len(sequence.tokens) - 1) // self._block_size  # the last token is computed for its logits
         return self._pool.find(sequence.page_keys(num_pages, self._block_size)[:num_pages])
+
+    def _page_is_coming(self, sequence: Sequence, place: int, chunks: Work) -> bool:
+        """Whether a prompt under way will compute this page. A copy that started now would repeat all the rest."""
+        end = (place + 1) * self._block_size
+        if not self._prefix_caching or sequence.scores_prompt or end >= len(sequence.tokens):
+            return False
+        key = sequence.page_keys(place + 1, self._block_size)[place]
+        return any(
+            other.page_keys(place + 1, self._block_size)[place] == key
+            for other, _ in chunks
+            if other.num_computed_tokens < end <= len(other.tokens)
+        )
 
     def _seat(self, sequence: Sequence, cached: list[int]) -> Admission:
         self._running[sequence.id] = self._waiting.pop(sequence.id)
