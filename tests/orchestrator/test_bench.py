@@ -110,7 +110,14 @@ def test_failed_requests_are_counted_and_explained(server, capsys):
 
 
 @pytest.mark.parametrize(
-    ("flags", "advice"), [([], "Check --url"), (["--plot", "a.txt"], ".png"), (["--json", "no/where"], "be written")]
+    ("flags", "advice"),
+    [
+        ([], "Check --url"),
+        (["--plot", "a.txt"], ".png"),
+        (["--json", "no/where"], "be written"),
+        (["--json", f"{__file__}/runs.json"], "be written"),
+        (["--concurrency", "1", "8", "--num-requests", "2"], "cannot keep 8 open"),
+    ],
 )
 def test_mistakes_are_refused_before_any_load(flags, advice, capsys):
     assert main(["bench", "--url", f"127.0.0.1:{free_port()}", *flags]) == 1

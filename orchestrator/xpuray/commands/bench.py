@@ -48,12 +48,14 @@ def run(arguments: argparse.Namespace) -> int:
     from xpuray.bench import report
 
     for path in filter(None, (arguments.json, arguments.plot)):
-        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise ConfigError(f"{path} cannot be written. Name a file in a folder that exists.")
     if arguments.plot and arguments.plot.suffix not in _PLOT_SUFFIXES:
         raise ConfigError(f"--plot must end in one of {', '.join(_PLOT_SUFFIXES)}.")
     if arguments.plot and importlib.util.find_spec("matplotlib") is None:
         raise ConfigError("--plot needs matplotlib. Run: pip install matplotlib")
+    if (clients := max(arguments.concurrency or [1])) > (arguments.num_requests or clients):
+        raise ConfigError(f"--num-requests {arguments.num_requests} cannot keep {clients} open. Raise it, or omit it.")
 
     about, sweep = asyncio.run(_sweep(arguments))
     console = Console(markup=False, highlight=False, emoji=False)
