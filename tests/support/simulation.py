@@ -91,6 +91,7 @@ async def simulate(seed):
     async with supervised(site, max_restarts=40) as (supervisor, incidents):
         await asyncio.gather(trouble(), *(client() for _ in range(rng.randint(1, 10))))
         await until(lambda: supervisor.healthy and site.groups[-1].fault is None)
+        site.lingers_until_s = 0.0
         healed = [([5, 4, 3, 2], Sampling(max_tokens=20))]
         assert await generate(supervisor, healed) == [expected_output(*healed[0])]
         await until(lambda: not site.groups[-1].scheduler.busy)
