@@ -1,6 +1,5 @@
 """The one place that knows how a CPU, a CUDA card and an XPU differ."""
 
-import re
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -9,11 +8,11 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from xpuray_kernels.alchemist import is_alchemist
 from xpuray_worker.config import ConfigError, DeviceKind
 
 Replay = Callable[[], Tensor]
 
-_ALCHEMIST = re.compile(r"\bA\d{2,3}[ME]?\b|Flex|\[0x56")  # older drivers give the PCI id in place of a name
 _UNDER_4_GIB = (4 << 30) - (8 << 20)  # the allocator rounds up
 _UNSEEN_BYTES = 512 << 20  # what the runtime and the desktop may hold
 
@@ -86,7 +85,7 @@ class Card(Device):
         self.memory_bytes = self._api.get_device_properties(index).total_memory
         self.has_graphs = self._graph_type is not None
         self.has_bfloat16 = self._api.is_bf16_supported(including_emulation=False)
-        if kind == "xpu" and _ALCHEMIST.search(self.name):
+        if kind == "xpu" and is_alchemist(self.name):
             self.has_bfloat16 = False
             self.max_allocation_bytes = _UNDER_4_GIB
 

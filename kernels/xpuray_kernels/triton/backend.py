@@ -1,11 +1,11 @@
 """The Triton backend. Launches go to the process's current device."""
 
 import os
-import re
 
 import torch
 from torch import Tensor
 
+from xpuray_kernels.alchemist import is_alchemist
 from xpuray_kernels.interface import Backend, Batch, CacheShape, Draw, KVCache
 from xpuray_kernels.triton import attention, sampling
 from xpuray_kernels.triton.jit import elementwise, matvec, rotary
@@ -114,7 +114,6 @@ def _device_kind(device: torch.device) -> str:
     if os.environ.get("TRITON_INTERPRET") == "1":
         return "interpreter"
     if device.type == "xpu":
-        alchemist = re.search(r"\bA\d{2,3}M?\b|Flex", torch.xpu.get_device_name(device))
-        return "a770" if alchemist else "battlemage"
+        return "a770" if is_alchemist(torch.xpu.get_device_name(device)) else "battlemage"
     # Only these generations have the shared memory for the large tiles.
     return "cuda" if torch.cuda.get_device_capability(device)[0] in (9, 10) else "cuda-small"

@@ -1,0 +1,9 @@
+"""Tells Intel's Alchemist cards (Arc A and Flex) from later ones."""
+
+import re
+
+_NAME = re.compile(r"\bA\d{2,3}[ME]?\b|Flex|\[0x56")  # older drivers give the PCI id in place of a name
+
+
+def is_alchemist(device_name: str) -> bool:
+    return _NAME.search(device_name) is not None
