@@ -1,6 +1,19 @@
 import pytest
 
+from tests.support.faults import Faults
+from tests.support.server import Sandbox
 from tests.support.tiny_models import make_checkpoint
+
+
+@pytest.fixture(scope="module")
+def sandbox():
+    with Sandbox() as sandbox:
+        yield sandbox
+
+
+@pytest.fixture(scope="module")
+def faults(sandbox):
+    return Faults(sandbox)
 
 
 @pytest.fixture(scope="session")

@@ -13,17 +13,6 @@ PROMPT = [5, 9, 2, 7]
 
 
 @pytest.fixture(scope="module")
-def sandbox():
-    with Sandbox() as sandbox:
-        yield sandbox
-
-
-@pytest.fixture(scope="module")
-def faults(sandbox):
-    return Faults(sandbox)
-
-
-@pytest.fixture(scope="module")
 def server(sandbox, faults, tiny_model):
     faults.set("oneccl-1", "hang")
     return sandbox.serve(*tiny_model, "-tp", 2).wait_healthy()

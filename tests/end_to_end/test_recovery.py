@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.conftest import SMALL_MODEL
-from tests.support.faults import Faults, Transcript, incidents, stream_all, wait_for_restarts
+from tests.support.faults import Transcript, incidents, stream_all, wait_for_restarts
 from tests.support.ranks import needs_oneccl
-from tests.support.server import BIN, Sandbox, wait_until
+from tests.support.server import BIN, wait_until
 
 SECRET = "Marmalade"
 REQUESTS = [
@@ -33,17 +33,6 @@ CASES = [
     for fault in KINDS
     for rank in (0, 1)
 ]
-
-
-@pytest.fixture(scope="module")
-def sandbox():
-    with Sandbox() as sandbox:
-        yield sandbox
-
-
-@pytest.fixture(scope="module")
-def faults(sandbox):
-    return Faults(sandbox)
 
 
 @pytest.fixture(scope="module")

@@ -11,15 +11,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.conftest import SMALL_MODEL
-from tests.support.server import Sandbox, wait_until
+from tests.support.server import wait_until
 
 NUM_TOKENS = 16
-
-
-@pytest.fixture(scope="module")
-def sandbox():
-    with Sandbox() as sandbox:
-        yield sandbox
 
 
 @pytest.fixture(scope="module")
