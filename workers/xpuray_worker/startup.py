@@ -66,6 +66,7 @@ def start_runner(config: EngineConfig, device: Device, collective: Collective, r
             adapters=adapters,
             scheme=scheme,
             cache_dtype=torch.float8_e4m3fn if has_fp8_cache else dtype,
+            release_memory=device.release_memory,
         )
         if adapters:
             adapters.fill_for_trial()

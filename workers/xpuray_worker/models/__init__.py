@@ -32,6 +32,7 @@ def load_model(
     adapters: AdapterBank | None = None,
     scheme: Scheme | None = None,
     cache_dtype: torch.dtype | None = None,
+    release_memory: Callable[[], None] = lambda: None,
 ) -> Model:
     """Without a `folder` the weights are random. Positions must stay below `max_model_len`.
 
@@ -43,6 +44,7 @@ def load_model(
         if folder is None
         else CheckpointWeights(folder, device, dtype, scheme)
     )
+    weights.release_memory = release_memory
     return Llama(
         Parts(architecture, own, weights, kernels, collective, cache_dtype or dtype, adapters),
         max_model_len,

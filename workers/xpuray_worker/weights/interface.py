@@ -3,7 +3,8 @@
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -50,17 +51,12 @@ class Weights(ABC):
         self.dtype = dtype
         self._rounding = rounding
         self._searches = searches
+        self.release_memory: Callable[[], None] = lambda: None  # returns torch's freed blocks to the device
 
     def load(self, *slices: Slice, zero_rows: int = 0, dtype: torch.dtype | None = None) -> Tensor:
         """A new tensor of the slices, one below the other, and then `zero_rows` of padding. It is never quantized."""
-        heights = [len(part.spans[0]) for part in slices]
-        width = [len(span) for span in slices[0].spans[1:]]
-        stacked = torch.empty(sum(heights) + zero_rows, *width, device=self.device, dtype=dtype or self.dtype)
-        *targets, padding = stacked.split([*heights, zero_rows])
-        for part, target in zip(slices, targets, strict=True):
-            self._fill(target, part)
-        padding.zero_()
-        return stacked
+        with self._in_fresh_blocks():
+            return self._read(*slices, zero_rows=zero_rows, dtype=dtype or self.dtype)
 
     def load_matrix(self, *slices: Slice) -> list[Matrix]:
         """The slices, one below the other, in as few matrices as their formats allow."""
@@ -71,7 +67,7 @@ class Weights(ABC):
                 fused.append(([], []))
             fused[-1][0].append(part)
             fused[-1][1].extend(pieces)
-        return [pack([pieces], self.device, self.dtype) if pieces else self.load(*parts) for parts, pieces in fused]
+        return [self._pack([pieces]) if pieces else self.load(*parts) for parts, pieces in fused]
 
     def load_experts(self, name: str, count: int, hidden_size: int, width: int, span: range) -> tuple[Matrix, Matrix]:
         """`gate_up` and `down`, with `span` of each expert's width."""
@@ -94,12 +90,36 @@ class Weights(ABC):
     def _stored_pieces(self, part: Slice) -> list[Piece]:
         """Empty unless the tensor is stored quantized."""
 
+    @contextmanager
+    def _in_fresh_blocks(self) -> Iterator[None]:
+        """Keeps weights, and what layers make from them, out of the blocks that loading has freed.
+
+        On a card, torch would cut a weight from such a block, and could then never give the rest of it to the cache.
+        """
+        self.release_memory()
+        yield
+        self.release_memory()
+
+    def _read(self, *slices: Slice, zero_rows: int = 0, dtype: torch.dtype) -> Tensor:
+        heights = [len(part.spans[0]) for part in slices]
+        width = [len(span) for span in slices[0].spans[1:]]
+        stacked = torch.empty(sum(heights) + zero_rows, *width, device=self.device, dtype=dtype)
+        *targets, padding = stacked.split([*heights, zero_rows])
+        for part, target in zip(slices, targets, strict=True):
+            self._fill(target, part)
+        padding.zero_()
+        return stacked
+
+    def _pack(self, matrices: list[list[Piece]], expert_height: int | None = None) -> Matrix:
+        with self._in_fresh_blocks():
+            return pack(matrices, self.device, self.dtype, expert_height=expert_height)
+
     def _pieces(self, part: Slice) -> list[Piece]:
         if not self._rounds(part):
             return self._stored_pieces(part)
 
         def read(rows: Slice, columns: range) -> Tensor:
-            return self.load(replace(rows, columns=columns), dtype=torch.float32)
+            return self._read(replace(rows, columns=columns), dtype=torch.float32)
 
         return [self._round(partial(read, rows), len(rows.spans[0]), part) for rows in part.split()]
 
@@ -114,16 +134,17 @@ class Weights(ABC):
 
         if self._rounds(parts[0].of_expert(name, 0)):
             matrices = [[self._round(partial(read, run), len(run) * height, parts[0])] for run in runs]
-            return pack(matrices, self.device, self.dtype, expert_height=height)
+            return self._pack(matrices, height)
         stored = [[self._stored_pieces(part.of_expert(name, expert)) for part in parts] for expert in range(count)]
         matrices = [[piece for pieces in expert for piece in pieces] for expert in stored]
         if all(map(all, stored)) and common_kind([piece for pieces in matrices for piece in pieces]):
-            return pack(matrices, self.device, self.dtype, expert_height=height)
+            return self._pack(matrices, height)
         if any(matrices):
             logger.warning("The experts of %s share no quantized form, so some are held in %s.", name, self.dtype)
-        stack = torch.empty(count, height, len(parts[0].spans[1]), device=self.device, dtype=self.dtype)
-        for run in runs:
-            self._fill_stack(stack[run.start : run.stop], name, run, parts)
+        with self._in_fresh_blocks():
+            stack = torch.empty(count, height, len(parts[0].spans[1]), device=self.device, dtype=self.dtype)
+            for run in runs:
+                self._fill_stack(stack[run.start : run.stop], name, run, parts)
         return stack
 
     def _fill_stack(self, stack: Tensor, name: str, experts: range, parts: list[Slice]) -> None:
