@@ -1,5 +1,7 @@
 """How large the batch and the cache can be. Pure."""
 
+from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from xpuray_worker.architecture import Architecture
@@ -44,7 +46,7 @@ def size_cache(
     """Divides the ranks' memory into pages and state slots. It has no graphs yet."""
     page_bytes, slot_bytes = [rank.page_bytes for rank in ranks], [rank.slot_bytes for rank in ranks]
 
-    def room_bytes(rank: RankMemory) -> int:
+    def room_bytes(limits: Limits, rank: RankMemory) -> int:
         if config.kv_cache_memory_bytes:
             return config.kv_cache_memory_bytes
         if rank.free_bytes is None:
@@ -52,13 +54,17 @@ def size_cache(
         step = step_bytes(config, architecture, limits, len(ranks), item_bytes, rank)
         return card_cache_bytes(config, rank.free_bytes, rank.total_bytes, step)
 
-    cache_bytes = [room_bytes(rank) for rank in ranks]
-    num_state_slots, max_num_seqs = 0, limits.max_num_seqs
-    if any(slot_bytes):
-        num_state_slots, max_num_seqs = count_state_slots(config, limits, cache_bytes, page_bytes, slot_bytes)
-        pairs = zip(cache_bytes, slot_bytes, strict=True)
-        cache_bytes = [max(0, room - (num_state_slots + 1) * slot) for room, slot in pairs]
-    limits = fit_context(config, limits, cache_bytes, page_bytes)
+    def divide(limits: Limits) -> tuple[list[int], int, int]:
+        """Each rank's bytes for pages, the state slots, and how many sequences can run."""
+        rooms = [room_bytes(limits, rank) for rank in ranks]
+        if not any(slot_bytes):
+            return rooms, 0, limits.max_num_seqs
+        slots, sequences = count_state_slots(config, limits, rooms, page_bytes, slot_bytes)
+        left = [max(0, room - (slots + 1) * slot) for room, slot in zip(rooms, slot_bytes, strict=True)]
+        return left, slots, sequences
+
+    limits = fit_context(config, limits, lambda limits: divide(limits)[0], page_bytes)
+    cache_bytes, num_state_slots, max_num_seqs = divide(limits)
     threshold = config.long_prefill_token_threshold
     return Capacity(
         max_model_len=limits.max_model_len,
@@ -179,13 +185,26 @@ def count_state_slots(
     return slots, min(sequences, slots - max(1, for_snapshots))
 
 
-def fit_context(config: EngineConfig, limits: Limits, cache_bytes: list[int], page_bytes: list[int]) -> Limits:
-    """Under `--max-model-len auto`, with the longest context that every rank's cache holds."""
+def fit_context(
+    config: EngineConfig, limits: Limits, cache_bytes: Callable[[Limits], list[int]], page_bytes: list[int]
+) -> Limits:
+    """Under `--max-model-len auto`, with the longest context that every rank's cache holds.
+
+    It is searched for, since a longer one needs a larger step, which leaves a smaller cache.
+    """
     if config.max_model_len != AUTO_LENGTH:
         return limits
-    fitting = min(room // page for room, page in zip(cache_bytes, page_bytes, strict=True)) - 1  # less the spare page
-    pages = config.num_gpu_blocks_override or min(fitting, limits.max_pages or fitting)
-    return replace(limits, max_model_len=min(limits.max_model_len, max(1, pages) * limits.block_size))
+
+    def with_pages(pages: int) -> Limits:
+        return replace(limits, max_model_len=min(limits.max_model_len, pages * limits.block_size))
+
+    def is_too_many(pages: int) -> bool:
+        rooms = zip(cache_bytes(with_pages(pages)), page_bytes, strict=True)
+        return any(room < (pages + 1) * page for room, page in rooms)  # with the spare page
+
+    wanted = pages_for(limits.max_model_len, limits.block_size)
+    fitting = bisect_left(range(1, min(wanted, limits.max_pages or wanted) + 1), True, key=is_too_many)
+    return with_pages(config.num_gpu_blocks_override or max(1, fitting))
 
 
 def count_pages(config: EngineConfig, limits: Limits, cache_bytes: list[int], page_bytes: list[int]) -> int:
