@@ -89,4 +89,4 @@ def _explain_unknown(words: list[str], actions: Mapping[str, argparse.Action], c
     if name is None:
         return f"Unexpected argument {words[0]!r}. See `{command} --help`."
     shown = [option for option, action in actions.items() if action.help != argparse.SUPPRESS]
-    return f"There is no flag {name}. Did you mean {nearest(name, shown, list(actions))}?"
+    return f"`{command}` has no flag {name}. Did you mean {nearest(name, shown, list(actions))}?"

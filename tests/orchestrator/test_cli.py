@@ -121,7 +121,7 @@ def test_flags_win_over_the_config_file(tmp_path):
         (
             "m --tensor-paralel-size 2",
             None,
-            "There is no flag --tensor-paralel-size. Did you mean --tensor-parallel-size?",
+            "`xpuray serve` has no flag --tensor-paralel-size. Did you mean --tensor-parallel-size?",
         ),
         ("m --max-len 9", None, "Did you mean --max-model-len?"),
         ("m --swap-spacce 9", None, "Did you mean --swap-space?"),

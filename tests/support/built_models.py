@@ -43,7 +43,11 @@ def build_rank(config, architecture, rank, world_size, dtype, *, folder=None, on
 
 
 def held_bytes(root):
-    """Of every storage that can be reached from `root`, each counted once."""
+    return sum(storage_sizes(root))
+
+
+def storage_sizes(root):
+    """The bytes of every storage that can be reached from `root`, each counted once."""
     storages, seen, waiting = {}, set(), [root]
     while waiting:
         if id(each := waiting.pop()) in seen:
@@ -57,4 +61,4 @@ def held_bytes(root):
             waiting += each.values()
         elif type(each).__module__.startswith("xpuray"):
             waiting += getattr(each, "__dict__", {}).values()
-    return sum(storages.values())
+    return list(storages.values())

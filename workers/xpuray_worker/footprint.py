@@ -18,11 +18,15 @@ from xpuray_worker.quantization import Scheme
 from xpuray_worker.quantization.scheme import GROUP_UNIT, PADDED_GROUP_SIZES, SCALE_COST
 from xpuray_worker.sharding import ROUTER_ROW_UNIT, Shard, scaled, shard
 
+# On a card, torch gives a tensor of this size or more a block of its own, which is a multiple of the unit.
+_OWN_BLOCK_BYTES, _BLOCK_UNIT_BYTES = 10 << 20, 2 << 20
+
 
 @dataclass(frozen=True)
 class Footprint:
     shard: Shard
     weight_bytes: int  # with the adapters' slots
+    rounding_bytes: int  # what a card's allocator adds to those
     read_bytes: int  # of the weights, for one token
     position_bytes: int  # of the RoPE table, for each position of the context
     token_bytes: int  # of keys and values, over all layers
@@ -72,6 +76,7 @@ class _Rank:
         return Footprint(
             shard=own,
             weight_bytes=sum(each.num_bytes for each in held),
+            rounding_bytes=sum(-size % _BLOCK_UNIT_BYTES for size, _ in held if size >= _OWN_BLOCK_BYTES),
             read_bytes=round(sum(each.num_bytes * each.read_share for each in held)),
             position_bytes=4 * architecture.rotary_size,
             token_bytes=cached * (1 if self._config.kv_cache_dtype == "fp8" else self._item_bytes),
@@ -82,7 +87,8 @@ class _Rank:
         architecture, is_split = self._architecture, len(self._shards) > 1
         widest = max(len(each.vocab) for each in self._shards)
         rows = widest + is_split
-        yield self._plain((rows + 1) * self._hidden)  # the head and the final norm
+        yield self._plain(rows * self._hidden)  # the head
+        yield self._plain(self._hidden)  # the final norm
         if not architecture.tied_embeddings:
             yield self._plain(rows * self._hidden, read_share=1 / rows)
         if is_split:
@@ -134,32 +140,33 @@ class _Rank:
         yield self._plain(_rounded_up(mixture.count + bool(mixture.shared_width), ROUTER_ROW_UNIT) * (hidden + 1))
         if mixture.shared_width:
             yield from self._mlp(f"{name}.shared_expert", mixture.shared_width, self._own.shared_mlp)
-        expert = self._matrix_bytes({f"{name}.experts.0.gate_proj": 2 * len(span)}, hidden, range(hidden))
-        expert += self._matrix_bytes({f"{name}.experts.0.down_proj": hidden}, mixture.width, span)
-        yield _Held(mixture.count * expert, mixture.per_token / mixture.count)
+        gate_up = self._tensor_bytes({f"{name}.experts.0.gate_proj": 2 * len(span)}, hidden, range(hidden))
+        down = self._tensor_bytes({f"{name}.experts.0.down_proj": hidden}, mixture.width, span)
+        yield from (_Held(mixture.count * size, mixture.per_token / mixture.count) for size in (*gate_up, *down))
 
     def _from_hidden(self, name: str, heights: dict[str, int], *, bias: bool) -> Iterator[_Held]:
         modules = {f"{name}.{module}": height for module, height in heights.items()}
-        yield _Held(self._matrix_bytes(modules, self._hidden, range(self._hidden)))
+        yield from map(_Held, self._tensor_bytes(modules, self._hidden, range(self._hidden)))
         yield self._plain(sum(heights.values()) if bias else 0)
         yield self._adapters(self._hidden, list(heights.values()))
 
     def _to_hidden(self, name: str, width: int, span: range, *, bias: bool) -> Iterator[_Held]:
-        yield _Held(self._matrix_bytes({name: self._hidden}, width, span))
+        yield from map(_Held, self._tensor_bytes({name: self._hidden}, width, span))
         yield self._plain(self._hidden if bias and self._is_first else 0)
         yield self._adapters(len(span), [self._hidden])
 
-    def _matrix_bytes(self, heights: dict[str, int], width: int, columns: range) -> int:
-        """Of modules that stand one below the other, with `columns` of their `width` inputs."""
+    def _tensor_bytes(self, heights: dict[str, int], width: int, columns: range) -> list[int]:
+        """Of each tensor of modules that stand one below the other, with `columns` of their `width` inputs."""
         scheme = self._scheme
         rounded = sum(height for module, height in heights.items() if scheme and scheme.rounds(module))
         plain = (sum(heights.values()) - rounded) * len(columns) * self._item_bytes
         if not (scheme and rounded):
-            return plain
+            return [plain]
         num_groups, stored, is_in_place = _stored_row(scheme, width, columns)
         group_bytes = 4 if scheme.kind == "fp8" else self._item_bytes + scheme.has_zeros
-        row_bytes = (stored // 2 if scheme.kind == "int4" else stored) + num_groups * group_bytes
-        return plain + rounded * row_bytes + (0 if is_in_place else 4 * stored)  # the int32 input of each column
+        values = rounded * (stored // 2 if scheme.kind == "int4" else stored)
+        inputs = 0 if is_in_place else 4 * stored  # an int32 for each column
+        return [plain, values, rounded * num_groups * group_bytes, inputs]
 
     def _adapters(self, inputs: int, heights: list[int]) -> _Held:
         config = self._config

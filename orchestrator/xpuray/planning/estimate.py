@@ -71,7 +71,7 @@ def estimate(
         capacity, working_bytes, cache_bytes = group.start(config.max_model_len or own_length)
     except ConfigError as refusal:
         return replace(result, problem=str(refusal))
-    request_pages = pages_for(min(request_len, capacity.max_model_len), capacity.block_size)
+    num_fitting = capacity.num_pages // pages_for(request_len, capacity.block_size)
     doubt_bytes = 0 if product.kind == "cpu" else max(DOUBT_BYTES, int(DOUBT_SHARE * cache_bytes))
     smaller = dataclasses.replace(product, memory_bytes=product.memory_bytes - doubt_bytes)
     context = sizing.choose_limits(config, architecture).max_model_len
@@ -81,7 +81,7 @@ def estimate(
         capacity=capacity,
         working_bytes=working_bytes,
         cache_bytes=cache_bytes,
-        concurrent_requests=min(capacity.max_num_seqs, capacity.num_pages // request_pages),
+        concurrent_requests=min(capacity.max_num_seqs, num_fitting) if request_len <= capacity.max_model_len else 0,
     )
 
 
@@ -108,7 +108,9 @@ class _Group:
         limits = sizing.choose_limits(config, architecture, 0 if on_cpu else total_bytes)
         if max_bytes := self.product.max_allocation_bytes:
             limits = sizing.fit_allocations(limits, architecture, world_size, self.item_bytes, max_bytes)
-        held = [RUNTIME_BYTES + rank.weight_bytes + rank.position_bytes * limits.max_model_len for rank in self.ranks]
+        weights = [rank.weight_bytes + (0 if on_cpu else rank.rounding_bytes) for rank in self.ranks]
+        tables = [rank.position_bytes * limits.max_model_len for rank in self.ranks]
+        held = [RUNTIME_BYTES + sum(own) for own in zip(weights, tables, strict=True)]
         self._require(held, "The weights and the runtime")
         memories = [
             sizing.RankMemory(
@@ -120,6 +122,7 @@ class _Group:
             for rank, own in zip(self.ranks, held, strict=True)
         ]
         capacity = sizing.size_cache(config, architecture, limits, self.item_bytes, memories)
+        limits = dataclasses.replace(limits, max_model_len=capacity.max_model_len)
         steps = [sizing.step_bytes(config, architecture, limits, world_size, self.item_bytes, own) for own in memories]
         pages, slots = capacity.num_pages + 1, capacity.num_state_slots + 1  # with the spare ones
         caches = [pages * own.page_bytes + slots * own.slot_bytes for own in memories]

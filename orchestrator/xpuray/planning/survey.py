@@ -90,7 +90,8 @@ def _choose(
 ) -> Estimate | None:
     """The most exact width that is of use, in the smallest group that has room to spare, or else with most cache."""
     starting = [each for each in estimates if each.capacity]
-    useful = [each for each in starting if each.cache_tokens >= (asked or min(max_context, USEFUL_CONTEXT))]
+    context = asked or min(max_context, USEFUL_CONTEXT)
+    useful = [each for each in starting if each.cache_tokens >= context and each.concurrent_requests]
     if not useful:
         return max(starting, key=lambda each: each.cache_tokens, default=None)
     alike = [each for each in useful if each.width == useful[0].width]

@@ -137,6 +137,26 @@ def test_a_context_that_only_just_fits_is_pointed_out(shape, plan):
     assert not plan(shape("llama-3.1-8b"), f"{flags} --max-model-len {longest // 2}")["notes"]
 
 
+def test_a_context_that_only_just_misses_is_pointed_out(shape, plan, capsys):
+    flags = "--cards B60 -q None"
+    longest = plan(shape("llama-3.1-8b"), flags)["chosen"]["longest_context"]
+    for length, is_close in ((longest + 64, True), (32768, False)):
+        assert main(["plan", shape("llama-3.1-8b"), *flags.split(), "--max-model-len", str(length)]) == 1
+        assert (f"It is close, with {longest:,} tokens" in capsys.readouterr().out) == is_close
+
+
+def test_a_row_that_would_refuse_the_requests_runs_none_of_them_and_is_not_chosen(shape, plan):
+    data = plan(shape("qwen2.5-32b"), "--cards 2xB60 --request-len 30000")
+    [short] = [row for row in data["estimates"] if row["capacity"] and row["capacity"]["max_model_len"] < 30000]
+    assert short["concurrent_requests"] == 0 and data["chosen"]["capacity"]["max_model_len"] >= 30000
+
+
+def test_the_context_that_auto_will_give_and_idle_cards_are_said(shape, plan):
+    data = plan(shape("llama-3.1-8b"), "--cards B60")
+    assert f"about {data['chosen']['capacity']['max_model_len']:,} tokens" in data["notes"][0]
+    assert "leaves 1 of the cards idle" in plan(shape("llama-3.1-8b"), "--cards 4xB60 -tp 3")["notes"][0]
+
+
 def test_a_ceiling_is_given_only_where_the_bandwidth_is_known(shape, plan):
     def ceiling(flags):
         return plan(shape("llama-2-7b"), flags)["chosen"]["tokens_s_ceiling"]
@@ -164,7 +184,7 @@ def test_a_ceiling_is_given_only_where_the_bandwidth_is_known(shape, plan):
         ("--cards A770 --dtype bfloat16", "Pass --dtype float16"),
         ("--cards B60 -q awq", "this one's weights are not"),
         ("--cards B60 --max-model-len 1", "no room for output"),
-        ("--cards B60 --port 1", "There is no flag --port"),
+        ("--cards B60 --port 1", "`xpuray plan` has no flag --port"),
     ],
 )
 def test_a_mistake_is_refused_with_the_way_out(shape, capsys, flags, words):

@@ -6,7 +6,7 @@ import torch
 from msgspec.structs import replace
 
 from benchmarks.shapes import SHAPES
-from tests.support.built_models import build_rank, held_bytes
+from tests.support.built_models import build_rank, storage_sizes
 from xpuray.planning.estimate import RUNTIME_BYTES, estimate
 from xpuray.planning.hardware import PRODUCTS, weakest_of
 from xpuray_worker import device as devices
@@ -33,7 +33,7 @@ class Threads(Alone):
 
 
 class CountingCard(devices.Device):
-    """Its free memory is what the tensors of a built model leave."""
+    """Its free memory is what the tensors of a built model leave, rounded as torch does on a card."""
 
     def __init__(self, product, model=None):
         self.kind, self.memory_bytes, self._model = product.kind, product.memory_bytes, model
@@ -41,7 +41,8 @@ class CountingCard(devices.Device):
         self.max_allocation_bytes = product.max_allocation_bytes
 
     def free_and_total_bytes(self):
-        return self.memory_bytes - RUNTIME_BYTES - held_bytes(self._model), self.memory_bytes
+        sizes = [size + (-size % (2 << 20) if size >= 10 << 20 else 0) for size in storage_sizes(self._model)]
+        return self.memory_bytes - RUNTIME_BYTES - sum(sizes), self.memory_bytes
 
 
 def engine_capacity(config, architecture, product, world_size):
@@ -84,6 +85,16 @@ def test_the_engine_takes_the_longest_context_and_refuses_one_token_more():
     assert engine_capacity(replace(CONFIG, max_model_len=longest), architecture, B60, 1).max_model_len == longest
     with pytest.raises(ConfigError, match="of cache a rank"):
         engine_capacity(replace(CONFIG, max_model_len=longest + 1), architecture, B60, 1)
+
+
+@pytest.mark.parametrize(("shape", "world_size"), [("llama-3.1-8b", 1), ("qwen3.5-27b", 4)])
+def test_an_automatic_context_is_the_longest_but_for_the_table_of_rotations_that_was_loaded(shape, world_size):
+    architecture, config = read_architecture(SHAPES[shape]), replace(CONFIG, gpu_memory_utilization=0.85)
+    planned = estimate(config, architecture, B60, world_size, 4096)
+    unused_table = 4 * architecture.rotary_size * architecture.max_context
+    token_bytes = planned.cache_bytes / planned.cache_tokens if world_size == 1 else 16 * 2 * 256 * 2
+    assert 0 <= planned.longest_context - planned.capacity.max_model_len <= unused_table / token_bytes + 64
+    assert planned.longest_context < architecture.max_context
 
 
 def test_the_ceiling_is_the_bandwidth_over_the_weights_that_a_rank_reads():
