@@ -56,7 +56,8 @@ class Client:
                 body: bytes = reply.read(MAX_BYTES)
         except (OSError, ValueError, HTTPException) as error:
             if isinstance(error, urllib.error.HTTPError) and error.code == 401:
-                raise ConfigError(f"{address} needs its API key. Give it with --api-key or VLLM_API_KEY.") from None
+                cause = "refused that API key. Give its own" if self._api_key else "needs its API key. Give it"
+                raise ConfigError(f"{address} {cause} with --api-key or VLLM_API_KEY.") from None
             raise NoAnswer(f"No {route} at {address}: {harmless(str(getattr(error, 'reason', error)))}.") from None
         return body
 

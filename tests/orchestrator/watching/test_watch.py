@@ -78,6 +78,7 @@ def test_control_characters_are_spelt_out_in_both_forms(client, staged, capsys):
     ("flags", "complaint"),
     [
         (["--watch"], "needs its API key"),
+        (["--watch", "--api-key", "wrong"], "refused that API key"),
         (["--watch", "--json"], "does not go with --json"),
         (["--watch", "--interval", "0"], "Give from 0.1"),
         (["--watch", "--interval", "nan"], "Give from 0.1"),
