@@ -19,6 +19,21 @@ tests:
       - {eval_time: 7m, alertname: XpurayNotScraped, exp_alerts: []}
       - {eval_time: 8m, alertname: XpurayDown, exp_alerts: []}
 
+  - name: a server that keeps dying as it starts is a loop, and one that serves between missed scrapes is not
+    interval: 1m
+    input_series:
+      - {series: 'up{job="xpuray", instance="a:8000"}', values: 1 1 0 1 1 0 1 1 0}
+      - {series: 'xpuray:replica_up{instance="a:8000", engine="0"}', values: 0 0 stale 0 0 stale 0 0 stale}
+      - {series: 'up{job="xpuray", instance="b:8000"}', values: 1 1 0 1 1 0 1 1 0}
+      - {series: 'xpuray:replica_up{instance="b:8000", engine="0"}', values: 1 1 stale 1 1 stale 1 1 stale}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: XpurayStartLoop, exp_alerts: []}
+      - eval_time: 8m
+        alertname: XpurayStartLoop
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: "a:8000", job: xpuray}
+            exp_annotations: {summary: "a:8000 keeps dying before it serves. Read its log, and the kernel's."}
+
   - name: a job under another name is noticed
     interval: 1m
     input_series:

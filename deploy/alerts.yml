@@ -16,6 +16,13 @@ groups:
         annotations:
           summary: "Prometheus has no target in the job xpuray. Add one, or rename the job."
 
+      # Each turn of such a loop is too short for XpurayDown and XpuraySlowStart, and resets the counters.
+      - alert: XpurayStartLoop
+        expr: changes(up{job="xpuray"}[1h]) >= 4 unless on (instance) max_over_time(xpuray:replica_up[15m]) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} keeps dying before it serves. Read its log, and the kernel's."
+
       # Loading a large model takes minutes, so a server whose replicas are all starting has an alert of its own.
       - alert: XpurayNotServing
         expr: >
