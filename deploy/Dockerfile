@@ -46,8 +46,9 @@ ENV HOME=/var/lib/xpuray \
     RAY_ADDRESS=local \
     LIVE_URL=http://127.0.0.1:8000/live
 
-# It needs no card to find a loader that is too old, or one that crashes.
-RUN xpuray doctor
+# It needs no card to find a loader that is too old, or one that crashes. The host's cards are hidden from it,
+# since a build sees them in /sys and cannot open them.
+RUN XPURAY_SYSROOT=/nonexistent xpuray doctor
 
 VOLUME /var/lib/xpuray
 EXPOSE 8000

@@ -13,7 +13,8 @@ import zipfile
 import pytest
 
 from tests.support.deploy_files import DEPLOY, program, run
-from tests.support.server import CHECKOUT
+from tests.support.fake_cards import FOUR_CARDS, fake_host
+from tests.support.server import BIN, CHECKOUT
 from xpuray.cli import parse_arguments
 from xpuray.doctor.builds import judge_builds
 from xpuray.doctor.facts import Package
@@ -45,6 +46,17 @@ def test_the_pinned_loader_is_new_enough_and_each_part_of_the_driver_is_of_one_r
     releases = {re.fullmatch(pattern, line).groups() for line in lines}
     assert sorted(part for part, _ in releases) == ["compute-runtime", "intel-graphics-compiler", "level-zero"]
     assert tuple(map(int, dict(releases)["level-zero"].split("."))) >= OLDEST_LOADER
+
+
+@pytest.mark.parametrize(("on_init", "status"), [("", 0), ("__builtin_trap()", 1)])
+def test_the_builds_doctor_judges_the_loader_and_not_the_cards_that_a_build_cannot_open(tmp_path, on_init, status):
+    environ = os.environ | fake_host(tmp_path, intel=FOUR_CARDS, on_init=on_init)
+    environ["PATH"] = f"{BIN}{os.pathsep}{environ['PATH']}"
+    shutil.rmtree(tmp_path / "dev/dri")
+    [command] = [line for line in instructions("RUN") if "xpuray doctor" in line]
+    assert run("sh", "-c", "xpuray doctor", env=environ).returncode == 1
+    result = run("sh", "-c", command, env=environ)
+    assert result.returncode == status, result.stdout
 
 
 def test_the_build_context_holds_what_is_copied_and_nothing_else():
