@@ -27,12 +27,12 @@ STOP_DEADLINE_S = RAYLET_PATIENCE_S + (MAX_ROUNDS + 1) * EXIT_DEADLINE_S
 
 
 @contextlib.contextmanager
-def kept(head: str, record: Path) -> Iterator[dict[str, str]]:
+def kept(head: str, port: int, record: Path) -> Iterator[dict[str, str]]:
     """Yields the variables to start the node with. It outlives the block only if the block completes.
 
     `record` is the file in which Ray notes the cluster's address, which must not outlive the node.
     """
-    command = [sys.executable, "-P", "-m", __name__, head, str(record)]
+    command = [sys.executable, "-P", "-m", __name__, head, str(port), str(record)]
     keeper = subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
     )
@@ -58,12 +58,12 @@ def stop_earlier_node() -> None:
             end_process(identity, STOP_DEADLINE_S, EXIT_DEADLINE_S)
 
 
-def recorded_address(head: str) -> str:
+def recorded_address(head: str, port: int = HEAD_PORT) -> str:
     """A driver such as `serve run` swaps 127.0.0.1 for the host's LAN address, where nothing listens.
 
     It leaves this other spelling of the same address alone.
     """
-    return f"[::ffff:{head}]:{HEAD_PORT}" if head == LOOPBACK_ADDRESS else f"{head}:{HEAD_PORT}"
+    return f"[::ffff:{head}]:{port}" if head == LOOPBACK_ADDRESS else f"{head}:{port}"
 
 
 def has_stopped(address: tuple[str, int]) -> bool:
@@ -87,7 +87,7 @@ def _find_raylet(mark: Mapping[str, str]) -> psutil.Process | None:
     return None
 
 
-def _keep(head: str, record: Path) -> None:
+def _keep(head: str, port: int, record: Path) -> None:
     stops: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: stops.append(number))
     with sweeper() as mark, contextlib.suppress(psutil.NoSuchProcess):
@@ -96,7 +96,7 @@ def _keep(head: str, record: Path) -> None:
         try:
             if raylet := _find_raylet(mark):
                 identity = ProcessId.of(raylet)
-                while has_started and not stops and raylet.is_running() and not has_stopped((head, HEAD_PORT)):
+                while has_started and not stops and raylet.is_running() and not has_stopped((head, port)):
                     if raylet.status() == psutil.STATUS_ZOMBIE:
                         break
                     time.sleep(POLL_S)
@@ -104,9 +104,9 @@ def _keep(head: str, record: Path) -> None:
                 end_process(identity, RAYLET_PATIENCE_S, EXIT_DEADLINE_S)
         finally:
             with contextlib.suppress(OSError):
-                if record.read_text().strip() == recorded_address(head):
+                if record.read_text().strip() == recorded_address(head, port):
                     record.unlink()
 
 
 if __name__ == "__main__":
-    _keep(sys.argv[1], Path(sys.argv[2]))
+    _keep(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]))

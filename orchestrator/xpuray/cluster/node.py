@@ -1,5 +1,6 @@
 """Runs cluster.yaml's `ray start` with this host's address and cards, and with nothing aimed outside the cluster."""
 
+import argparse
 import functools
 import json
 import os
@@ -27,6 +28,8 @@ _PORTS = {
     "dashboard-agent-listen-port": 6384,
     "metrics-export-port": 6385,
 }
+# The keeper and the wait for workers would look for the node elsewhere.
+_FIXED = {"temp-dir": "Set RAY_TMPDIR in ~/.bashrc.", "node-ip-address": "Give it as head_ip or in worker_ips."}
 # `ray up` exports these before every command. The first would pass for the operator's, and give a CPU rank one thread.
 _RAY_UPS_OWN = ("OMP_NUM_THREADS", "PYTHONWARNINGS")
 
@@ -63,13 +66,36 @@ def worker_addresses(environ: Mapping[str, str]) -> tuple[str, str]:
     return environ["RAY_HEAD_IP"], connection[2]
 
 
+def chosen_ports(flags: Sequence[str]) -> tuple[int, list[int]]:
+    """The head's port, and all that this node listens on, after the operator's flags."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for name, default in {"port": HEAD_PORT, **_PORTS, "address": "", **dict.fromkeys(_FIXED)}.items():
+        parser.add_argument(f"--{name}", dest=name, default=default)
+    try:
+        given = vars(parser.parse_known_args(flags)[0])
+    except argparse.ArgumentError as error:
+        raise ConfigError(f"In cluster.yaml, {error}.") from None
+    for name, way_out in _FIXED.items():
+        if given[name] is not None:
+            raise ConfigError(f"--{name} cannot be appended to `ray start` in cluster.yaml. {way_out}")
+    is_head = "--head" in flags
+    words = [given["port"] if is_head else given["address"].rpartition(":")[2], *(given[name] for name in _PORTS)]
+    if wrong := [word for word in map(str, words) if not (word.isdecimal() and int(word) < 1 << 16)]:
+        raise ConfigError(f"{wrong[0]!r} is no port. Mend the flags of `ray start` in cluster.yaml.")
+    head_port, *others = map(int, words)
+    if not head_port:
+        raise ConfigError("Workers must know the head's port, so it cannot be 0. Name one in cluster.yaml.")
+    return head_port, [head_port, *others] if is_head else others
+
+
 def start(flags: Sequence[str]) -> None:
     config = _read_config() if "--head" in flags else None
     head, address = (config["provider"]["head_ip"],) * 2 if config else worker_addresses(os.environ)
+    head_port, own_ports = chosen_ports(flags)
     kind = resolve_device("auto")
     cards = find_cards(kind)
     stop_earlier_node()
-    check_ports(address, [*([HEAD_PORT] if config else []), *_PORTS.values()])
+    check_ports(address, own_ports)
 
     variables = node_variables(os.environ, kind)
     os.environ.clear()
@@ -80,12 +106,12 @@ def start(flags: Sequence[str]) -> None:
     from xpuray.cluster.arrivals import await_workers, forget_workers
 
     record = Path(get_ray_address_file(None))
-    with kept(head, record) as mark:
+    with kept(head, head_port, record) as mark:
         os.environ.update(mark)
         if config:
             forget_workers(config)
         _ray_start(address, [*node_flags(address, len(cards), is_head=bool(config)), *flags])
-        record.write_text(recorded_address(head))
+        record.write_text(recorded_address(head, head_port))
         print(f"{address} offers {', '.join(map(str, cards)) or 'no cards'}.", flush=True)
         if config:
             await_workers(config, record.parent / "session_latest/logs/monitor.out")

@@ -32,6 +32,28 @@ def test_ray_takes_a_nodes_flags_and_lets_the_operators_override_them():
     assert options["object_store_memory"] == 999999999
 
 
+def test_the_ports_that_are_checked_and_watched_are_those_that_the_operator_chose():
+    head, own = node.chosen_ports(["--head", "--port", "6390", "--num-cpus=2", "--node-manager-port=7000"])
+    assert head == 6390 and own[:3] == [6390, 7000, 6381]
+    assert node.chosen_ports(["--head"])[0] == 6379
+    assert node.chosen_ports(["--address=192.0.2.1:6390"]) == (6390, list(range(6380, 6386)))
+
+
+@pytest.mark.parametrize(
+    ("flag", "complaint"),
+    [
+        ("--port=0", "cannot be 0"),
+        ("--port=many", "'many' is no port"),
+        ("--port", "expected one argument"),
+        ("--temp-dir=/data", "RAY_TMPDIR"),
+        ("--node-ip-address=192.0.2.1", "head_ip"),
+    ],
+)
+def test_a_flag_that_would_lose_the_node_is_refused(flag, complaint):
+    with pytest.raises(ConfigError, match=complaint):
+        node.chosen_ports(["--head", flag])
+
+
 def test_a_worker_takes_the_address_that_the_head_reached_it_at():
     environ = {"RAY_HEAD_IP": "192.0.2.1", "SSH_CONNECTION": "192.0.2.9 50000 192.0.2.2 22"}
     assert node.worker_addresses(environ) == ("192.0.2.1", "192.0.2.2")
