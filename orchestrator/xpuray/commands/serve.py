@@ -71,7 +71,7 @@ def _serve(settings: Settings) -> str:
             stack.enter_context(serve_tenancy(cluster, settings, QUIET_LOGS))
             target = serve.RunTarget(application(settings, environ, attended=True), name=APP_NAME)
             (replica,) = serve.run_many([target], wait_for_applications_running=False)
-            outcome = _follow_start_up(replica, display)
+            outcome = _follow_start_up(replica, display, settings.shutdown_timeout)
         if outcome.error:
             return outcome.error
         print(f"Serving {settings.model_names[0]} at {base_url(settings)}/v1 ({outcome.summary})", flush=True)
@@ -103,18 +103,27 @@ def _drain(replica: Any, deadline_s: float) -> None:
         replica.drain.remote().result(timeout_s=deadline_s + WATCH_POLL_S)
 
 
-def _follow_start_up(replica: Any, display: LoadingDisplay) -> "StartUp":
+def _follow_start_up(replica: Any, display: LoadingDisplay, drain_s: float) -> "StartUp":
+    state = _ask_start_up(replica)
+    try:
+        while not (state.summary or state.error):
+            display.show(state.loading)
+            time.sleep(START_POLL_S)
+            state = _ask_start_up(replica)
+    except KeyboardInterrupt:
+        _drain(replica, drain_s)  # one of several replicas may be serving already
+        raise
+    return state
+
+
+def _ask_start_up(replica: Any) -> "StartUp":
     from xpuray.replicas.messages import StartUp
 
-    while True:
-        try:
-            state: StartUp = replica.start_up.remote().result(timeout_s=REPLICA_DEADLINE_S)
-        except _no_answer_errors() as error:
-            return StartUp(Loading("failed"), error=f"The Serve replica did not start: {error}")
-        if state.summary or state.error:
-            return state
-        display.show(state.loading)
-        time.sleep(START_POLL_S)
+    try:
+        state: StartUp = replica.start_up.remote().result(timeout_s=REPLICA_DEADLINE_S)
+    except _no_answer_errors() as error:
+        return StartUp(Loading("failed"), error=f"The Serve replica did not start: {error}")
+    return state
 
 
 def _no_answer_errors() -> tuple[type[Exception], ...]:
