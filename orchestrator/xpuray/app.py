@@ -52,6 +52,9 @@ class Replica:
         self._supervisor = supervise_on_ray(settings, operator, replica=ticket.index if ticket else 0)
         self._gate = Gate(self._supervisor, settings)
         if ticket:
+            if loss := ticket.loss():
+                self._supervisor.record(loss)
+            self._settings = settings.model_copy(update={"seed": ticket.own_seed(settings.seed)})
             self._member = Member(settings, hub, ticket, self._gate.own, self._own_start_up, self._own_drain)
             self._gate.fleet = self._member
         self._starting = asyncio.create_task(self._start())

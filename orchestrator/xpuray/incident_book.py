@@ -14,7 +14,7 @@ MAX_INCIDENTS = 50
 # Counted from zero, since Prometheus sees no increase in a series that is born at one.
 _KINDS = (
     *("exit", "hang", "unreachable", "exception", "out_of_memory"),
-    *("collective", "wrong_answer", "config", "degraded"),
+    *("collective", "wrong_answer", "config", "degraded", "replica"),
 )
 
 DoctorsFindings = Awaitable[list[str] | None]

@@ -74,8 +74,9 @@ class Supervisor:
     async def drain(self, deadline_s: float) -> None:
         """Takes no more requests, and lets the open ones finish. Those that outlast the deadline get an error."""
         self._draining = True
-        end_s = self._clock() + deadline_s
-        while len(self._streams) and self._clock() < end_s:
+        clock = asyncio.get_running_loop().time  # it may not have started
+        end_s = clock() + deadline_s
+        while len(self._streams) and clock() < end_s:
             await asyncio.sleep(DRAIN_POLL_S)
         self._streams.fail_all("The server shut down before this request was finished. Send it again.")
 
@@ -122,6 +123,10 @@ class Supervisor:
                 f"{limit:,}. Try again later, or raise --max-num-queued-seqs."
             )
         return self._streams.open(sequences)
+
+    def record(self, incident: Incident) -> None:
+        """One that is not of this supervisor's ranks."""
+        self._book.add(incident)
 
     def status(self) -> dict[str, Any]:
         epoch, (state, cause) = self._epoch, self._shown_state()

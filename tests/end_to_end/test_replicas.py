@@ -24,7 +24,7 @@ SESSIONS = [f"user-{number}" for number in range(8)]
 @pytest.fixture(scope="module")
 def server(sandbox, faults, tiny_model):
     lora = "--enable-lora", "--runtime-lora-dir", sandbox.folder
-    server = sandbox.serve(*tiny_model, "-dp", 2, *lora, "--shutdown-timeout", 60)
+    server = sandbox.serve(*tiny_model, "-dp", 2, *lora, "--shutdown-timeout", 60, "--seed", 7)
     server.wait_for(lambda: "(2 replicas: 1 rank on cpu; 1 rank on cpu)" in server.output)
     assert states(server) == ["ready", "ready"]
     wait_until_both_are_routed_to(server)
@@ -88,6 +88,15 @@ def adapter_logprobs(server):
 
 def titled(sandbox, title):
     return sorted((each for each in sandbox.processes() if title in " ".join(each.cmdline())), key=lambda p: p.pid)
+
+
+def test_replicas_under_one_seed_do_not_repeat_each_others_samples(server):
+    fields = {"temperature": 2, "max_tokens": 12, "ignore_eos": True, "return_token_ids": True}
+    drawn = {0: [], 1: []}
+    for session in SESSIONS * 4:  # far enough that the replicas' sequences of seeds would overlap
+        index, answer = served_by(server, session, **fields)
+        drawn[index].append(tuple(answer["choices"][0]["token_ids"]))
+    assert all(drawn.values()) and not set(drawn[0]) & set(drawn[1])
 
 
 def test_a_session_returns_to_the_replica_that_has_its_prefix(server):
@@ -165,6 +174,7 @@ def test_counters_and_adapters_outlive_the_hub_and_then_a_replica(server, sandbo
     wait_until(is_replaced, RECOVERY_DEADLINE_S, lambda: server.output)
     assert all(list(series) == sorted(series) for series in zip(*history, strict=True))
     assert sum(replica["restarts"] for replica in server.get("/status").json()["replicas"]) == restarts + 1
+    assert server.get("/status").json()["incidents"][-1]["kind"] == "replica"
     wait_until_both_are_routed_to(server)
     assert adapter_logprobs(server) == [adapter, adapter]
 

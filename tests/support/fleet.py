@@ -23,7 +23,9 @@ class LocalReplica:
 
     async def join(self, rank):
         ticket = await take_place(self._fleet.settings, self.ask_hub, rank)
-        self.index = ticket.index
+        self.index, self.ticket = ticket.index, ticket
+        if loss := ticket.loss():
+            self.supervisor.record(loss)
         self.member = Member(self._fleet.settings, self.ask_hub, ticket, self.own, self._start_up, self._drain)
 
     async def open(self):

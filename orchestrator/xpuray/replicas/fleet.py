@@ -47,6 +47,10 @@ class Solo:
         self._service = service
         self._fallbacks: Sequence[str] = ()
 
+    @property
+    def max_num_seqs(self) -> int:
+        return self._service.capacity.max_num_seqs
+
     async def is_healthy(self) -> bool:
         return self.is_open and self._service.healthy
 

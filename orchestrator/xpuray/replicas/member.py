@@ -4,10 +4,14 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import random
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
 
 from xpuray.metrics import Snapshot
 from xpuray.replicas.fleet import Solo
@@ -17,6 +21,7 @@ from xpuray.replicas.routing import Standing
 from xpuray.replicas.sharing import SharedAdapters, laggards
 from xpuray.service import StartError
 from xpuray.settings import LoraModule, Settings
+from xpuray.supervision.incident import Incident, lost_replica
 
 if TYPE_CHECKING:
     from xpuray.adapters.library import Library
@@ -36,6 +41,20 @@ class Ticket:
     index: int
     holder: str
     past: Report | None
+
+    def own_seed(self, seed: int | None) -> int | None:
+        """From `--seed`. With one seed for all, replicas would give the same samples to different requests."""
+        if seed is None or (self.index == 0 and self.past is None):
+            return seed
+        generation = self.past.snapshot.num_restarts + 1 if self.past else 0
+        return random.Random(f"{seed}:{self.index}:{generation}").getrandbits(63)
+
+    def loss(self) -> Incident | None:
+        """Of the replica before, if that one died or froze."""
+        if self.past is None or self.past.is_farewell:
+            return None
+        time = datetime.now(UTC).isoformat(timespec="milliseconds")
+        return lost_replica(time, self.past.snapshot.num_running + self.past.snapshot.num_waiting)
 
 
 async def take_place(settings: Settings, ask_hub: AskHub, rank: int) -> Ticket:
@@ -102,8 +121,13 @@ class Member:
 
     async def standing(self) -> Standing:
         [snapshot] = await self._own.metrics()
-        is_behind = self._adapters is not None and self._adapters.trouble is not None
-        state = "displaced" if self.is_displaced else "behind" if is_behind and snapshot.is_healthy else snapshot.state
+        state = snapshot.state
+        if self.is_displaced:
+            state = "displaced"
+        elif snapshot.is_healthy and self._is_full(snapshot):
+            state = "full"
+        elif snapshot.is_healthy and self._adapters is not None and self._adapters.trouble is not None:
+            state = "behind"
         return {"index": self._ticket.index, "state": state, "silent": list(self._orders.silent)}
 
     async def drain(self) -> None:
@@ -119,8 +143,9 @@ class Member:
     async def leave(self) -> None:
         self._reporting.cancel()
         await asyncio.wait([self._reporting])
+        farewell = msgspec.structs.replace(await self._report(), is_farewell=True)
         with contextlib.suppress(HubError):
-            await self._ask_hub("leave", self._ticket.index, self._ticket.holder, await self._report())
+            await self._ask_hub("leave", self._ticket.index, self._ticket.holder, farewell)
 
     def equip(self, library: "Library", fallbacks: Sequence[str]) -> None:
         self._own.equip(library, fallbacks)
@@ -135,6 +160,11 @@ class Member:
     def unload_adapter(self, name: str) -> list[str]:
         assert self._adapters is not None
         return self._wait_for(self._see_spread(self._adapters.unload(name)))
+
+    def _is_full(self, snapshot: Snapshot) -> bool:
+        """Serve balances requests, and the limit counts sequences."""
+        limit = self._own.max_num_seqs + self._settings.max_num_queued_seqs
+        return snapshot.num_running + snapshot.num_waiting >= limit
 
     def _wait_for(self, work: Awaitable[T]) -> T:
         """From another thread. The work has a deadline of its own."""

@@ -52,6 +52,7 @@ class Report(Struct, frozen=True, kw_only=True):
     start_up: StartUp = field(default_factory=lambda: StartUp(Loading("ranks")))
     is_live: bool = False
     is_drained: bool = False
+    is_farewell: bool = False  # its last, as it stopped in good order
     adapters_version: int | None = None  # None until it has loaded `--lora-modules`
     adapters_trouble: str | None = None
 

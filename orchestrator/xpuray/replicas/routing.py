@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 # A replica that lacks an adapter can serve the rest, and one that recovers holds a request until it can.
-_ORDER = {"ready": 0, "degraded": 0, "behind": 1, "recovering": 2, "silent": 3, "starting": 4}
+_ORDER = {"ready": 0, "degraded": 0, "behind": 1, "full": 2, "recovering": 3, "silent": 4, "starting": 5}
 
 
 class Standing(TypedDict):

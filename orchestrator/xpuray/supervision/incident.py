@@ -88,6 +88,23 @@ def make_incident(
     )
 
 
+def lost_replica(time: str, num_open: int) -> Incident:
+    """The lengths of the requests went with the replica."""
+    return Incident(
+        time=time,
+        kind="replica",
+        rank=None,
+        device=None,
+        verdict=UNATTRIBUTED,
+        evidence=f"The replica's own process died or fell silent. Its last report had {num_open:,} open, now lost.",
+        action="Serve started another in its place.",
+        ranks=[],
+        num_requests=num_open,
+        requests=[],
+        kernel_log=[],
+    )
+
+
 def describe(incident: Incident) -> str:
     """The incident as one message for a person, with the top of the stack of the rank at fault."""
     lines = [f"Incident: {incident.kind}, {incident.verdict}. {incident.evidence} {incident.action}"]

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import random
+from contextlib import closing
 
 import httpx
 import pytest
@@ -15,7 +16,7 @@ from tests.support.virtual_time import run_in_virtual_time
 from xpuray.gate import Gate
 from xpuray.metrics import render
 from xpuray.replicas.messages import HubError
-from xpuray.service import StartError, UnavailableError
+from xpuray.service import OverloadedError, StartError, UnavailableError
 from xpuray.settings import parse_settings
 from xpuray_worker.protocol import Sampling
 
@@ -127,6 +128,53 @@ async def test_a_replica_that_returns_after_its_replacement_is_displaced_and_not
         await draw(old, 7)
         await asyncio.sleep(2)
         assert old.member.is_displaced and await tokens(other) == [0, 0]
+
+
+@scene
+async def test_a_replica_that_dies_is_an_incident_that_counts_what_was_open():
+    async with local_fleet(TWO) as fleet:
+        other, old = fleet.replicas
+        with closing(old.supervisor.open([([1, 2, 3], Sampling(max_tokens=100, seed=0))] * 2)):
+            assert (await scrape(other))("xpuray:incidents_total", engine="1", kind="replica") == 0
+            old.is_cut_off = True
+        await fleet.add()
+        [incident] = (await other.member.status())["incidents"]
+        assert (incident["kind"], incident["replica"], incident["num_requests"]) == ("replica", 1, 2)
+        assert (await scrape(other))("xpuray:incidents_total", engine="1", kind="replica") == 1
+
+
+@scene
+async def test_each_replica_and_each_replacement_has_a_seed_of_its_own():
+    async with local_fleet(TWO) as fleet:
+        await fleet.replicas[0].stop()
+        await fleet.add()
+        seeds = [each.ticket.own_seed(7) for each in fleet.replicas]
+        assert seeds[0] == 7 and len(set(seeds)) == 3
+        assert seeds == [each.ticket.own_seed(7) for each in fleet.replicas]
+        assert {each.ticket.own_seed(None) for each in fleet.replicas} == {None}
+
+
+@scene
+async def test_a_replica_is_full_exactly_when_it_would_refuse_one_more_sequence():
+    async with local_fleet(TWO.model_copy(update={"max_num_queued_seqs": 1})) as fleet:
+        replica, sequence = fleet.replicas[0], ([1, 2, 3], Sampling(max_tokens=100, seed=0))
+        with closing(replica.supervisor.open([sequence] * replica.supervisor.capacity.max_num_seqs)):
+            assert (await replica.member.standing())["state"] == "ready"
+            with closing(replica.supervisor.open([sequence])):
+                assert (await replica.member.standing())["state"] == "full"
+                with pytest.raises(OverloadedError):
+                    replica.supervisor.open([sequence])
+            assert (await replica.member.standing())["state"] == "ready"
+
+
+@scene
+async def test_replicas_can_be_drained_before_they_have_started():
+    async with local_fleet(TWO, is_open=False) as fleet:
+        first = fleet.replicas[0]
+        await first.supervisor.drain(1)
+        await first.open()
+        with pytest.raises(UnavailableError, match="shutting down"):
+            await draw(first, 1)
 
 
 @scene

@@ -15,7 +15,9 @@ def homes(replicas):
     return {session: replicas[choose(replicas, session)[0][0]]["index"] for session in SESSIONS}
 
 
-@pytest.mark.parametrize("state", ["starting", "recovering", "failed", "draining", "stopped", "behind", "displaced"])
+@pytest.mark.parametrize(
+    "state", ["starting", "recovering", "failed", "draining", "stopped", "behind", "displaced", "full"]
+)
 @pytest.mark.parametrize("session", ["", "a", "b"])
 def test_a_replica_that_is_not_ready_is_offered_no_request(state, session):
     groups = choose(standings("ready", state, "degraded"), session)

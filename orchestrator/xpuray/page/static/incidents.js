@@ -64,6 +64,7 @@ function progress(ranks) {
 
 function inFlight({ num_requests: total, requests }) {
   if (!total) return "No request was in flight.";
+  if (!requests.length) return `${plural(total, "request")} in flight.`;
   const lengths = requests.map((each) => `${each.prompt_tokens}+${each.output_tokens}`).join(", ");
   const more = total > requests.length ? ", …" : "";
   return `${plural(total, "request")} in flight, of prompt+output tokens: ${lengths}${more}`;
