@@ -49,5 +49,7 @@ def test_on_another_port_the_manuals_command_drains_a_stream(small_model):
         request = {"prompt": "Once", "max_tokens": 400, "ignore_eos": True}
         stream = host.submit(transcript.follow, server.url, request)
         wait_until(lambda: transcript.times_s, 120, lambda: server.output)
+        assert not stream.done()
         host.run(*shlex.split(drain))
         assert stream.result().usage[1] == 400
+        wait_until(lambda: get(host, server, "/health").status_code == 404, 60, lambda: server.output)

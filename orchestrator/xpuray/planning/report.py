@@ -13,7 +13,6 @@ from xpuray_worker.work import count_weights
 
 _LINE_WIDTH = 100
 _NEAR_MISS = 0.8  # of the context that was asked for
-_MORE_ROOM = "raise --gpu-memory-utilization, lower --max-num-seqs or pass --kv-cache-dtype fp8"
 
 
 def as_text(plan: Plan, model: str, notes: Sequence[str], command: str | None) -> str:
@@ -50,7 +49,10 @@ def caveats(plan: Plan) -> Iterator[str]:
     if chosen.width != plan.estimates[0].width:
         yield f"The command rounds the weights to {chosen.width} as they load, which costs some accuracy."
     if plan.max_model_len and not chosen.has_margin:
-        yield f"The context only just fits. If the start is refused, {_MORE_ROOM}."
+        yield (
+            "The context only just fits. If the start is refused, raise --gpu-memory-utilization, "
+            "lower --max-num-seqs or pass --kv-cache-dtype fp8."
+        )
     if chosen.capacity and not plan.max_model_len and chosen.capacity.max_model_len < plan.architecture.max_context:
         yield f"The command's context will be about {chosen.capacity.max_model_len:,} tokens, which is all that fits."
     if plan.num_replicas > 1:
@@ -130,8 +132,8 @@ def _verdicts(plan: Plan) -> Iterator[str]:
         size = (fitting or alike[-1]).tensor_parallel_size
         place = "the CPU" if plan.hardware.product.kind == "cpu" else f"{size} card{'s' * (size > 1)}"
         yield f"{width}{context} {'fits' if fitting else 'does not fit'} on {place}."
-        if not fitting and (longest := alike[-1].longest_context) >= _NEAR_MISS * (plan.max_model_len or math.inf):
-            yield from _wrapped([f"It is close, with {longest:,} tokens. To make room, {_MORE_ROOM}."])
+        if not fitting and alike[-1].longest_context >= _NEAR_MISS * (plan.max_model_len or math.inf):
+            yield from _wrapped([f"It is close: {alike[-1].problem}"])
 
 
 def _ways_out(plan: Plan) -> list[str]:

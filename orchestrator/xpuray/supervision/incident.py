@@ -96,7 +96,7 @@ def lost_replica(time: str, num_open: int) -> Incident:
         rank=None,
         device=None,
         verdict=UNATTRIBUTED,
-        evidence=f"The replica's own process died or fell silent. Its last report had {num_open:,} open, now lost.",
+        evidence=f"The replica's own process died or fell silent. Sequences open at its last report: {num_open:,}.",
         action="Serve started another in its place.",
         ranks=[],
         num_requests=num_open,

@@ -142,7 +142,7 @@ def test_a_context_that_only_just_misses_is_pointed_out(shape, plan, capsys):
     longest = plan(shape("llama-3.1-8b"), flags)["chosen"]["longest_context"]
     for length, is_close in ((longest + 64, True), (32768, False)):
         assert main(["plan", shape("llama-3.1-8b"), *flags.split(), "--max-model-len", str(length)]) == 1
-        assert (f"It is close, with {longest:,} tokens" in capsys.readouterr().out) == is_close
+        assert (f"It is close: {length:,} tokens need" in capsys.readouterr().out) == is_close
 
 
 def test_a_row_that_would_refuse_the_requests_runs_none_of_them_and_is_not_chosen(shape, plan):
