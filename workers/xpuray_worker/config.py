@@ -12,10 +12,27 @@ KernelChoice = Literal["auto", "reference", "triton", "ipex", "vllm-xpu"]
 CollectiveChoice = Literal["auto", "xccl", "ccl", "oneccl", "nccl", "gloo"]
 
 AUTO_LENGTH = -1  # as max_model_len: the most that the cache holds
+MAX_DRAFTS = 31  # for one sequence in one step
 
 
 class ConfigError(ValueError):
     """The settings or the model cannot work. Trying again will not help, and the message says what will."""
+
+
+class SpeculativeConfig(BaseModel):
+    """vLLM's keys. None leaves a choice to the engine."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    method: Literal["auto", "none", "mtp", "ngram", "suffix", "draft_model", "dflash", "eagle3"] = "auto"
+    num_speculative_tokens: int | None = Field(default=None, ge=1, le=MAX_DRAFTS)
+    model: str | None = Field(default=None, min_length=1)  # the drafter's checkpoint
+    revision: str | None = None
+    quantization: str | None = None
+    draft_lm_head_quantization: Literal["int4", "none"] | None = None
+    prompt_lookup_min: int | None = Field(default=None, ge=1)
+    prompt_lookup_max: int | None = Field(default=None, ge=1)
+    suffix_decoding_max_tree_depth: int | None = Field(default=None, ge=1)
 
 
 class EngineSettings(BaseModel):
@@ -74,6 +91,8 @@ class EngineSettings(BaseModel):
     """The number of KV cache pages. By default, it follows from the free memory."""
     enable_prefix_caching: bool = True
     """Reuse the KV cache when a prompt starts like an earlier one."""
+    speculative_config: SpeculativeConfig = SpeculativeConfig()
+    """Speculative decoding, as JSON. The default `method` is `auto`, and `none` switches it off."""
     enforce_eager: bool = False
     """Run decode steps without graphs."""
     async_scheduling: bool = True

@@ -21,6 +21,11 @@ class DeltaShape:
         """Of the convolution: the queries, the keys and the values."""
         return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
+    @property
+    def update_size(self) -> int:
+        """Of one token's change to a state: its keys, its corrected values, and a decay for each value head."""
+        return self.key_heads * self.key_size + self.value_heads * (self.value_size + 1)
+
     def slot_bytes(self, item_bytes: int) -> int:
         recurrent = self.value_heads * self.key_size * self.value_size
         return 4 * recurrent + item_bytes * self.channels * (self.conv_width - 1)
@@ -41,13 +46,32 @@ class States:
     """One layer's slots. Copying a slot in both tensors copies a sequence's state.
 
     A backend may order the numbers within a slot of `recurrent` as it likes. `DeltaNet.recurrent_states` reads them.
+
+    Drafts need no state each. The tokens of a tentative step are logged, and those that are accepted are replayed.
     """
 
     conv: Tensor  # [slots, conv_width - 1, channels]: the last inputs, the oldest first
     recurrent: Tensor  # [slots, value_heads, key_size, value_size] float32
+    logged_inputs: Tensor  # [tokens, channels]
+    logged_updates: Tensor  # [tokens, update_size] float32
 
     @classmethod
-    def allocate(cls, shape: DeltaShape, num_slots: int, dtype: torch.dtype, device: torch.device) -> "States":
+    def allocate(
+        cls, shape: DeltaShape, num_slots: int, dtype: torch.dtype, device: torch.device, max_logged: int = 0
+    ) -> "States":
         conv = torch.empty(num_slots, shape.conv_width - 1, shape.channels, dtype=dtype, device=device)
         size = num_slots, shape.value_heads, shape.key_size, shape.value_size
-        return cls(conv, torch.empty(size, dtype=torch.float32, device=device))
+        recurrent = torch.empty(size, dtype=torch.float32, device=device)
+        log = conv.new_empty(max_logged, shape.channels), recurrent.new_empty(max_logged, shape.update_size)
+        return cls(conv, recurrent, *log)
+
+
+@dataclass(frozen=True)
+class Accepted:
+    """How many tokens of a tentative step stand. The tensors are contiguous [sequences] of int64."""
+
+    width: int  # the tokens that each sequence logged
+    state_slots: Tensor
+    counts: Tensor  # from 0 to `width`
+    save_slots: Tensor  # also get a copy of the state as it is after `save_counts` tokens
+    save_counts: Tensor  # at most `counts`; with 0 the slot is left as it is

@@ -13,7 +13,7 @@ from typing import Any, Protocol, cast, get_type_hints, runtime_checkable
 import torch
 from torch import Tensor
 
-from xpuray_kernels.ops.delta import DeltaWeights, States
+from xpuray_kernels.ops.delta import Accepted, DeltaWeights, States
 from xpuray_kernels.ops.experts import Experts
 from xpuray_kernels.ops.lora import LoraWeights, Routing
 from xpuray_kernels.ops.quantized import QuantizedWeight
@@ -60,10 +60,11 @@ class KVCache:
 class Batch:
     """The sequences of one step, their new tokens laid end to end.
 
-    The first `num_decodes` sequences have one new token each, and the rest have one or more. Under a graph all are
-    decodes and `host_context_lens` is None, as the lengths change between replays. Padding is a decode with a context
-    of one token in page 0. Table entries past a sequence's context name any valid page, and slots past it may hold
-    anything, NaN included. No other sequence has tokens in those slots, so attention may overwrite them.
+    The first `num_decodes` sequences have `decode_width` new tokens each, and the rest have one or more. A width over
+    1 is for steps of decodes alone. Under a graph all are decodes and `host_context_lens` is None, as the lengths
+    change between replays. Padding is a decode with no earlier context, whose table names page 0 throughout. Table
+    entries past a sequence's context name any valid page, and slots past it may hold anything, NaN included. No other
+    sequence has tokens in those slots, so attention may overwrite them.
     """
 
     positions: Tensor  # [tokens] int64
@@ -76,12 +77,36 @@ class Batch:
     host_context_lens: list[int] | None
     routing: Routing | None = None  # if any token has an adapter
     state_slots: Tensor | None = None  # [sequences] int64, if the model has states; all padding shares one
+    decode_width: int = 1
+    is_tentative: bool = False  # states stay as they are until `accept_tokens`; only decodes with earlier context
+    is_causal: bool = True  # otherwise each of a decode's new tokens sees all of them
     scratch: dict[Any, Any] = field(default_factory=dict)  # what a backend works out once for all layers
 
     @property
     def lasting_scratch(self) -> dict[Any, Any]:
         """Under a graph nothing is kept: work remembered from a warm-up run would be missing from the recording."""
         return {} if self.host_context_lens is None else self.scratch
+
+    def token_by_token(self) -> "Batch":
+        """For attention that takes one token for each decode: each new token as a sequence of its own."""
+        if (width := self.decode_width) == 1:
+            return self
+        if "token by token" not in (scratch := self.lasting_scratch):
+            count, lengths = len(self.positions), self.host_context_lens
+            unseen = range(width - 1, -1, -1) if self.is_causal else [0] * width
+            ends = self.positions + 1 if self.is_causal else self.context_lens.repeat_interleave(width)
+            scratch["token by token"] = Batch(
+                self.positions,
+                self.slots,
+                self.page_tables.repeat_interleave(width, dim=0),
+                torch.arange(count + 1, dtype=torch.int32, device=self.positions.device),
+                ends.int(),
+                num_decodes=count,
+                host_query_lens=[1] * count,
+                host_context_lens=lengths and [length - later for length in lengths for later in unseen],
+            )
+        single: Batch = scratch["token by token"]
+        return single
 
     def require_state_slots(self) -> Tensor:
         if self.state_slots is None:
@@ -214,7 +239,13 @@ class DeltaNet(Backend, Protocol):
 
         A row of `projected` holds the convolution's channels, the norm's gates, and then b and a of each value head.
         Each sequence's slot moves on past its new tokens. One with no earlier context starts from zeros, whatever its
-        slot holds, NaN included.
+        slot holds, NaN included. In a tentative batch the slots are only read, and the tokens go to the log.
+        """
+
+    def accept_tokens(self, weights: DeltaWeights, states: States, accepted: Accepted) -> None:
+        """Moves each slot on past the first tokens of the tentative batch that this backend logged last.
+
+        What the log holds for the other tokens, NaN included, has no effect.
         """
 
     def recurrent_states(self, states: States) -> Tensor:

@@ -134,7 +134,7 @@ def laid_out(states, backend, device):
 
 
 def read_back(states, backend):
-    return moved(States(states.conv, backend.recurrent_states(states)), "cpu")
+    return moved(replace(states, recurrent=backend.recurrent_states(states)), "cpu")
 
 
 def test_a_step_of_decodes_and_prompts_matches_float64(backend, device, dtype, make_step):

@@ -144,8 +144,17 @@ class Output(Struct, array_like=True, omit_defaults=True, gc=False):
     error_kind: ErrorKind | None = None
 
 
+class DraftCounts(Struct, frozen=True, array_like=True):
+    """From the group's start."""
+
+    num_drafts: int = 0  # runs of draft tokens, each for one sequence in one step
+    num_draft_tokens: int = 0
+    accepted_by_position: tuple[int, ...] = ()
+    is_drafter_failing: bool = False  # at present, hardly any of the trained drafter's tokens is accepted
+
+
 class Load(Struct, frozen=True, array_like=True):
-    """The scheduler's state after a step. The last three count from the group's start."""
+    """The scheduler's state after a step. The last four count from the group's start."""
 
     num_running: int = 0
     num_waiting: int = 0
@@ -153,6 +162,7 @@ class Load(Struct, frozen=True, array_like=True):
     num_preemptions: int = 0
     num_prefix_queries: int = 0
     num_prefix_hits: int = 0
+    drafts: DraftCounts = DraftCounts()
 
 
 class Planned(Struct, frozen=True, tag=True):
@@ -220,6 +230,20 @@ class Loading(Struct, frozen=True, tag=True):
     total: int = 0
 
 
+class Speculation(Struct, frozen=True, kw_only=True):
+    """How a group drafts tokens. A step's width is the tokens that each sequence verifies: its last, and its drafts."""
+
+    method: str  # as it was asked for
+    widths: tuple[int, ...]  # ascending, and over 1
+    max_tokens: int  # of all sequences in a step with drafts
+    max_rows: int
+    is_adaptive: bool  # otherwise there is one width, which is used whenever there are drafts and room
+    match_lengths: tuple[int, int] | None = None  # the shortest text match that is used, and the longest looked for
+    drafter: str | None = None  # the method of the trained drafter
+    draft_lengths: tuple[int, ...] = ()  # ascending: how many tokens that one can be asked for
+    drafter_reach: int = 0  # positions that it may write in the cache beyond a step's own, from the step's start
+
+
 class Capacity(Struct, frozen=True, kw_only=True):
     """The limits that a started group works within, the same on every rank."""
 
@@ -234,6 +258,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     max_loras: int = 0  # device slots
     max_cpu_loras: int = 0
     num_state_slots: int = 0  # usable ones, as with pages; more than max_num_seqs, if the model has states
+    speculation: Speculation | None = None
 
 
 class Ready(Struct, frozen=True, tag=True, kw_only=True):

@@ -74,6 +74,7 @@ class PackedBackend(Norm, Attention, Linear):
         return None
 
     def attend(self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+        batch = batch.token_by_token()
         scratch = batch.lasting_scratch
         if (entry := (self.name, "decodes", window, query.shape[1])) not in scratch:
             scratch[entry] = list(attention.plan(batch, cache, query.shape[1], window))

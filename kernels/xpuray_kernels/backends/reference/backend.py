@@ -49,6 +49,7 @@ class ReferenceBackend(EveryOperation):
         self.write_cache(key, value, cache, batch.slots)
 
     def attend(self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+        batch = batch.token_by_token()
         if batch.host_context_lens is None:
             reads = attention.plan_any_lengths(batch, cache, window, query.dtype)
             return attention.attend(query, cache, reads, scale)
@@ -62,6 +63,7 @@ class ReferenceBackend(EveryOperation):
 
     mix_experts = staticmethod(experts.mix)
     delta_net = staticmethod(delta.delta_net)
+    accept_tokens = staticmethod(delta.accept_tokens)
     lora_shrink = staticmethod(lora.shrink)
     lora_expand = staticmethod(lora.expand)
     sample = staticmethod(sampling.sample)

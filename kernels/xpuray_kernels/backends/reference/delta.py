@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from xpuray_kernels.ops.delta import DeltaWeights, States
+from xpuray_kernels.ops.delta import Accepted, DeltaShape, DeltaWeights, States
 from xpuray_kernels.ops.interface import Batch
 
 # Bytes of states that are gathered at once. A CPU is quickest when they stay in its cache; a GPU, when calls are few.
@@ -31,18 +31,50 @@ def delta_net(projected: Tensor, weights: DeltaWeights, states: States, batch: B
         for span in spans:
             rows = projected[span].unflatten(0, (len(slots), -1))
             window = torch.cat((window, rows[..., : shape.channels]), dim=1)
-            output[span] = _mix(rows, window, state, weights).flatten(0, 1)
+            log = states.logged_updates[span] if batch.is_tentative else None
+            output[span] = _mix(rows, window, state, weights, log).flatten(0, 1)
             window = window[:, rows.shape[1] :]
-        states.conv.index_copy_(0, slots, window)
-        states.recurrent.index_copy_(0, slots, state)
+        if not batch.is_tentative:
+            states.conv.index_copy_(0, slots, window)
+            states.recurrent.index_copy_(0, slots, state)
+    if batch.is_tentative:
+        states.logged_inputs[: len(projected)] = projected[:, : shape.channels]
     return output
+
+
+def accept_tokens(weights: DeltaWeights, states: States, accepted: Accepted) -> None:
+    shape, slots = weights.shape, accepted.state_slots
+    sizes = len(slots), accepted.width
+    inputs, updates = (log[: len(slots) * accepted.width] for log in (states.logged_inputs, states.logged_updates))
+    window = torch.cat((states.conv.index_select(0, slots), inputs.unflatten(0, sizes)), dim=1)
+    state = states.recurrent.index_select(0, slots)
+    places = torch.arange(window.shape[1], device=slots.device)
+    # Where nothing is saved, the slot itself takes that write, and then the next.
+    save_slots = torch.where(accepted.save_counts > 0, accepted.save_slots, slots)
+    for targets, counts in ((save_slots, accepted.save_counts), (slots, accepted.counts)):
+        kept = updates.unflatten(0, sizes).where((places[: accepted.width] < counts[:, None])[..., None], 0)
+        key, written, log_decay = _split_updates(kept, shape)
+        key = key.repeat_interleave(shape.value_heads // shape.key_heads, dim=1)
+        from_each = log_decay.flip(2).cumsum(2).flip(2)
+        after_each = functional.pad(from_each[:, :, 1:], (0, 0, 0, 1))
+        moved = (state * _decay(from_each[:, :, :1])).add_((key * _decay(after_each)).mT @ written)
+        states.recurrent.index_copy_(0, targets, moved)
+        latest = counts[:, None] + places[: shape.conv_width - 1]
+        states.conv.index_copy_(0, targets, window.gather(1, latest[..., None].expand(-1, -1, shape.channels)))
+
+
+def _split_updates(updates: Tensor, shape: DeltaShape) -> list[Tensor]:
+    """Views of [sequences, tokens, update_size]: keys, values and log decays, as [sequences, heads, tokens, size]."""
+    sizes = (shape.key_heads, shape.key_size), (shape.value_heads, shape.value_size), (shape.value_heads, 1)
+    parts = updates.split_with_sizes([heads * size for heads, size in sizes], 2)
+    return [part.unflatten(2, size).transpose(1, 2) for part, size in zip(parts, sizes, strict=True)]
 
 
 def _groups(batch: Batch, most_decodes: int) -> Iterator[tuple[slice, list[slice]]]:
     """Sequences that advance together, and their tokens in turn."""
     for first in range(0, batch.num_decodes, most_decodes):
         decodes = slice(first, min(first + most_decodes, batch.num_decodes))
-        yield decodes, [decodes]
+        yield decodes, [slice(decodes.start * batch.decode_width, decodes.stop * batch.decode_width)]
     start = batch.num_decodes
     for sequence in range(batch.num_decodes, len(batch.host_query_lens)):
         end = start + batch.host_query_lens[sequence]
@@ -51,8 +83,8 @@ def _groups(batch: Batch, most_decodes: int) -> Iterator[tuple[slice, list[slice
         start = end
 
 
-def _mix(rows: Tensor, window: Tensor, state: Tensor, weights: DeltaWeights) -> Tensor:
-    """Advances `state` in place. `rows` and the result are [sequences, tokens, ...]."""
+def _mix(rows: Tensor, window: Tensor, state: Tensor, weights: DeltaWeights, log: Tensor | None) -> Tensor:
+    """Advances `state` in place. `rows` and the result are [sequences, tokens, ...]. A `log` gets the updates."""
     shape, tokens = weights.shape, rows.shape[1]
     heads, keys = shape.value_heads, 2 * shape.key_heads * shape.key_size
     inputs, taps = window.float(), weights.conv.float()
@@ -69,8 +101,14 @@ def _mix(rows: Tensor, window: Tensor, state: Tensor, weights: DeltaWeights) -> 
     log_decay = functional.softplus(a + weights.decay_biases).mul_(weights.decay_rates).neg_()
 
     operands = [x.transpose(1, 2) for x in (query, key, value, b.sigmoid()[..., None], log_decay[..., None])]
-    if tokens == 1:
-        read = _step(state, *operands)
+    if log is not None:  # token by token, so that a draft's NaN cannot reach the tokens before it
+        steps = [_step(state, *each) for each in zip(*(x.split(1, dim=2) for x in operands), strict=True)]
+        read, written = (torch.cat(each, dim=2) for each in zip(*steps, strict=True))
+        updates = directions[:, :, 1].transpose(1, 2), written, operands[-1]
+        for target, update in zip(_split_updates(log.unflatten(0, rows.shape[:2]), shape), updates, strict=True):
+            target.copy_(update)
+    elif tokens == 1:
+        read, _ = _step(state, *operands)
     else:
         chunks = zip(*(x.split(_CHUNK_TOKENS, dim=2) for x in operands), strict=True)
         read = torch.cat([_chunk(state, *chunk) for chunk in chunks], dim=2)
@@ -79,10 +117,14 @@ def _mix(rows: Tensor, window: Tensor, state: Tensor, weights: DeltaWeights) -> 
     return normed.flatten(2) * functional.silu(gate)
 
 
-def _step(state: Tensor, query: Tensor, key: Tensor, value: Tensor, beta: Tensor, log_decay: Tensor) -> Tensor:
+def _step(
+    state: Tensor, query: Tensor, key: Tensor, value: Tensor, beta: Tensor, log_decay: Tensor
+) -> tuple[Tensor, Tensor]:
+    """What the token reads, and what it writes."""
     state.mul_(_decay(log_decay))
-    state.addcmul_(key.mT, (value - key @ state).mul_(beta))
-    return query @ state
+    written = (value - key @ state).mul_(beta)
+    state.addcmul_(key.mT, written)
+    return query @ state, written
 
 
 def _chunk(state: Tensor, query: Tensor, key: Tensor, value: Tensor, beta: Tensor, log_decay: Tensor) -> Tensor:
