@@ -17,7 +17,12 @@ from xpuray.config.spellings import as_object, flag
 from xpuray.config.vllm_options import OPTIONS, SHORT_OPTIONS
 from xpuray_worker.config import ConfigError
 
-SHORT_FLAGS = {"tensor_parallel_size": "-tp", "data_parallel_size": "-dp", "quantization": "-q"}
+SHORT_FLAGS = {
+    "tensor_parallel_size": "-tp",
+    "data_parallel_size": "-dp",
+    "quantization": "-q",
+    "speculative_config": "-sc",
+}
 
 _ARITIES: dict[str, dict[str, Any]] = {
     "nothing": {"action": argparse.BooleanOptionalAction},

@@ -66,7 +66,6 @@ OPTIONS: dict[str, Option] = {
     "max_seq_len_to_capture": Option(_GRAPHS),
     "cudagraph_capture_sizes": Option(_GRAPHS, takes="values"),
     "max_cudagraph_capture_size": Option(_GRAPHS),
-    "speculative_config": Option(_NO_SPECULATION),
     "speculative_model": Option(_NO_SPECULATION),
     "num_speculative_tokens": Option(_NO_SPECULATION),
     "enable_chunked_prefill": _switch("A prompt longer than --max-num-batched-tokens always goes in chunks."),
@@ -144,7 +143,6 @@ SHORT_OPTIONS = {
     "pipeline_parallel_size": "-pp",
     "enable_expert_parallel": "-ep",
     "compilation_config": "-cc",
-    "speculative_config": "-sc",
     "optimization_level": "-O",
 }
 
