@@ -1,5 +1,7 @@
 """Calls every operation of the Triton backend as a model's step does, on tensors that hold no data."""
 
+from dataclasses import replace
+
 import torch
 
 from scripts.arc import delta, experts, quantized
@@ -10,6 +12,7 @@ from xpuray_kernels.ops.lora import LoraWeights, decode_routing
 
 VOCABULARY = 151_936
 FP8_GROUPS = (3, 4)  # only these groups, and heads of 256, also get an FP8 cache, which bounds the variants
+DECODE_WIDTHS = (2, 5, 16)  # between them they take each of a decode's tiles
 
 
 def launch_everything(
@@ -38,6 +41,10 @@ def launch_everything(
     for cache_dtype in (dtype, torch.float8_e4m3fn) if group in FP8_GROUPS or head_size == 256 else (dtype,):
         cache = backend.allocate_cache(CacheShape(kv_heads, head_size, cache_dtype), 2, block_size, device)
         backend.attend(query, cache, batch, 1.0, window)
+        for width in DECODE_WIDTHS:
+            wide = replace(batch, num_decodes=rows, host_query_lens=[width] * rows, decode_width=width)
+            wide_query = empty(rows * width, *fused.shape[1:])[:, : query.shape[1]]
+            backend.attend(wide_query, cache, replace(wide, is_causal=offset % 2 == 0), 1.0, window)
         if not only_attention:
             backend.write_cache(key, value, cache, ids)
             backend.rope_and_write_cache(query, key, value, cos_sin, cache, batch)

@@ -192,7 +192,8 @@ class Attention(Backend, Protocol):
     def attend(self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None) -> Tensor:
         """Causal attention over the cache, as a contiguous [tokens, heads, head_size].
 
-        With a `window`, a token sees itself and the window - 1 tokens before it.
+        With a `window`, a token sees itself and the window - 1 tokens before it. In a batch that is not causal, it
+        also sees the new tokens after it.
         """
 
 

@@ -24,11 +24,15 @@ def load(name, device):
     return load_backend(name, device)
 
 
+def without_intel_options(tile):
+    return tile and replace(tile, large_registers=False, taller=without_intel_options(tile.taller))
+
+
 def with_broad_battlemage_tiles(backend):
     from xpuray_kernels.backends.triton.tiles import TILES
 
     arc = TILES["battlemage"]
-    prefill, decode = (replace(tile, large_registers=False) for tile in (arc.broad_prefill, arc.broad_decode))
+    prefill, decode = map(without_intel_options, (arc.broad_prefill, arc.broad_decode))
     backend.tiles = replace(backend.tiles, broad_prefill=prefill, broad_decode=decode, has_fp8=False)
     return backend
 

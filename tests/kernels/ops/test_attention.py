@@ -40,6 +40,8 @@ class Step:
     first_page: int = 1
     shares_first_page: bool = False
     has_fp8_cache: bool = False
+    decode_width: int = 1
+    is_causal: bool = True
 
     def __str__(self):
         return f"{self.kv_heads}x{self.group}x{self.head_size}-block{self.block_size}-window{self.window}"
@@ -77,10 +79,10 @@ class Step:
         def int32(values):
             return torch.as_tensor(values, dtype=torch.int32).to(device)
 
-        decodes = next((index for index, count in enumerate(counts) if count > 1), size)
+        decodes = next((index for index, count in enumerate(counts) if count > self.decode_width), size)
         batch = Batch(
             torch.cat(positions).to(device), torch.cat(slots), int32(tables), int32([0, *accumulate(counts)]),
-            int32(lengths), decodes, counts, lengths,
+            int32(lengths), decodes, counts, lengths, decode_width=self.decode_width, is_causal=self.is_causal,
         )  # fmt: skip
         new = torch.cat([own[-count:] for own, count in zip(tokens, counts, strict=True)])
         query = (2 * torch.randn(len(new), self.kv_heads * self.group, self.head_size)).to(new)
@@ -96,7 +98,7 @@ class Step:
             scores = torch.einsum("qhd,khd->hqk", queries.to(exact).double(), keys) * self.head_size**-0.5
             every = torch.arange(len(own), device=exact)
             distance = every[-len(queries) :, None] - every
-            scores.masked_fill_((distance < 0) | (distance >= (self.window or len(own))), -torch.inf)
+            scores.masked_fill_((distance < 0) & self.is_causal | (distance >= (self.window or len(own))), -torch.inf)
             outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
         return torch.cat(outputs).cpu()
 

@@ -20,6 +20,7 @@ from xpuray_kernels.ops.interface import Batch, KVCache
 
 _NO_WINDOW = 1 << 30
 _LOG2_E = math.log2(math.e)
+_MERGE_WIDENING = 4  # several tokens for each sequence would otherwise make too many small programs
 
 
 def attend(
@@ -34,6 +35,7 @@ def attend(
         _prefill(query, cache, batch, scale * _LOG2_E, window, tiles, tile, output)
     if batch.num_decodes:
         tile = _tile_for(query, tiles.narrow_decode, tiles.decode, tiles.broad_decode, tiles.wide_decode)
+        tile = _tall_enough(tile, batch.decode_width, query.shape[1] // cache.keys.shape[1], tiles)
         tile = _with_descriptors(tile, cache, tiles) if descriptors else tile
         _decode(query, cache, batch, scale * _LOG2_E, window, tiles, tile, output)
     return output
@@ -48,6 +50,17 @@ def _tile_for(
     if query.shape[2] > 128:
         return broad or wide
     return narrow if narrow and query.shape[2] <= 64 else usual
+
+
+def _tall_enough(tile: AttentionTile, decode_width: int, group: int, tiles: Tiles) -> AttentionTile:
+    """A lone token's heads share one tile. Several tokens take the first that holds them, or several of the last."""
+    if decode_width == 1:
+        rows = max(tile.rows, padded(group))
+        warps = min(tiles.max_warps, tile.warps * rows // tile.rows) if tile.lean else tile.warps
+        return tile if rows == tile.rows else replace(tile, rows=rows, warps=warps)
+    while tile.taller and tile.rows < decode_width * group:
+        tile = tile.taller
+    return tile
 
 
 def _with_descriptors(tile: AttentionTile, cache: KVCache, tiles: Tiles) -> AttentionTile:
@@ -81,24 +94,31 @@ def _decode(
     query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int, tiles: Tiles, tile: AttentionTile,
     output: Tensor,
 ) -> None:  # fmt: skip
+    """The lengths on the host play no part: a graph replays this for any. `decode_width` is only an upper bound."""
     _, heads, head_size = query.shape
-    kv_heads, decodes = cache.keys.shape[1], batch.num_decodes
+    kv_heads, decodes, has_several = cache.keys.shape[1], batch.num_decodes, batch.decode_width > 1
     group, width = heads // kv_heads, max(MIN_DOT_SIZE, padded(head_size))
-    # The lengths play no part here: a graph replays this launch for any of them.
-    splits = max(1, min(tiles.max_splits, tiles.decode_programs // (decodes * kv_heads)))
-    partial = head_size + 4  # room for the peak and the total, in a size that keeps rows aligned
-    partials = query.new_empty(decodes * heads * splits * partial if splits > 1 else 1, dtype=torch.float32)
-    rows = max(tile.rows, padded(group))
-    warps = min(tiles.max_warps, tile.warps * rows // tile.rows) if tile.lean else tile.warps
-    kernels.decode[(decodes * kv_heads, splits)](
-        query, cache.keys, cache.values, output, partials, batch.page_tables, batch.context_lens.contiguous(),
-        scale, window, batch.page_tables.stride(0), query.stride(0), query.stride(1),
+    tokens, row_tiles = len(query) if has_several else decodes, count_tiles(batch.decode_width * group, tile.rows)
+    programs = decodes * kv_heads * row_tiles
+    splits = max(1, min(tiles.max_splits, tiles.decode_programs // programs))
+    # A split writes a partial for each row, so where keys are few, taller tiles gain less from it.
+    cost = count_tiles(tile.rows, MIN_DOT_SIZE) if has_several else 1
+    short_splits = max(1, min(tiles.short_splits, tiles.decode_programs // (programs * cost)))
+    partial = head_size + 4  # room for three numbers more, in a size that keeps rows aligned
+    partials = query.new_empty(tokens * heads * splits * partial if splits > 1 else 1, dtype=torch.float32)
+    kernels.decode[(programs, splits)](
+        query, cache.keys, cache.values, output, partials,
+        batch.page_tables, batch.query_starts.contiguous(), batch.context_lens.contiguous(),
+        scale, window, 0 if batch.is_causal else batch.decode_width, row_tiles,
+        short_splits, count_tiles(tiles.split_keys, tile.keys),
+        batch.page_tables.stride(0), query.stride(0), query.stride(1),
         kv_heads, group, cache.block_size, head_size, width,
-        rows, tile.keys, tile.depth or width, partial, tiles.has_fp8, DESCRIPTORS=tile.descriptors,
-        num_warps=warps, num_stages=tile.stages, **register_options(tile.large_registers),
+        tile.rows, tile.keys, tile.depth or width, partial, has_several, tiles.has_fp8, DESCRIPTORS=tile.descriptors,
+        num_warps=tile.warps, num_stages=tile.stages, **register_options(tile.large_registers),
     )  # fmt: skip
     if splits > 1:
-        rows, columns = padded(tiles.max_splits), tiles.merge_columns
-        kernels.merge[(decodes * heads, count_tiles(head_size, columns))](
+        rows = padded(tiles.short_splits)
+        columns = min(width, tiles.merge_columns * _MERGE_WIDENING) if has_several else tiles.merge_columns
+        kernels.merge[(tokens * heads, count_tiles(head_size, columns))](
             partials, output, splits, head_size, partial, rows, columns, num_warps=tiles.warps(rows * columns // 4)
         )

@@ -1,6 +1,7 @@
 """Tile sizes for each kind of device. `benchmarks/tune_tiles.py` times the alternatives."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import triton
 
@@ -17,6 +18,7 @@ class AttentionTile:
     lean: bool = False  # saves registers: a prefill recomputes more, and a decode with more rows gets more warps
     depth: int | None = None  # columns of a head that the scores sum at a time, reading the queries again; None is all
     descriptors: bool = False  # set by the launcher: keys and values are loaded through tensor descriptors
+    taller: "AttentionTile | None" = None  # for decodes of several tokens, whose rows this tile does not hold
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Tiles:
     wide_decode: AttentionTile
     decode_programs: int  # contexts are split until a step has about this many programs,
     max_splits: int  # but no further than this
+    short_splits: int = 16  # and past this many,
+    split_keys: int = 256  # only where each split gets this many keys
     matvec: tuple[int, int, int] = (2, 2048, 4)  # rows, columns, warps
     long_matvec: tuple[int, int, int] = (4, 512, 4)  # for a weight with few rows and many columns
     narrow_prefill: AttentionTile | None = None  # for heads up to 64, where `prefill` does not suit them
@@ -61,33 +65,51 @@ class Tiles:
         return max(1, min(self.max_warps, elements // self.elements_per_warp))
 
 
+def growing(tile: AttentionTile, *taller: AttentionTile) -> AttentionTile:
+    """A decode's tiles, from the fewest rows to the most. Each is one more variant to compile."""
+    return replace(tile, taller=growing(*taller)) if taller else tile
+
+
+_arc_tile = partial(AttentionTile, stages=1, large_registers=True, lean=True)
+
 _CUDA = Tiles(
     kind="cuda",
     prefill=AttentionTile(rows=256, keys=64, warps=16, stages=5),
-    decode=AttentionTile(rows=16, keys=64, warps=4, stages=5),
+    decode=growing(
+        AttentionTile(rows=16, keys=64, warps=4, stages=5), AttentionTile(rows=64, keys=64, warps=4, stages=5)
+    ),
     wide_prefill=AttentionTile(rows=32, keys=32, warps=8, stages=1),
     wide_decode=AttentionTile(rows=16, keys=32, warps=4, stages=1),
     broad_prefill=AttentionTile(rows=128, keys=64, warps=8, stages=3),
-    broad_decode=AttentionTile(rows=16, keys=32, warps=4, stages=5),
+    broad_decode=growing(
+        AttentionTile(rows=16, keys=32, warps=4, stages=5),
+        AttentionTile(rows=64, keys=32, warps=4, stages=5),
+        AttentionTile(rows=128, keys=64, warps=8, stages=3),
+    ),
     has_fp8=True,
     decode_programs=1056,
-    max_splits=16,
+    max_splits=132,
 )
 # Chosen so that nothing spills registers (`make arc`), and not timed. On the matrix engines a warp takes 8 rows and a
 # whole tile of keys, which at head size 128 is half of the large register file.
 _BATTLEMAGE = Tiles(
     kind="battlemage",
-    prefill=AttentionTile(rows=128, keys=32, warps=16, stages=1, large_registers=True, lean=True),
-    narrow_prefill=AttentionTile(rows=128, keys=16, warps=16, stages=1, large_registers=True, lean=True),
-    decode=AttentionTile(rows=8, keys=32, warps=8, stages=1, large_registers=True, lean=True),
-    narrow_decode=AttentionTile(rows=8, keys=16, warps=8, stages=1, large_registers=True, lean=True),
+    prefill=_arc_tile(rows=128, keys=32, warps=16),
+    narrow_prefill=_arc_tile(rows=128, keys=16, warps=16),
+    decode=growing(_arc_tile(rows=8, keys=32, warps=8), _arc_tile(rows=64, keys=32, warps=8)),
+    narrow_decode=growing(_arc_tile(rows=8, keys=16, warps=8), _arc_tile(rows=64, keys=16, warps=8)),
     # At head size 256 no warp could hold a tile, so with `depth` each takes a part of the keys and of the columns.
-    broad_prefill=AttentionTile(rows=64, keys=32, warps=16, stages=1, large_registers=True, lean=True, depth=128),
-    broad_decode=AttentionTile(rows=8, keys=64, warps=8, stages=1, large_registers=True, lean=True, depth=128),
-    wide_prefill=AttentionTile(rows=16, keys=16, warps=16, stages=1, large_registers=True, lean=True),
-    wide_decode=AttentionTile(rows=8, keys=16, warps=16, stages=1, large_registers=True, lean=True),
+    broad_prefill=_arc_tile(rows=64, keys=32, warps=16, depth=128),
+    broad_decode=growing(
+        _arc_tile(rows=8, keys=64, warps=8, depth=128),
+        _arc_tile(rows=32, keys=32, warps=16, depth=128),
+        _arc_tile(rows=64, keys=32, warps=16, depth=128),
+    ),
+    wide_prefill=_arc_tile(rows=16, keys=16, warps=16),
+    wide_decode=growing(_arc_tile(rows=8, keys=16, warps=16), _arc_tile(rows=16, keys=16, warps=16)),
     decode_programs=320,
-    max_splits=32,
+    max_splits=160,
+    short_splits=32,
     matvec=(4, 512, 8),
     long_matvec=(4, 512, 8),
     shrink=LoraTile(columns=32, depth=32, warps=8, parts=8),
@@ -118,6 +140,7 @@ TILES = {
         _CUDA,
         kind="cuda-small",
         prefill=AttentionTile(rows=64, keys=64, warps=4, stages=2),
+        decode=growing(_CUDA.decode, AttentionTile(rows=64, keys=64, warps=4, stages=2)),
         broad_prefill=None,
         broad_decode=None,
         has_fp8=False,
@@ -128,11 +151,13 @@ TILES = {
     "interpreter": Tiles(
         kind="interpreter",
         prefill=AttentionTile(rows=64, keys=32, warps=1, stages=1),
-        decode=AttentionTile(rows=16, keys=32, warps=1, stages=1),
+        decode=growing(AttentionTile(16, keys=32, warps=1, stages=1), AttentionTile(32, keys=32, warps=1, stages=1)),
         wide_prefill=AttentionTile(rows=64, keys=32, warps=1, stages=1),
         wide_decode=AttentionTile(rows=16, keys=32, warps=1, stages=1),
         decode_programs=12,
         max_splits=3,
+        short_splits=2,
+        split_keys=64,
         matvec=(64, 64, 1),
         long_matvec=(64, 4096, 1),
         shrink=LoraTile(columns=32, depth=64, warps=1, parts=2),

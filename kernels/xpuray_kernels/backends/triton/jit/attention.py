@@ -102,31 +102,65 @@ def _accumulate(scores, values, scale, peak, total, weighted, end, APART: tl.con
     return new_peak, total, weighted
 
 
-@triton.jit(do_not_specialize=["page_tables", "context_lens", "table_stride", "window"])
+@triton.jit
+def _decode_rows(
+    first_token, count, first_row, kv_head, GROUP: tl.constexpr, ROWS: tl.constexpr, SEVERAL: tl.constexpr
+):
+    """The token and the head of each row, and whether there is such a row."""
+    rows = first_row + tl.arange(0, ROWS)
+    if SEVERAL:
+        tokens, heads = (first_token + rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP
+    else:
+        tokens, heads = first_token.to(tl.int64), kv_head * GROUP + rows
+    return tokens, heads, rows < count * GROUP
+
+
+@triton.jit(
+    do_not_specialize=[
+        "page_tables", "query_starts", "context_lens", "window", "ahead", "row_tiles", "short_splits", "split_tiles",
+        "table_stride",
+    ]
+)  # fmt: skip
 def decode(
-    query, key_cache, value_cache, output, partials, page_tables, context_lens,
-    scale, window, table_stride, query_stride, query_head_stride,
+    query, key_cache, value_cache, output, partials, page_tables, query_starts, context_lens,
+    scale, window, ahead, row_tiles, short_splits, split_tiles, table_stride, query_stride, query_head_stride,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, HEAD: tl.constexpr, HEAD_PAD: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, DEPTH: tl.constexpr, PARTIAL: tl.constexpr, HAS_FP8: tl.constexpr,
-    DESCRIPTORS: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, DEPTH: tl.constexpr, PARTIAL: tl.constexpr, SEVERAL: tl.constexpr,
+    HAS_FP8: tl.constexpr, DESCRIPTORS: tl.constexpr,
 ):  # fmt: skip
-    """One KV head of one sequence, over this split's share of the context. Several splits write `partials`."""
-    sequence = (tl.program_id(0) // KV_HEADS).to(tl.int64)
-    kv_head = tl.program_id(0) % KV_HEADS
+    """A tile of rows for one KV head of one sequence, over this split's share of the context.
+
+    A row is a token and a head of the group. With SEVERAL, a sequence has any number of new tokens that `row_tiles`
+    can hold, and each sees `ahead` tokens after itself. A context takes more than `short_splits` only where each then
+    has `split_tiles` tiles of keys. A launch with several splits writes `partials`.
+    """
+    if SEVERAL:
+        # The tiles of rows that read the same keys run together, so that all but one find them in the L2 cache.
+        unit, first_row = tl.program_id(0) // row_tiles, tl.program_id(0) % row_tiles * ROWS
+        first_token = tl.load(query_starts + unit // KV_HEADS)
+        count = tl.load(query_starts + unit // KV_HEADS + 1) - first_token
+    else:
+        unit, first_row = tl.program_id(0), 0
+        first_token, count = unit // KV_HEADS, 1
+    sequence, kv_head = (unit // KV_HEADS).to(tl.int64), unit % KV_HEADS
     split, splits = tl.program_id(1), tl.num_programs(1)
     end = tl.load(context_lens + sequence)
 
-    rows = tl.arange(0, ROWS)
-    heads = kv_head * GROUP + rows
+    tokens, heads, exists = _decode_rows(first_token, count, first_row, kv_head, GROUP, ROWS, SEVERAL)
     columns = tl.arange(0, HEAD_PAD)[None, :]
-    inside = (rows < GROUP)[:, None] & (columns < HEAD)
+    queries = query + tl.where(exists, tokens * query_stride + heads * query_head_stride, 0)[:, None]
     if DEPTH == HEAD_PAD:
-        queries = tl.load(query + sequence * query_stride + heads[:, None] * query_head_stride + columns, inside, 0.0)
-    else:
-        queries = query + sequence * query_stride + tl.where(rows < GROUP, heads, 0)[:, None] * query_head_stride
+        queries = tl.load(queries + columns, exists[:, None] & (columns < HEAD), 0.0)
+        if HAS_FP8 and key_cache.dtype.element_ty == tl.uint8 and query.dtype.element_ty == tl.bfloat16:
+            # FP8 becomes float16 in one instruction, and bfloat16 in four. Queries saturate, as the keys have.
+            queries = tl.clamp(queries.to(tl.float32), -65504.0, 65504.0, tl.PropagateNan.ALL).to(tl.float16)
 
-    first = tl.maximum(end - window, 0)
-    share = tl.cdiv(tl.cdiv(end, KEYS) - first // KEYS, splits)
+    first = tl.maximum(end - count + 1 - window, 0)
+    num_tiles = tl.maximum(tl.cdiv(end, KEYS) - first // KEYS, 1)
+    share = tl.maximum(tl.cdiv(num_tiles, splits), tl.minimum(tl.cdiv(num_tiles, short_splits), split_tiles))
+    if (split * share >= num_tiles) | (first_row >= count * GROUP):
+        return
+
     first_tile = first // KEYS + split * share
     table = page_tables + sequence * table_stride
     peak, total, weighted = _empty_softmax(ROWS, HEAD_PAD)
@@ -136,35 +170,58 @@ def decode(
             KV_HEADS, BLOCK, HEAD, HEAD_PAD, KEYS, DEPTH, HAS_FP8, True, DESCRIPTORS,
         )  # fmt: skip
         positions = _positions(tile * KEYS, first, end, KEYS, DESCRIPTORS)
-        scores = tl.where((positions >= first) & (positions < end), scores, float("-inf"))
+        if SEVERAL:
+            # The rows that see a key are a run, so the bounds go with the keys and no row has to keep its own.
+            own_row = (positions - (end - count)) * GROUP - first_row
+            run_start = tl.where(positions < end, own_row - ahead * GROUP, ROWS)
+            rows = tl.arange(0, ROWS)[:, None]
+            seen = (rows >= run_start) & (rows < own_row + tl.minimum(window, end) * GROUP)
+        else:
+            seen = (positions >= first) & (positions < end)
+        scores = tl.where(seen, scores, float("-inf"))
         peak, total, weighted = _accumulate(scores, values, scale, peak, total, weighted, end, DEPTH < HEAD_PAD)
 
-    outputs = sequence * (KV_HEADS * GROUP) + heads
+    if SEVERAL:
+        # This adds zero, which the compiler cannot know, so it works the rows out again in place of keeping them.
+        first_row += (tl.load(query_starts + sequence, volatile=True) - first_token) * ROWS
+        tokens, heads, exists = _decode_rows(first_token, count, first_row, kv_head, GROUP, ROWS, SEVERAL)
+    outputs, inside = tokens * (KV_HEADS * GROUP) + heads, exists[:, None] & (columns < HEAD)
     if splits == 1:
         tl.store(output + outputs[:, None] * HEAD + columns, weighted / total[:, None], inside)
     else:
-        # A partial is the weighted values, then the peak and the total.
+        # A partial is the weighted values, then the peak, the total, and how many splits have written one.
         partial = partials + (outputs * splits + split) * PARTIAL
         tl.store(partial[:, None] + columns, weighted, inside)
-        tl.store(partial + HEAD, peak, rows < GROUP)
-        tl.store(partial + HEAD + 1, total, rows < GROUP)
+        tl.store(partial + HEAD, peak, exists)
+        tl.store(partial + HEAD + 1, total, exists)
+        tl.store(partial + HEAD + 2, tl.cdiv(num_tiles, share).to(tl.float32), exists)
+
+
+@triton.jit
+def _join(partials, rows, splits, used, columns, least_peak, HEAD: tl.constexpr, PARTIAL: tl.constexpr):
+    """The peak, total and weighted values of some splits. The loads do not wait for `used`, and may read anything."""
+    partial = partials + rows * PARTIAL
+    peaks = tl.where(rows < used, tl.load(partial + HEAD, rows < splits, 0.0), float("-inf"))
+    totals = tl.where(rows < used, tl.load(partial + HEAD + 1, rows < splits, 0.0), 0.0)
+    weighted = tl.load(partial[:, None] + columns[None, :], (rows < splits)[:, None] & (columns < HEAD)[None, :], 0.0)
+    peak = tl.maximum(tl.max(peaks, 0), least_peak)
+    decay = tl.exp2(peaks - peak)
+    return peak, tl.sum(totals * decay, 0), tl.sum(tl.where((rows < used)[:, None], weighted, 0.0) * decay[:, None], 0)
 
 
 @triton.jit(do_not_specialize=["splits"])
-def merge(
-    partials, output, splits, HEAD: tl.constexpr, PARTIAL: tl.constexpr, SPLITS_PAD: tl.constexpr, TILE: tl.constexpr
-):
-    """Joins the splits of `decode`, for a tile of one head's columns."""
+def merge(partials, output, splits, HEAD: tl.constexpr, PARTIAL: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr):
+    """Joins the splits of `decode`, ROWS at a time, for a tile of one head's columns."""
     head = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    rows = tl.arange(0, SPLITS_PAD)
-    partial = partials + (head * splits + rows) * PARTIAL
-    peaks = tl.load(partial + HEAD, rows < splits, float("-inf"))
-    totals = tl.load(partial + HEAD + 1, rows < splits, 0.0)
-    weighted = tl.load(partial[:, None] + columns[None, :], (rows < splits)[:, None] & (columns < HEAD)[None, :], 0.0)
-    decay = tl.exp2(peaks - tl.max(peaks, 0))
-    merged = tl.sum(weighted * decay[:, None], 0) / tl.sum(totals * decay, 0)
-    tl.store(output + head * HEAD + columns, merged, columns < HEAD)
+    rows, columns = tl.arange(0, ROWS), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    partials += head * splits * PARTIAL
+    used = tl.load(partials + HEAD + 2).to(tl.int32)
+    peak, total, weighted = _join(partials, rows, splits, used, columns, -1e30, HEAD, PARTIAL)
+    for first in range(ROWS, used, ROWS):
+        new_peak, more_total, more = _join(partials, first + rows, splits, used, columns, peak, HEAD, PARTIAL)
+        decay = tl.exp2(peak - new_peak)
+        peak, total, weighted = new_peak, total * decay + more_total, weighted * decay + more
+    tl.store(output + head * HEAD + columns, weighted / total, columns < HEAD)
 
 
 @triton.jit
