@@ -30,6 +30,9 @@ def replica(minute, *, engine=0, faults=0, **fields):
         generation_tokens=600 * minute,
         num_corrupted=faults * minute,
         num_resumed=faults * minute,
+        num_drafts=120 * minute,
+        num_draft_tokens=480 * minute,
+        accepted_by_position={0: 120 * minute, 1: 90 * minute, 2: 30 * minute},
         endings={"stop": 6 * minute, "length": 0, "abort": 0, "error": faults * minute},
     )
     for name in traffic.__struct_fields__:
@@ -181,7 +184,9 @@ def test_the_dashboard_adds_replicas_up_and_can_show_one(expect):
     totals = {"Replicas serving": 2, "Tokens a second": 20, "Waiting": 1, "Restarts": 10, "Fallbacks": 1}
     answers = {f"round({filled_in(query_of(title))})": {"{}": value} for title, value in totals.items()}
     second = {"Generated tokens a second": 10, "Cache in use": 0.25, "Prefix cache hits": 0.25, "Running": 4}
-    for title, value in (second | {"Preemptions a minute": 2}).items():
+    for title, value in (
+        second | {"Preemptions a minute": 2, "Acceptance length": 3, "Draft tokens accepted": 0.5}
+    ).items():
         answers[f"round({filled_in(query_of(title), engine='1')}, 0.25)"] = {'{instance="a:8000", engine="1"}': value}
     expect(one_troubled, answers)
 

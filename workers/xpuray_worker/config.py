@@ -22,7 +22,7 @@ class ConfigError(ValueError):
 class SpeculativeConfig(BaseModel):
     """vLLM's keys. None leaves a choice to the engine."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, defer_build=True)
 
     method: Literal["auto", "none", "mtp", "ngram", "suffix", "draft_model", "dflash", "eagle3"] = "auto"
     num_speculative_tokens: int | None = Field(default=None, ge=1, le=MAX_DRAFTS)
@@ -92,7 +92,7 @@ class EngineSettings(BaseModel):
     enable_prefix_caching: bool = True
     """Reuse the KV cache when a prompt starts like an earlier one."""
     speculative_config: SpeculativeConfig = SpeculativeConfig()
-    """Speculative decoding, as JSON. The default `method` is `auto`, and `none` switches it off."""
+    """Speculative decoding, as JSON with vLLM's keys. The default `method` is `auto`, and `none` switches it off."""
     enforce_eager: bool = False
     """Run decode steps without graphs."""
     async_scheduling: bool = True

@@ -141,7 +141,7 @@ class GenerationResponse(Response):
                 self._trace.first_token_s = time.monotonic() - self._trace.started_s
             if choice.advance(output):
                 self._num_open -= 1
-                if output.finish_reason is None:
+                if output.finish_reason != choice.finish_reason:  # a stop string came before the engine's end
                     stream.cancel(index)
         return moved
 

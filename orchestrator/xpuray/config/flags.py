@@ -10,9 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
+from pydantic import BaseModel
+
 from xpuray.config.setting_errors import nearest
 from xpuray.config.settings import OTHER_NAMES, Settings, parse_settings, spell_keys
 from xpuray.config.settings_file import read_settings_file
+from xpuray.config.speculation import KEY_FLAGS
 from xpuray.config.spellings import as_object, flag
 from xpuray.config.vllm_options import OPTIONS, SHORT_OPTIONS
 from xpuray_worker.config import ConfigError
@@ -46,6 +49,8 @@ def add_settings_flags(parser: argparse.ArgumentParser) -> None:
     for name, option in OPTIONS.items():
         names = filter(None, [flag(name), SHORT_OPTIONS.get(name)])
         parser.add_argument(*names, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **_ARITIES[option.takes])
+    for name in KEY_FLAGS:
+        parser.add_argument(flag(name), default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     parser.epilog = "vLLM's other flags are accepted with a notice, or refused with the way out. See docs/vllm.md."
 
 
@@ -59,7 +64,7 @@ def add_flag(parser: argparse._ActionsContainer, name: str, shown_default: str |
 
 def settings_from(arguments: argparse.Namespace) -> Settings:
     named = spell_keys(vars(arguments))
-    given = {name: value for name, value in named.items() if name in Settings.model_fields or name in OPTIONS}
+    given = {name: value for name, value in named.items() if name in (*Settings.model_fields, *OPTIONS, *KEY_FLAGS)}
     if (model := arguments.model_argument) is not None and given.setdefault("model", model) != model:
         # The second may be a key that strayed from its flag.
         both = "" if "api_key" in given else f", {model!r} and {given['model']!r}"
@@ -74,7 +79,12 @@ def choices(name: str) -> list[str]:
 
 def default_text(name: str) -> str | None:
     field = Settings.model_fields[name]
-    if field.is_required() or field.default_factory or field.default in (None, ()):
+    if (
+        field.is_required()
+        or field.default_factory
+        or field.default in (None, ())
+        or isinstance(field.default, BaseModel)
+    ):
         return None
     if isinstance(field.default, tuple):
         return " ".join(field.default)

@@ -22,6 +22,7 @@ from pydantic import (
 
 from xpuray.config import spellings
 from xpuray.config.setting_errors import explain_unknown, explain_value, placed
+from xpuray.config.speculation import KEY_FLAGS, SETTING, read_speculation
 from xpuray.config.spellings import flag
 from xpuray.config.vllm_options import KEY_VARIABLE, OPTIONS, judge_option, judge_variables
 from xpuray.errors import RequestError
@@ -162,6 +163,8 @@ class Settings(ServerSettings, EngineSettings):
     """Adapters to load. Write each as `NAME=PATH`, with a folder or a Hugging Face name, or as JSON with `name`, `path`
     and `base_model_name`."""
 
+    _fallbacks: tuple[str, ...] = ()
+
     @field_validator("*", mode="before")
     @classmethod
     def _read_as_typed(cls, value: object, info: ValidationInfo) -> object:
@@ -185,6 +188,11 @@ class Settings(ServerSettings, EngineSettings):
     @property
     def model_names(self) -> tuple[str, ...]:
         return self.served_model_name or (self.model,)
+
+    @property
+    def fallbacks(self) -> tuple[str, ...]:
+        """A sentence for each thing that was asked for and is given in a lesser way."""
+        return self._fallbacks
 
     def engine_config(self, device: DeviceKind) -> EngineConfig:
         return EngineConfig(**{name: getattr(self, name) for name in EngineSettings.model_fields}, device=device)
@@ -219,6 +227,13 @@ def parse_settings(
             notices.append(judge_option(name, named.pop(name)))
         except ConfigError as refusal:
             problems[name] = str(refusal)
+    fallbacks: list[str] = []
+    if speculative := {name: named.pop(name) for name in (SETTING, *KEY_FLAGS) if name in named}:
+        try:
+            named[SETTING], ignored, fallbacks = read_speculation(speculative)
+            notices += [*ignored, *fallbacks]
+        except ConfigError as refusal:
+            problems[next(iter(speculative))] = str(refusal)
     try:
         settings = Settings(**named)
     except ValidationError as error:
@@ -228,6 +243,7 @@ def parse_settings(
         problems |= {name: _explain(name, why, named) for name, why in reasons.items()}
     if problems := problems or dict(_conflicts(settings)):
         raise ConfigError(placed(problems, places))
+    settings._fallbacks = tuple(fallbacks)
     if named.get("kv_cache_dtype") == "fp8_e5m2":
         notices.append("--kv-cache-dtype fp8_e5m2 runs as fp8 (E4M3): the same size, more precise, with less range.")
     notices += judge_variables(environ, model_is_folder=os.path.isdir(os.path.expanduser(settings.model)))
@@ -258,7 +274,7 @@ def _changed(settings: Settings, names: tuple[str, ...]) -> list[str]:
 
 def _explain(name: str, reasons: list[str], named: Mapping[str, Any]) -> str:
     if name not in Settings.model_fields:
-        return explain_unknown(name, list(Settings.model_fields), list(OPTIONS))
+        return explain_unknown(name, list(Settings.model_fields), [*OPTIONS, *KEY_FLAGS])
     if name == "api_key" and name not in named:
         return f"{KEY_VARIABLE} cannot be used: {reasons[0].removeprefix('Value error, ')}."
     if name not in named:

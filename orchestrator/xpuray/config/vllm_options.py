@@ -34,7 +34,8 @@ def _off_only(refusal: str) -> Option:
 
 _TEXT_ONLY = "Only the text model is loaded, and requests with images get a 400."
 _GRAPHS = "Nothing is compiled ahead. Decode steps replay as graphs unless --enforce-eager is given."
-_NO_SPECULATION = "There is no speculative decoding, which changes speed and not answers."
+_DRAFTER = "The drafter follows the model's settings."
+_ACCEPTANCE = "A draft token is accepted only if it is the one that the model picks."
 _NO_SWAP = "Nothing is moved to host memory."
 _REQUEST_LOG = "Failed requests are logged, and the others only with --enable-log-requests."
 _MASKS = "Structured output always uses llguidance."
@@ -66,8 +67,13 @@ OPTIONS: dict[str, Option] = {
     "max_seq_len_to_capture": Option(_GRAPHS),
     "cudagraph_capture_sizes": Option(_GRAPHS, takes="values"),
     "max_cudagraph_capture_size": Option(_GRAPHS),
-    "speculative_model": Option(_NO_SPECULATION),
-    "num_speculative_tokens": Option(_NO_SPECULATION),
+    "speculative_draft_tensor_parallel_size": Option(_DRAFTER),
+    "speculative_max_model_len": Option(_DRAFTER),
+    "speculative_disable_by_batch_size": Option("By default, the length of drafts follows their measured gain."),
+    "speculative_disable_mqa_scorer": _switch("Drafts are verified in one way."),
+    "spec_decoding_acceptance_method": Option(_ACCEPTANCE),
+    "typical_acceptance_sampler_posterior_threshold": Option(_ACCEPTANCE),
+    "typical_acceptance_sampler_posterior_alpha": Option(_ACCEPTANCE),
     "enable_chunked_prefill": _switch("A prompt longer than --max-num-batched-tokens always goes in chunks."),
     "disable_async_output_proc": _switch("--no-async-scheduling stops steps from overlapping."),
     "num_scheduler_steps": Option("Every step is scheduled by itself."),

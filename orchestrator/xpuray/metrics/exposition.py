@@ -45,12 +45,18 @@ _COUNTERS: dict[str, tuple[str, _Figure]] = {
     "vllm:gpu_prefix_cache_queries": ("Older name of vllm:prefix_cache_queries.", lambda s: s.prefix_queries),
     "vllm:gpu_prefix_cache_hits": ("Older name of vllm:prefix_cache_hits.", lambda s: s.traffic.cached_tokens),
     "vllm:corrupted_requests": ("Sequences whose logits were not finite.", lambda s: s.traffic.num_corrupted),
+    "vllm:spec_decode_num_drafts": ("Drafts verified, each of one sequence.", lambda s: s.traffic.num_drafts),
+    "vllm:spec_decode_num_draft_tokens": ("Tokens in those drafts.", lambda s: s.traffic.num_draft_tokens),
+    "vllm:spec_decode_num_accepted_tokens": ("Draft tokens accepted.", lambda s: s.num_accepted_tokens),
     "xpuray:restarts": ("Times that the workers were replaced.", lambda s: s.num_restarts),
     "xpuray:resumed_requests": ("Sequences carried over a fault.", lambda s: s.traffic.num_resumed),
 }
 _HISTOGRAMS = {  # each with its field of `Traffic`
     "vllm:time_to_first_token_seconds": ("From joining the queue to the first token.", "first_token_s"),
-    "vllm:inter_token_latency_seconds": ("From one token of a sequence to its next.", "between_tokens_s"),
+    "vllm:inter_token_latency_seconds": (
+        "From one token of a sequence to its next. The tokens of one step share its time.",
+        "between_tokens_s",
+    ),
     "vllm:time_per_output_token_seconds": ("Older name of vllm:inter_token_latency_seconds.", "between_tokens_s"),
     "vllm:request_time_per_output_token_seconds": ("A finished sequence's mean time between tokens.", "per_token_s"),
     "vllm:e2e_request_latency_seconds": ("From joining the queue to the last token.", "whole_s"),
@@ -91,6 +97,14 @@ class _Replicas(Collector):
         yield self._split(
             CounterMetricFamily("vllm:request_success", "Sequences ended.", labels=(*_LABELS, "finished_reason")),
             lambda each: each.traffic.endings.items(),
+        )
+        yield self._split(
+            CounterMetricFamily(
+                "vllm:spec_decode_num_accepted_tokens_per_pos",
+                "Draft tokens accepted, by their position in the draft.",
+                labels=(*_LABELS, "position"),
+            ),
+            lambda each: each.traffic.accepted_by_position.items(),
         )
         yield self._split(
             CounterMetricFamily("xpuray:incidents", "Faults and slow spells.", labels=(*_LABELS, "kind")),

@@ -21,9 +21,9 @@ class Histogram(Struct):
     counts: list[int]  # not cumulative; the last is for what lies beyond every bound
     total: float = 0.0
 
-    def observe(self, value: float) -> None:
-        self.counts[bisect_left(self.bounds, value)] += 1
-        self.total += value
+    def observe(self, value: float, times: int = 1) -> None:
+        self.counts[bisect_left(self.bounds, value)] += times
+        self.total += value * times
 
 
 def _empty(bounds: tuple[float, ...]) -> Callable[[], Histogram]:
@@ -39,6 +39,9 @@ class Traffic(Struct, kw_only=True):
     generation_tokens: int = 0
     num_corrupted: int = 0
     num_resumed: int = 0
+    num_drafts: int = 0
+    num_draft_tokens: int = 0
+    accepted_by_position: dict[int, int] = {}  # in the draft, from 0
     endings: dict[str, int] = field(default_factory=lambda: dict.fromkeys(ENDINGS, 0))
 
     first_token_s: Histogram = field(default_factory=_empty(_LONG_REQUEST_S))
@@ -112,3 +115,12 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     @property
     def prefix_hit_rate(self) -> float | None:
         return self.traffic.cached_tokens / self.prefix_queries if self.prefix_queries else None
+
+    @property
+    def num_accepted_tokens(self) -> int:
+        return sum(self.traffic.accepted_by_position.values())
+
+    @property
+    def acceptance_length(self) -> float | None:
+        """The mean number of tokens that a sequence gains in a step with a draft."""
+        return 1 + self.num_accepted_tokens / self.traffic.num_drafts if self.traffic.num_drafts else None

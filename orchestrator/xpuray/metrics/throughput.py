@@ -43,6 +43,8 @@ def throughput_line(before: Snapshot, now: Snapshot, span_s: float) -> str | Non
     ]
     if now.prefix_hit_rate is not None:
         parts.append(f"prefix hit rate {now.prefix_hit_rate:.0%}")
+    if num_drafts := now.traffic.num_drafts - before.traffic.num_drafts:
+        parts.append(f"acceptance length {1 + (now.num_accepted_tokens - before.num_accepted_tokens) / num_drafts:.2f}")
     if now.prefills:
         done, total = sum(each.done for each in now.prefills), sum(each.total for each in now.prefills)
         parts.append(f"prefill at {done:,} of {total:,} tokens")

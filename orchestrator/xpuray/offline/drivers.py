@@ -13,6 +13,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from xpuray.config.settings import Settings
 from xpuray.lora.spool import Spool
 from xpuray.requests.output_processor import OutputProcessor
+from xpuray.supervision.drafter_watch import DrafterWatch
 from xpuray.supervision.queue_limit import MAX_QUEUED_TOKENS, count_tokens
 from xpuray.supervision.service import TokenService
 from xpuray_worker.protocol.messages import Capacity, Submit
@@ -66,6 +67,7 @@ class _EngineDriver:
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
         self._next_id = 0
+        self._drafter_watch = DrafterWatch()
         self.capacity = engine.capacity
         self.spool = Spool()
 
@@ -80,7 +82,10 @@ class _EngineDriver:
                 report = engine.step()
                 if (fetch := engine.next_fetch()) is not None:
                     engine.receive(self.spool.answer(fetch))
-                for output in report.outputs if report else ():
+                if report is None:
+                    continue
+                self._drafter_watch.note(report.load)
+                for output in report.outputs:
                     if output.id in unfinished and unfinished[output.id].advance(output):
                         on_finish(unfinished.pop(output.id))
                         if output.finish_reason is None:

@@ -8,6 +8,7 @@ from xpuray.lora.spool import Spool
 from xpuray.metrics.snapshot import Prefill
 from xpuray.supervision import canary
 from xpuray.supervision.blame import Verdict, Witness
+from xpuray.supervision.drafter_watch import DrafterWatch
 from xpuray.supervision.executor import Executor
 from xpuray.supervision.journal import Entry
 from xpuray.supervision.observations import Diagnostics, RankStatus
@@ -65,6 +66,7 @@ class GroupMonitor:
         self._changed = asyncio.Event()
         self._watchdog = Watchdog(len(self._placements))
         self._earlier_preemptions = previous.num_preemptions if previous else 0
+        self._drafter_watch: DrafterWatch = previous._drafter_watch if previous else DrafterWatch()
         self._statuses = [RankStatus("running")] * len(self._placements)
         self._losses: dict[int, str] = {}
         self._steps = PlannedSteps()
@@ -221,6 +223,8 @@ class GroupMonitor:
             self._changed.set()
 
     def _on_step(self, report: StepReport) -> None:
+        self._streams.meter.drafted(self.load.drafts, report.load.drafts)
+        self._drafter_watch.note(report.load)
         self.load = report.load
         if report.timing:
             self._time(report.timing, report.started)

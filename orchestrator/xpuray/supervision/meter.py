@@ -2,10 +2,11 @@
 
 import copy
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 
 from xpuray.metrics.snapshot import Traffic
 from xpuray.supervision.journal import Entry
-from xpuray_worker.protocol.messages import Output
+from xpuray_worker.protocol.messages import DraftCounts, Output
 
 
 class Meter:
@@ -21,7 +22,7 @@ class Meter:
             if output.finish_reason:
                 entry.ending = output.finish_reason
                 traffic.num_corrupted += output.error_kind == "not_finite"
-            if not output.token_ids:
+            if not (num_new := len(output.token_ids)):
                 continue
             if entry.first_token_s is None:
                 entry.first_token_s = now_s
@@ -30,12 +31,21 @@ class Meter:
                 traffic.cached_tokens += output.num_cached_tokens
                 num_tokens += len(entry.prompt) - output.num_cached_tokens
             else:
-                traffic.between_tokens_s.observe(now_s - entry.last_token_s)
+                traffic.between_tokens_s.observe((now_s - entry.last_token_s) / num_new, num_new)
             entry.last_token_s = now_s
-            traffic.generation_tokens += len(output.token_ids)
-            num_tokens += len(output.token_ids)
+            traffic.generation_tokens += num_new
+            num_tokens += num_new
         if num_tokens:
             traffic.step_tokens.observe(num_tokens)
+
+    def drafted(self, before: DraftCounts, now: DraftCounts) -> None:
+        """Both count from the start of the same group."""
+        traffic = self._traffic
+        traffic.num_drafts += now.num_drafts - before.num_drafts
+        traffic.num_draft_tokens += now.num_draft_tokens - before.num_draft_tokens
+        pairs = zip_longest(before.accepted_by_position, now.accepted_by_position, fillvalue=0)
+        for position, (old, new) in enumerate(pairs):
+            traffic.accepted_by_position[position] = traffic.accepted_by_position.get(position, 0) + new - old
 
     def timed(self, took_s: float, predicted_s: float) -> None:
         self._traffic.step_s.observe(took_s)

@@ -31,10 +31,15 @@ def describe_group(
     num_running = max(load.num_running, len(prefills))  # the engine tells of a prompt only after its first step
     return {
         "workers": [_describe_worker(monitor, *each) for each in enumerate(placements)] if monitor else [],
-        "load": msgspec.structs.asdict(load) | {"num_running": num_running, "num_open": num_open},
+        "load": describe_load(load, num_open) | {"num_running": num_running},
         "prefills": msgspec.to_builtins(prefills),
         "checks": list(dict.fromkeys(each for ready in readies for each in ready.checks)),
     }
+
+
+def describe_load(load: Load, num_open: int) -> dict[str, int]:
+    """Without the drafts, which the meter counts over all groups."""
+    return {name: getattr(load, name) for name in load.__struct_fields__ if name != "drafts"} | {"num_open": num_open}
 
 
 def _describe_worker(monitor: GroupMonitor, rank: int, placement: RankPlacement) -> dict[str, Any]:

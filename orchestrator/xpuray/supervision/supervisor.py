@@ -13,6 +13,7 @@ from xpuray.errors import OverloadedError, StartError, UnavailableError
 from xpuray.lora.spool import Spool
 from xpuray.metrics.snapshot import Prefill, Snapshot
 from xpuray.supervision.blame import Verdict
+from xpuray.supervision.drafter_watch import FAILING
 from xpuray.supervision.executor import Executor
 from xpuray.supervision.group_monitor import FaultError, GroupMonitor
 from xpuray.supervision.incident import Incident, IncidentBook, make_incident
@@ -51,7 +52,7 @@ class Supervisor:
         self._book = IncidentBook(keep)
         self._recovery = Recovery(executor, self._streams, self._book, settings, self._on_wait)
         self._restarts = 0
-        self._logged_fallbacks: list[str] = []
+        self._logged_fallbacks = list(settings.fallbacks)
         self._monitor: GroupMonitor | None = None
         self._capacity: Capacity | None = None
         self._ready_since_s: float | None = None
@@ -265,7 +266,10 @@ class Supervisor:
 
     def _fallbacks(self) -> list[str]:
         of_ranks = [each for ready in self._monitor.ready.values() for each in ready.fallbacks] if self._monitor else []
-        return list(dict.fromkeys([*self._executor.fallbacks, *self._recovery.fallbacks.sentences, *of_ranks]))
+        if self._monitor and self._monitor.load.drafts.is_drafter_failing:
+            of_ranks.append(FAILING)
+        of_the_host = [*self._executor.fallbacks, *self._recovery.fallbacks.sentences]
+        return list(dict.fromkeys([*self._settings.fallbacks, *of_the_host, *of_ranks]))
 
     def _leave_service(self, state: State, cause: str) -> None:
         self._state, self._cause = state, cause

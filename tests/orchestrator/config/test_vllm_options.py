@@ -7,13 +7,14 @@ from xpuray import LLM
 from xpuray.cli import parse_arguments
 from xpuray.config.flags import settings_from
 from xpuray.config.settings import Settings, parse_settings
+from xpuray.config.speculation import KEY_FLAGS
 from xpuray.config.spellings import flag
 from xpuray.config.vllm_options import NOTICES, OPTIONS, REFUSALS
 from xpuray_worker.config import ConfigError
 
 HARMLESS = [
-    """--speculative-config '{"method": "mtp", "num_speculative_tokens": 2}'""",
-    "--speculative-config.method mtp --speculative-config.num_speculative_tokens=2",
+    """--speculative-config '{"draft_tensor_parallel_size": 1}'""",
+    "--spec-decoding-acceptance-method typical_acceptance_sampler",
     """--compilation-config '{"cudagraph_mode": "FULL_DECODE_ONLY"}'""",
     "-cc.mode=3",
     "-O3",
@@ -122,5 +123,5 @@ def test_a_variable_is_refused_only_where_its_loss_would_change_results(tmp_path
 
 def test_the_page_lists_every_option_and_variable():
     page = (CHECKOUT / "docs/vllm.md").read_text()
-    assert [name for name in [*map(flag, OPTIONS), *NOTICES, *REFUSALS] if f"`{name}`" not in page] == []
+    assert [name for name in [*map(flag, [*OPTIONS, *KEY_FLAGS]), *NOTICES, *REFUSALS] if f"`{name}`" not in page] == []
     assert not OPTIONS.keys() & Settings.model_fields.keys()

@@ -57,7 +57,7 @@ def _spread(times_s: list[float]) -> dict[str, float]:
 def table(sweep: Sequence[Figures]) -> Table:
     shown = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     titles = ("in/out", "load", "failed", "output\ntok/s", "first token ms\np50/p90/p99", "inter-token ms\np50/p90/p99")
-    for title in titles:
+    for title in (*titles, "ms a\ntoken"):
         shown.add_column(title, justify="right", overflow="fold")
     for figures in sweep:
         point = figures.point
@@ -70,6 +70,7 @@ def table(sweep: Sequence[Figures]) -> Table:
                 "/".join(f"{spread[name]:.{int(spread[name] < 100)}f}" for name in ("p50", "p90", "p99") if spread)
                 for spread in (figures.first_token_ms, figures.inter_token_ms)
             ),
+            f"{figures.per_token_ms['p50']:.1f}" if figures.per_token_ms else "",
         )
     return shown
 
@@ -85,8 +86,8 @@ def plot(sweep: Sequence[Figures], path: Path) -> None:
     lines = defaultdict(list)
     for figures in sweep:
         lines[f"{figures.point.input_len} in, {figures.point.output_len} out"].append(figures)
-    figure = Figure(figsize=(11, 4.5), layout="constrained")
-    for axes, field in zip(figure.subplots(1, 2), ("first_token_ms", "inter_token_ms"), strict=True):
+    figure = Figure(figsize=(15, 4.5), layout="constrained")
+    for axes, field in zip(figure.subplots(1, 3), ("first_token_ms", "inter_token_ms", "per_token_ms"), strict=True):
         for number, (label, line) in enumerate(lines.items()):
             points = [(each.output_tok_s, getattr(each, field), each.point) for each in line if getattr(each, field)]
             for name, style in (("p50", "o-"), ("p99", "x:")):

@@ -22,6 +22,8 @@ def replica_parts(status: dict[str, Any]) -> Iterator[RenderableType]:
     for index, replica in enumerate(status["replicas"]):
         name = status["model"] if len(status["replicas"]) == 1 else f"{status['model']}, replica {index}"
         yield _headline(name, replica)
+        if speculation := replica.get("speculation"):
+            yield _speculation(speculation)
         if loading := replica.get("loading"):
             share = f", {loading['done'] / loading['total']:.0%}" if loading["total"] else ""
             yield Text(f"Loading: {loading['phase']}{share}")
@@ -59,6 +61,13 @@ def _headline(name: str, replica: dict[str, Any]) -> Text:
     if (uptime_s := replica.get("uptime_s")) is not None:
         figures += f", up {timedelta(seconds=uptime_s)}"
     return Text.assemble(f"{name}: ", (state, f"bold {_COLOURS.get(state, 'red')}"), figures)
+
+
+def _speculation(speculation: dict[str, Any]) -> Text:
+    drafters = " and ".join(filter(None, [speculation["drafter"], speculation["matches_text"] and "text matches"]))
+    length = speculation["acceptance_length"]
+    acceptance = "no drafts yet" if length is None else f"acceptance length {length:.2f}"
+    return Text(f"Speculation: {speculation['method']}, drafts from {drafters}, {acceptance}")
 
 
 def _ranks(workers: list[dict[str, Any]]) -> Table:

@@ -10,6 +10,7 @@ from xpuray.metrics.request_log import MAX_RECENT
 from xpuray.metrics.snapshot import Histogram, Snapshot, Traffic
 from xpuray.serve.replicas.messages import ReplicaView, Report, StartUp
 from xpuray.supervision.incident import MAX_INCIDENTS
+from xpuray.supervision.replica_status import describe_load
 from xpuray_worker.protocol.messages import Load, Loading
 
 ABSENCE_DEADLINE_S = 300.0
@@ -42,6 +43,7 @@ def whole_status(model_name: str, views: Sequence[ReplicaView], cause: str | Non
     for index, view in enumerate(views):
         entry = (view.report.status if view.report else _blank_status()) | {"index": index}
         entry["prefix_hit_rate"] = view.report.snapshot.prefix_hit_rate if view.report else None
+        entry["speculation"] = _speculation_of(view.report) if view.report else None
         if not view.is_reachable:
             silence = f"Nothing has been heard from this replica for {view.silent_s:.0f} s."
             entry |= {
@@ -89,8 +91,19 @@ def _start_up_of(view: ReplicaView) -> StartUp:
     return StartUp(Loading("ranks"), error=error)
 
 
+def _speculation_of(report: Report) -> dict[str, Any] | None:
+    if not (speculation := (report.status.get("capacity") or {}).get("speculation")):
+        return None
+    return {
+        "method": speculation["method"],
+        "drafter": speculation["drafter"],
+        "matches_text": speculation["match_lengths"] is not None,
+        "acceptance_length": report.snapshot.acceptance_length,
+    }
+
+
 def _blank_status() -> dict[str, Any]:
-    load = msgspec.structs.asdict(Load()) | {"num_open": 0}
+    load = describe_load(Load(), 0)
     lists: dict[str, Any] = {key: [] for key in ("workers", "fallbacks", "checks", "requests", "errors")}
     return {"restarts": 0, "load": load, "capacity": None} | lists
 

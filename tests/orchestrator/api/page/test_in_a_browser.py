@@ -141,7 +141,14 @@ def test_rates_span_three_seconds_and_no_restart_or_silence(page):
 def test_prefill_card_memory_hits_uptime_and_requests_are_shown(page, staged):
     workers = [worker(0, memory={"used_bytes": 43 << 29, "total_bytes": 24 << 30})]
     staged.replicas = [replica(workers=workers, prefills=[{"done": 20_000, "total": 80_000}], prefix_hit_rate=0.93)]
+    staged.replicas[0]["speculation"] = {
+        "method": "auto",
+        "drafter": "mtp",
+        "matches_text": True,
+        "acceptance_length": 3.2,
+    }
     page.wait_for("#replicas", "25%, 20,000 of 80,000 tokens")
+    page.wait_for("#replicas", "auto · drafts from mtp and text matches · acceptance length 3.20")
     for part in ("21.5 of 24.0 GiB", "prefix hits 93%", "· up "):
         assert part in page.text("#replicas")
     assert "No errors." in page.text("#errors")

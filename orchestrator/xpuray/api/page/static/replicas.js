@@ -38,6 +38,7 @@ function panel(replica, index) {
     html("div", {}, replica.cause && html("p", { class: `remark ${toneOf(replica.state)}` }, replica.cause)),
     html("div", {}, replica.loading && loading(replica.loading)),
     html("div", {}, replica.capacity && cache(replica.load, replica.capacity, replica.prefix_hit_rate)),
+    html("div", {}, replica.speculation && speculation(replica.speculation)),
     html("div", {}, (replica.prefills ?? []).map(prefill)),
     html("div", {}, replica.workers.length > 0 && ranks(replica.workers)),
     html("div", {}, replica.fallbacks.map((line) => html("p", { class: "remark warn" }, line))),
@@ -64,6 +65,12 @@ function cache(load, { num_pages: pages, block_size: pageSize, max_model_len: co
   const hits = hitRate == null ? "" : ` · prefix hits ${Math.round(100 * hitRate)}%`;
   const text = `${share}% of ${count(pages * pageSize)} tokens · context ${count(context)}${hits}`;
   return gauge("Cache", { value: used, max: pages }, text);
+}
+
+function speculation({ method, drafter, matches_text: matchesText, acceptance_length: length }) {
+  const drafters = [drafter, matchesText && "text matches"].filter(Boolean).join(" and ");
+  const acceptance = length == null ? "no drafts yet" : `acceptance length ${length.toFixed(2)}`;
+  return html("p", { class: "quiet" }, `Speculation: ${method} · drafts from ${drafters} · ${acceptance}`);
 }
 
 function ranks(workers) {
