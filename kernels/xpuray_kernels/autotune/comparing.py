@@ -13,7 +13,7 @@ from torch import Tensor
 
 from xpuray_kernels.backends.reference import ReferenceBackend
 from xpuray_kernels.ops import interface as ops
-from xpuray_kernels.ops.delta import DeltaWeights, States
+from xpuray_kernels.ops.delta import Accepted, DeltaWeights, States
 from xpuray_kernels.ops.experts import Experts
 from xpuray_kernels.ops.interface import Batch, CacheShape, Kernels, KVCache
 from xpuray_kernels.ops.quantized import QuantizedWeight
@@ -152,11 +152,18 @@ class ComparingBackend(
 
     def delta_net(self, projected: Tensor, weights: DeltaWeights, states: States, batch: Batch) -> Tensor:
         if id(states) not in self._states:
-            own = States.allocate(weights.shape, len(states.conv), torch.float32, projected.device)
+            slots, logged = len(states.conv), len(states.logged_inputs)
+            own = States.allocate(weights.shape, slots, torch.float32, projected.device, logged)
             self._states = {id(states): own}
         expected = self._reference.delta_net(projected.float(), weights, self._states[id(states)], _afresh(batch))
         with _blaming("delta"):
             return self._note("delta", self._chosen.delta.delta_net(projected, weights, states, batch), expected)
+
+    def accept_tokens(self, weights: DeltaWeights, states: States, accepted: Accepted) -> None:
+        """An error here shows in the step that next reads the slots."""
+        self._reference.accept_tokens(weights, self._states[id(states)], accepted)
+        with _blaming("delta"):
+            self._chosen.delta.accept_tokens(weights, states, accepted)
 
     def _note(self, operation: str, actual: Tensor, expected: Tensor) -> Tensor:
         """A token whose right result the dtype cannot hold says nothing of the kernel."""

@@ -65,6 +65,10 @@ class States:
         log = conv.new_empty(max_logged, shape.channels), recurrent.new_empty(max_logged, shape.update_size)
         return cls(conv, recurrent, *log)
 
+    def require_log(self, tokens: int) -> None:
+        if tokens > (room := len(self.logged_inputs)):
+            raise ValueError(f"A tentative step has {tokens} tokens, and the log holds {room}. Raise max_logged.")
+
 
 @dataclass(frozen=True)
 class Accepted:

@@ -11,7 +11,7 @@ from torch import Tensor
 from xpuray_kernels.autotune.trial.quantized import random_weight
 from xpuray_kernels.autotune.trial.records import Shapes
 from xpuray_kernels.backends.reference import ReferenceBackend
-from xpuray_kernels.ops.delta import DeltaWeights, States
+from xpuray_kernels.ops.delta import Accepted, DeltaShape, DeltaWeights, States
 from xpuray_kernels.ops.experts import Experts
 from xpuray_kernels.ops.interface import Backend, Batch, CacheShape, Kernels, SamplingInputs
 from xpuray_kernels.ops.lora import BASE_SLOT, LoraWeights, Routing, decode_routing, encode_routing, find_segments
@@ -192,6 +192,7 @@ class Cases:
         }
         for name, step in steps.items():
             yield self._delta_case(name, weights, step)
+        yield self._tentative_case(weights)
 
     def sample(self) -> Iterator[Case]:
         def column(*values: float, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -234,17 +235,41 @@ class Cases:
 
         return Case(name, write_and_attend)
 
-    def _delta_case(self, name: str, weights: DeltaWeights, step: list[tuple[int, int]]) -> Case:
-        shape, device = weights.shape, self.device
-        unused = torch.empty(0, device=device)
-        state_slots = torch.arange(len(step), device=device).flip(0)
+    def _delta_step(self, shape: DeltaShape, step: list[tuple[int, int]]) -> tuple[Tensor, Batch]:
+        unused = torch.empty(0, device=self.device)
+        state_slots = torch.arange(len(step), device=self.device).flip(0)
         batch = replace(self._batch(step, unused, unused, unused), state_slots=state_slots)
-        states = States.allocate(shape, len(step), self.dtype, device)
-        recurrent = self.kernels.delta.recurrent_states(states)
-        for tensor in (states.conv, recurrent):
-            tensor.copy_(self.random(*tensor.shape))
         width = shape.channels + shape.value_heads * (shape.value_size + 2)
-        projected = self.random(sum(batch.host_query_lens), width + -width % _ROW_ALIGNMENT)[:, :width]
+        return self.random(sum(batch.host_query_lens), width + -width % _ROW_ALIGNMENT)[:, :width], batch
+
+    def _delta_states(self, shape: DeltaShape, num_slots: int, max_logged: int = 0) -> States:
+        states = States.allocate(shape, num_slots, self.dtype, self.device, max_logged)
+        for tensor in (states.conv, self.kernels.delta.recurrent_states(states)):
+            tensor.copy_(self.random(*tensor.shape))
+        return states
+
+    def _tentative_case(self, weights: DeltaWeights) -> Case:
+        """Two sequences keep some of their tokens and one leaves a snapshot. Then all three slots decode."""
+        backend, shape, width = self.kernels.delta, weights.shape, 5
+        states = self._delta_states(shape, 3, 2 * width)
+        drafts, batch = self._delta_step(shape, [(width, 70)] * 2)
+        batch = replace(batch, num_decodes=2, decode_width=width, is_tentative=True)
+        counts, save_slots, save_counts = torch.tensor([[width, 2], [2, 0], [3, 0]], device=self.device)
+        accepted = Accepted(width, batch.require_state_slots(), counts, save_slots, save_counts)
+        projected, later = self._delta_step(shape, [(1, 71)] * 3)
+
+        def verify_and_go_on() -> tuple[Tensor, ...]:
+            output = backend.delta_net(drafts, weights, states, batch)
+            backend.accept_tokens(weights, states, accepted)
+            decoded = backend.delta_net(projected, weights, states, later)
+            return output, decoded, backend.recurrent_states(states).flatten(2)
+
+        return Case("tentative", verify_and_go_on, False)
+
+    def _delta_case(self, name: str, weights: DeltaWeights, step: list[tuple[int, int]]) -> Case:
+        states = self._delta_states(weights.shape, len(step))
+        recurrent = self.kernels.delta.recurrent_states(states)
+        projected, batch = self._delta_step(weights.shape, step)
         is_compared = True
 
         def advance() -> tuple[Tensor, ...]:

@@ -21,6 +21,8 @@ _LEAST_LOG_DECAY = -40.0
 
 def delta_net(projected: Tensor, weights: DeltaWeights, states: States, batch: Batch) -> Tensor:
     shape, state_slots = weights.shape, batch.require_state_slots()
+    if batch.is_tentative:
+        states.require_log(len(projected))
     output = projected.new_empty((len(projected), shape.value_heads * shape.value_size))
     has_no_past = (batch.context_lens == batch.query_starts.diff())[:, None, None]
     limit = _CPU_GATHER_BYTES if projected.is_cpu else _GPU_GATHER_BYTES
@@ -44,6 +46,7 @@ def delta_net(projected: Tensor, weights: DeltaWeights, states: States, batch: B
 
 def accept_tokens(weights: DeltaWeights, states: States, accepted: Accepted) -> None:
     shape, slots = weights.shape, accepted.state_slots
+    states.require_log(len(slots) * accepted.width)
     sizes = len(slots), accepted.width
     inputs, updates = (log[: len(slots) * accepted.width] for log in (states.logged_inputs, states.logged_updates))
     window = torch.cat((states.conv.index_select(0, slots), inputs.unflatten(0, sizes)), dim=1)

@@ -8,12 +8,12 @@ import triton
 from torch import Tensor
 
 from xpuray_kernels.alchemist import is_alchemist
-from xpuray_kernels.backends.triton import attention, delta, experts, quantized, sampling
+from xpuray_kernels.backends.triton import attention, delta, delta_tentative, experts, quantized, sampling
 from xpuray_kernels.backends.triton.experts_tiles import TILES as EXPERT_TILES
 from xpuray_kernels.backends.triton.jit import elementwise, lora, matvec, rotary
 from xpuray_kernels.backends.triton.quantized_tiles import TILES as QUANTIZED_TILES
 from xpuray_kernels.backends.triton.tiles import MIN_DOT_SIZE, TILES, Tiles, count_tiles, padded, register_options
-from xpuray_kernels.ops.delta import DeltaWeights, States
+from xpuray_kernels.ops.delta import Accepted, DeltaWeights, States
 from xpuray_kernels.ops.interface import Batch, CacheShape, EveryOperation, KVCache, SamplingInputs
 from xpuray_kernels.ops.lora import RUN_TOKENS, LoraWeights, Routing
 
@@ -36,7 +36,7 @@ class TritonBackend(EveryOperation):
     pack_experts = staticmethod(experts.pack)
 
     def __init__(self, device: torch.device, tiles: Tiles | None = None) -> None:
-        self.tiles = tiles or TILES[_device_kind(device)]
+        self.tiles = tiles or TILES[device_kind(device)]
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         heads, head_stride = (x.shape[1], x.stride(1)) if x.dim() == 3 else (1, 0)
@@ -140,7 +140,12 @@ class TritonBackend(EveryOperation):
 
     def delta_net(self, projected: Tensor, weights: DeltaWeights, states: States, batch: Batch) -> Tensor:
         _refuse_interpreted_bfloat16(projected)
+        if batch.is_tentative:
+            return delta_tentative.delta_net(projected, weights, states, batch, delta_tentative.TILES[self.tiles.kind])
         return delta.delta_net(projected, weights, states, batch, delta.TILES[self.tiles.kind])
+
+    def accept_tokens(self, weights: DeltaWeights, states: States, accepted: Accepted) -> None:
+        delta_tentative.accept_tokens(weights, states, accepted, delta_tentative.TILES[self.tiles.kind])
 
     def lora_shrink(self, x: Tensor, weights: LoraWeights, routing: Routing) -> Tensor:
         _refuse_interpreted_bfloat16(x)
@@ -195,7 +200,7 @@ def _refuse_interpreted_bfloat16(x: Tensor) -> None:
         raise ValueError("Triton's interpreter gives wrong matrix products in bfloat16. Use float32 or float16.")
 
 
-def _device_kind(device: torch.device) -> str:
+def device_kind(device: torch.device) -> str:
     if os.environ.get("TRITON_INTERPRET") == "1":
         return "interpreter"
     if device.type == "xpu":

@@ -76,6 +76,8 @@ TILES = {
 def delta_net(projected: Tensor, weights: DeltaWeights, states: States, batch: Batch, tiles: DeltaTiles) -> Tensor:
     output = projected.new_empty((len(projected), weights.shape.value_heads * weights.shape.value_size))
     slots = batch.require_state_slots().contiguous()
+    if batch.decode_width > 1:  # to these kernels they are short prompts
+        batch = replace(batch, num_decodes=0, decode_width=1)
     if batch.num_decodes < len(batch.host_query_lens):
         _prompts(projected, weights, states, batch, slots, tiles, output)
     if batch.num_decodes:
@@ -101,7 +103,7 @@ def _decodes(
         slots, lengths, weights.eps, projected.stride(0), states.recurrent.stride(0),
         shape.key_heads, shape.value_heads, shape.key_size, shape.value_size, key_pad, value_pad,
         num_warps=count_tiles(tiles.step_warps * min(key_pad * value_pad, _FULL_STATE), _FULL_STATE),
-        **registers, **_at_most(tiles.step_registers),
+        **registers, **at_most(tiles.step_registers),
     )  # fmt: skip
 
 
@@ -132,7 +134,7 @@ def _prompts(
     kernels.delta_solve[(len(fades) * heads,)](
         projected, mixed, triangles, fades, weights.decay_rates, weights.decay_biases, starts,
         decodes, sequences, stride, *sizes, key_pad, chunk.tokens, chunk.tokens.bit_length() - 1,
-        num_warps=chunk.solve_warps, num_stages=1, **registers, **_at_most(chunk.solve_registers),
+        num_warps=chunk.solve_warps, num_stages=1, **registers, **at_most(chunk.solve_registers),
     )  # fmt: skip
 
     columns = min(chunk.columns, value_pad)
@@ -149,6 +151,6 @@ def _prompts(
     )  # fmt: skip
 
 
-def _at_most(registers: int | None) -> dict[str, int]:
+def at_most(registers: int | None) -> dict[str, int]:
     """Only NVIDIA's Triton has this option."""
     return {"maxnreg": registers} if registers else {}

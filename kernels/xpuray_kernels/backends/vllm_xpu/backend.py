@@ -1,14 +1,15 @@
 """The backend over vllm-xpu-kernels. No call of the library waits for the device, so a graph may record them all."""
 
 import importlib
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from xpuray_kernels.backends.ipex import arguments
-from xpuray_kernels.backends.vllm_xpu import attention, delta, experts, quantized
+from xpuray_kernels.backends.vllm_xpu import attention, delta, experts, quantized, tentative
 from xpuray_kernels.ops import interface as ops
-from xpuray_kernels.ops.delta import States
+from xpuray_kernels.ops.delta import Accepted, DeltaWeights, States
 from xpuray_kernels.ops.interface import Batch, CacheShape, KVCache, UnsupportedError
 from xpuray_kernels.ops.lora import LoraWeights, Routing
 
@@ -21,7 +22,6 @@ class VllmXpuBackend(
     pack_quantized = staticmethod(quantized.pack)
     pack_experts = staticmethod(experts.pack)
     mix_experts = staticmethod(experts.mix)
-    delta_net = staticmethod(delta.delta_net)
 
     def __init__(self, device: torch.device) -> None:
         try:
@@ -38,6 +38,7 @@ class VllmXpuBackend(
             raise UnsupportedError(
                 "its kernels are built for Battlemage, Max and Xe3, not for older cards like the A770"
             )
+        self._device = device
         self._scale_dtypes: quantized.ScaleDtypes = {}
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -73,6 +74,18 @@ class VllmXpuBackend(
 
     def quantized_linear(self, x: Tensor, packed: quantized.Packed) -> Tensor:
         return quantized.linear(x, packed, self._scale_dtypes)
+
+    def delta_net(self, projected: Tensor, weights: DeltaWeights, states: States, batch: Batch) -> Tensor:
+        delta.require_supported(weights.shape, projected.dtype)
+        advance = self._tentative.delta_net if batch.is_tentative else delta.delta_net
+        return advance(projected, weights, states, batch)
+
+    def accept_tokens(self, weights: DeltaWeights, states: States, accepted: Accepted) -> None:
+        self._tentative.accept_tokens(weights, states, accepted)
+
+    @cached_property
+    def _tentative(self) -> tentative.Tentative:
+        return tentative.load(self._device)
 
     def recurrent_states(self, states: States) -> Tensor:
         return delta.recurrent_as_stored(states).mT

@@ -1,6 +1,6 @@
 """The gated delta net of vllm-xpu-kernels. It keeps each head's state as [value_size, key_size]."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -36,7 +36,8 @@ def recurrent_as_stored(states: States) -> Tensor:
 
 def delta_net(projected: Tensor, weights: DeltaWeights, states: States, batch: Batch) -> Tensor:
     shape, state_slots = weights.shape, batch.require_state_slots()
-    _require_supported(shape, projected.dtype)
+    if batch.decode_width > 1:  # to the library they are short prompts
+        batch = replace(batch, num_decodes=0, decode_width=1)
     own, width = _converted(weights), shape.channels + shape.value_heads * shape.value_size
     step, slots, has_past = once_a_step(
         batch,
@@ -71,7 +72,7 @@ def delta_net(projected: Tensor, weights: DeltaWeights, states: States, batch: B
     return output.mul_(functional.silu(gates, inplace=True)).flatten(1)
 
 
-def _require_supported(shape: DeltaShape, dtype: torch.dtype) -> None:
+def require_supported(shape: DeltaShape, dtype: torch.dtype) -> None:
     # It holds the convolution's results and its output in the model's dtype, and they can pass float16's range.
     if dtype != torch.bfloat16:
         raise UnsupportedError(f"its delta net takes a --dtype of bfloat16, not {dtype}")
