@@ -7,7 +7,7 @@ from aiohttp import web
 
 from tests.support.server import free_port
 from xpuray.cli import main
-from xpuray.cli.bench.figures import summarise
+from xpuray.cli.bench.figures import summarise, table
 from xpuray.cli.bench.load import Point, Reply
 
 
@@ -74,6 +74,7 @@ def test_figures_follow_from_the_times_of_the_replies_that_came_whole():
         500,
     )
     assert figures.errors == {"cut": 1}
+    assert list(table([figures]).columns[-1].cells) == ["300.0"]  # 5 tokens in 0.5 s, and 1 in 0.5 s
 
 
 def test_a_sweep_gives_a_table_json_and_a_plot(server, tmp_path, capsys):
