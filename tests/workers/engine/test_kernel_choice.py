@@ -117,6 +117,15 @@ def test_attention_that_is_wrong_only_beyond_2048_tokens_is_replaced_and_a_long_
         assert group.generate(prompts, sampling)[0].logprobs == expected.logprobs
 
 
+@pytest.mark.parametrize("field", ["counts", "save_counts"])
+def test_a_delta_net_that_replays_a_token_too_many_is_replaced(config, vendor, field):
+    def accept_tokens(self, weights, states, accepted):
+        ReferenceBackend.accept_tokens(weights, states, changed(accepted, **{field: getattr(accepted, field) + 1}))
+
+    vendor.accept_tokens = accept_tokens
+    assert used(start_engine(config).ready, "reference") == {"delta"}
+
+
 def test_rope_that_is_wrong_only_beyond_2048_tokens_is_replaced(config, vendor):
     vendor.rope = lambda self, q, k, positions, table: ReferenceBackend.rope(self, q, k, positions % 2048, table)
     assert used(start_engine(config).ready, "reference") == {"rope"}

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from xpuray_kernels.autotune.comparing import ComparingBackend
-from xpuray_kernels.ops.delta import States
+from xpuray_kernels.ops.delta import Accepted, States
 from xpuray_kernels.ops.interface import Batch, CacheShape, Kernels
+from xpuray_worker.layers.delta_net import GatedDeltaNet
 from xpuray_worker.layers.model import LoadedLayer, load_layer
 from xpuray_worker.layers.parts import Parts
 from xpuray_worker.layers.rotary import rotation_table
@@ -22,6 +23,7 @@ from xpuray_worker.scheduling.sizing import Limits
 _CPU_SIZES, _CARD_SIZES = (40, 2_400), (2_200, 33_000)
 _SHORT = 19
 _NUM_SEQUENCES = 3
+_TENTATIVE = 5  # tokens
 
 Step = list[tuple[int, int, int]]  # a sequence, its first new position, and how many it has; decodes come first
 
@@ -86,12 +88,26 @@ class LayerCheck:
             steps, storage = list(self._steps()), cache
         else:  # a state cannot be made up, as each backend may lay it out in its own way
             steps = [[(row, start - self._past * (row == 1), n) for row, start, n in step] for step in self._steps()]
-            storage = States.allocate(shape, _NUM_SEQUENCES + 1, dtype, self._device)
+            storage = States.allocate(shape, _NUM_SEQUENCES + 1, dtype, self._device, _TENTATIVE)
         for step in steps:
             batch = self._batch(step, tables)
             residual = random(len(batch.positions), self._parts.architecture.hidden_size)
             update = layer.attention.forward(layer.attention_norm.forward(residual), batch, storage)
             layer.mlp.forward(layer.mlp_norm.add_and_forward(update, residual), None)
+        if isinstance(layer.attention, GatedDeltaNet):
+            x = layer.attention_norm.forward(random(_TENTATIVE + 2, self._parts.architecture.hidden_size))
+            self._roll_back(layer.attention, x, storage, tables)
+
+    def _roll_back(self, layer: GatedDeltaNet, x: Tensor, states: States, tables: Tensor) -> None:
+        """Sequence 0 keeps all but one of its tentative tokens, and leaves a snapshot to sequence 2. Both decode."""
+        width = min(_TENTATIVE, self.context - 1)
+        batch = replace(self._batch([(0, 1, width)], tables), num_decodes=1, decode_width=width, is_tentative=True)
+        layer.forward(x[:width], batch, states)
+        later = self._batch([(0, 1, 1), (2, 1, 1)], tables)
+        slot, save_slot = later.require_state_slots().split(1)
+        count, save_count = torch.tensor([[max(1, width - 1)], [1]], device=self._device)
+        layer.accept_tokens(states, Accepted(width, slot, count, save_slot, save_count))
+        layer.forward(x[-2:], later, states)
 
     def _page_tables(self) -> Tensor:
         """On the host. The pages are shuffled, and page 0 stays the spare."""

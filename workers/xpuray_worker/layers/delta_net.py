@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from xpuray_kernels.ops.delta import DeltaShape, DeltaWeights, States
+from xpuray_kernels.ops.delta import Accepted, DeltaShape, DeltaWeights, States
 from xpuray_kernels.ops.interface import Batch
 from xpuray_worker.layers.linear import load_linears
 from xpuray_worker.layers.parts import Parts
@@ -19,7 +19,11 @@ class GatedDeltaNet:
         self.cache_shape, eps = DeltaShape(*block.cache(parts.shard)), parts.architecture.norm_eps
         self._weights = DeltaWeights(self.cache_shape, conv[:, 0].T.contiguous(), log_rates.exp(), biases, norm, eps)
         self._delta_net = parts.kernels.delta.delta_net
+        self._accept_tokens = parts.kernels.delta.accept_tokens
 
     def forward(self, x: Tensor, batch: Batch, states: States) -> Tensor:
         projected = self._input.forward(x, batch.routing)
         return self._output.forward(self._delta_net(projected, self._weights, states, batch), batch.routing)
+
+    def accept_tokens(self, states: States, accepted: Accepted) -> None:
+        self._accept_tokens(self._weights, states, accepted)
