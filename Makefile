@@ -30,6 +30,7 @@ test-slow: $(TEST_TOOLS)
 test-ipex: $(IPEX_INSTALLED)
 	.venv-ipex/bin/pytest -m "not slow and not gpu" -k "ipex and not stand-in" \
 		tests/ipex tests/kernels/ops/test_attention.py tests/kernels/ops/test_elementwise.py \
+		tests/kernels/ops/test_wide_decodes.py \
 		tests/kernels/ops/test_lora.py tests/kernels/backends/test_punica_calls.py $(ARGS)
 
 test-clients: $(INSTALLED) $(CLIENTS_INSTALLED) $(AGENTS_INSTALLED)

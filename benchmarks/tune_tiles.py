@@ -18,7 +18,6 @@ import torch
 
 from xpuray_kernels.backends.reference import ReferenceBackend
 from xpuray_kernels.backends.triton.backend import TritonBackend
-from xpuray_kernels.backends.triton.tiles import AttentionTile
 from xpuray_kernels.ops.interface import Batch, CacheShape, SamplingInputs
 
 HEADS, KV_HEADS, HEAD, BLOCK, HIDDEN, MLP, VOCABULARY, DTYPE = 32, 8, 128, 64, 4096, 14336, 128_256, torch.bfloat16
@@ -36,11 +35,16 @@ CANDIDATES = {
         (256, 64, 16, 5),
     ],
 }  # fmt: skip
-SPLITS = [(1056, 16), (528, 32), (2112, 32), (4224, 64)]  # decode_programs, max_splits
+SPLITS = [(1056, 16), (1056, 132), (528, 66), (2112, 132)]  # decode_programs, max_splits
 
 
 def tuned(**changes):
     return TritonBackend(DEVICE, replace(TritonBackend(DEVICE).tiles, **changes))
+
+
+def with_tile(kind, sizes):
+    changes = dict(zip(("rows", "keys", "warps", "stages"), sizes, strict=True))
+    return tuned(**{kind: replace(getattr(tuned().tiles, kind), **changes)})
 
 
 def random(*shape):
@@ -144,7 +148,7 @@ def compile_only(job):
             for call in list(other_kernels(tuned(), 1).values())[job::3]:
                 call()
         else:
-            backend = tuned(**{job[0]: AttentionTile(*job[1])})
+            backend = with_tile(*job)
             backend.attend(*make_step(backend, 1, 1 if job[0] == "decode" else 2, BLOCK))
 
 
@@ -155,10 +159,10 @@ def main():
         list(pool.map(compile_only, jobs))
 
     for kind, candidates in CANDIDATES.items():
-        tiles = dict.fromkeys([astuple(getattr(tuned().tiles, kind)), *candidates])
-        best = attention_table(kind, [(str(tile), tuned(**{kind: AttentionTile(*tile)})) for tile in tiles])
+        tiles = dict.fromkeys([astuple(getattr(tuned().tiles, kind))[:4], *candidates])
+        best = attention_table(kind, [(str(tile), with_tile(kind, tile)) for tile in tiles])
         if kind == "decode":
-            label = f"{astuple(best.tiles.decode)} split"
+            label = f"{astuple(best.tiles.decode)[:4]} split"
             split = partial(tuned, decode=best.tiles.decode)
             attention_table(
                 kind, [(f"{label} {n}/{most}", split(decode_programs=n, max_splits=most)) for n, most in SPLITS]

@@ -88,7 +88,10 @@ class Batch:
         return {} if self.host_context_lens is None else self.scratch
 
     def token_by_token(self) -> "Batch":
-        """For attention that takes one token for each decode: each new token as a sequence of its own."""
+        """For attention that takes one token for each decode: each new token as a sequence of its own.
+
+        Where the batch is not causal, this does not suit a window, which would count back from the last new token.
+        """
         if (width := self.decode_width) == 1:
             return self
         if "token by token" not in (scratch := self.lasting_scratch):

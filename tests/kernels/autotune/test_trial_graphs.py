@@ -32,5 +32,5 @@ def test_a_kernel_whose_prompts_cannot_be_recorded_keeps_its_graphs(monkeypatch,
     shapes = Shapes(dtype="float32", block_size=16, graphs=True, delta=DeltaShape(1, 2, 16, 16, 4), **sizes)
     skipped = tuple(each for each in (*OPERATIONS, "delta") if each != operation)
     _, outcome = trial.run_trial(Request("reference", "cpu", shapes, skipped))
-    assert not outcome.problem and set(outcome.times_us) == {"one", "batch", "prompt"}
-    assert recorded == [1, 16]
+    assert not outcome.problem and set(outcome.times_us) >= {"one", "batch", "prompt"}
+    assert recorded == ([1, 16, 10] if operation == "attention" else [1, 16])

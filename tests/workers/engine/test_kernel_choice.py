@@ -126,6 +126,14 @@ def test_a_delta_net_that_replays_a_token_too_many_is_replaced(config, vendor, f
     assert used(start_engine(config).ready, "reference") == {"delta"}
 
 
+def test_attention_that_lets_a_token_see_the_drafts_after_it_is_replaced(config, vendor):
+    def attend(self, query, cache, batch, *rest):
+        return ReferenceBackend.attend(self, query, cache, changed(batch, is_causal=False), *rest)
+
+    vendor.attend = attend
+    assert used(start_engine(config).ready, "reference") == {"attention"}
+
+
 def test_rope_that_is_wrong_only_beyond_2048_tokens_is_replaced(config, vendor):
     vendor.rope = lambda self, q, k, positions, table: ReferenceBackend.rope(self, q, k, positions % 2048, table)
     assert used(start_engine(config).ready, "reference") == {"rope"}

@@ -89,8 +89,10 @@ class LayerCheck:
         else:  # a state cannot be made up, as each backend may lay it out in its own way
             steps = [[(row, start - self._past * (row == 1), n) for row, start, n in step] for step in self._steps()]
             storage = States.allocate(shape, _NUM_SEQUENCES + 1, dtype, self._device, _TENTATIVE)
-        for step in steps:
-            batch = self._batch(step, tables)
+        batches = [self._batch(step, tables) for step in steps]
+        if isinstance(shape, CacheShape) and len(steps) > 1:
+            batches.append(self._wide_decodes(tables))
+        for batch in batches:
             residual = random(len(batch.positions), self._parts.architecture.hidden_size)
             update = layer.attention.forward(layer.attention_norm.forward(residual), batch, storage)
             layer.mlp.forward(layer.mlp_norm.add_and_forward(update, residual), None)
@@ -108,6 +110,12 @@ class LayerCheck:
         count, save_count = torch.tensor([[max(1, width - 1)], [1]], device=self._device)
         layer.accept_tokens(states, Accepted(width, slot, count, save_slot, save_count))
         layer.forward(x[-2:], later, states)
+
+    def _wide_decodes(self, tables: Tensor) -> Batch:
+        """Sequences 0 and 1 take their last tokens again, as they do where drafts were rejected."""
+        width = min(_TENTATIVE, self._prompt + 2)
+        step = [(0, self._prompt + 2 - width, width), (1, self.context - width, width)]
+        return replace(self._batch(step, tables), num_decodes=len(step), decode_width=width)
 
     def _page_tables(self) -> Tensor:
         """On the host. The pages are shuffled, and page 0 stays the spare."""

@@ -20,6 +20,7 @@ from xpuray_kernels.ops.quantized import Matrix
 _EPS = 1e-5
 _MOST_OUTPUTS = 8192  # enough to fill a card, and the reference needs seconds for a whole large layer
 _FEW_TOKENS = 4  # a few agents' decodes, which have tiles of their own
+_DRAFT_WIDTH, _BLOCK_WIDTH = 5, 16  # tokens of a decode that checks drafts, and of one that drafts a block at once
 _WIDEST_TILE = 256  # a matrix that is cut down keeps its ragged edge
 # The reference holds its copy in float32, and a whole layer of that would take gigabytes.
 _MOST_ELEMENTS = 1 << 26
@@ -89,9 +90,13 @@ class Cases:
             "batch": [(1, 1 + index * context // 32) for index in range(16)],
             "prompt": [(1, 70), (prompt, context), (5, 5)],
         }
-        for window in self.shapes.windows:
+        crossing = (context - 2) // 64 * 64 + 2  # so that the new tokens lie in two pages
+        drafts, block = ([(width, crossing), (width, width)] for width in (_DRAFT_WIDTH, _BLOCK_WIDTH))
+        for window in (each and min(each, context // 2) for each in self.shapes.windows):
             for name, step in steps.items():
-                yield self._attention_case(name, step, window and min(window, context // 2))
+                yield self._attention_case(name, step, window)
+            yield self._attention_case("drafts", drafts, window, _DRAFT_WIDTH)
+        yield self._attention_case("block", block, None, _BLOCK_WIDTH, is_causal=False)
 
     def linear(self) -> Iterator[Case]:
         shapes, backend = self.shapes, self.kernels.linear
@@ -204,7 +209,9 @@ class Cases:
         yield Case("one", _one(self.kernels.sample.sample, logits[:1], None))
         yield Case("batch", _one(self.kernels.sample.sample, logits, inputs))
 
-    def _attention_case(self, name: str, step: list[tuple[int, int]], window: int | None) -> Case:
+    def _attention_case(
+        self, name: str, step: list[tuple[int, int]], window: int | None, decode_width: int = 1, is_causal: bool = True
+    ) -> Case:
         backend, shapes, device = self.kernels.attention, self.shapes, self.device
         size, width = shapes.block_size, -(-self.context // shapes.block_size)
         shuffled = torch.randperm(len(step) * width, generator=torch.Generator().manual_seed(0))
@@ -222,6 +229,8 @@ class Cases:
         _, earlier_keys, earlier_values = self._qkv(len(earlier))
         backend.write_cache(earlier_keys, earlier_values, cache, earlier)
         batch = self._batch(step, *places([(length - count, length) for count, length in step]), tables.int())
+        if decode_width > 1:
+            batch = replace(batch, num_decodes=len(step), decode_width=decode_width, is_causal=is_causal)
         query, key, value = self._qkv(len(batch.positions))
         # A key's last bit can move it a whole step in FP8. Turned exactly, it is stored the same by every right
         # backend, so the tolerance need be no wider than without FP8.
@@ -233,7 +242,7 @@ class Cases:
             backend.rope_and_write_cache(query, key, value, cos_sin, cache, batch)
             return (backend.attend(query, cache, batch, shapes.head_size**-0.5, window),)
 
-        return Case(name, write_and_attend)
+        return Case(name, write_and_attend, is_timed=is_causal)
 
     def _delta_step(self, shape: DeltaShape, step: list[tuple[int, int]]) -> tuple[Tensor, Batch]:
         unused = torch.empty(0, device=self.device)

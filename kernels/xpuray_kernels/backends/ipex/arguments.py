@@ -62,6 +62,13 @@ def longest_context(batch: Batch, cache: KVCache, sequences: slice = slice(None)
     return max(batch.host_context_lens[sequences])
 
 
+def window_sides(batch: Batch, window: int | None) -> tuple[int, int]:
+    """How many tokens before and after itself a token sees; -1 is no limit."""
+    if window is None:
+        return -1, -1
+    return window - 1, 0 if batch.is_causal else batch.decode_width - 1
+
+
 def require_16_bit_attention(dtype: torch.dtype) -> None:
     if dtype not in (torch.float16, torch.bfloat16):
         raise UnsupportedError(f"its attention takes float16 or bfloat16, and the model is in {dtype}")

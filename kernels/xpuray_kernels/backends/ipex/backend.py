@@ -54,9 +54,10 @@ class _IpexBackend(Norm, RopeThenWrite, Punica):
             # The XPU build would cut the tables to this width in every layer.
             scratch[entry] = lengths, tables[first:, : -(-longest // cache.block_size)].contiguous()
         lengths, tables = scratch[entry]
+        left, right = arguments.window_sides(batch, window)
         self._paged.flash_attn_varlen_func(
-            output[first:], query[first:], cache.keys, cache.values, *lengths, scale, True, tables, None,
-            window_size_left=-1 if window is None else window - 1, window_size_right=-1 if window is None else 0,
+            output[first:], query[first:], cache.keys, cache.values, *lengths, scale, batch.is_causal, tables, None,
+            window_size_left=left, window_size_right=right,
         )  # fmt: skip
 
 
@@ -130,7 +131,8 @@ class IpexCpuBackend(_IpexBackend, CpuPunica):
         query, output = arguments.adjacent_heads(query), query.new_empty(query.shape)
         # Under a window, the decode kernel counts each part that it skips as a score of 0, and so loses heads whose
         # scores are all far below that.
-        first = batch.num_decodes if window is None and cache.block_size <= _CPU_PARTITION else 0
+        suits_decode_kernel = window is None and cache.block_size <= _CPU_PARTITION and batch.decode_width == 1
+        first = batch.num_decodes if suits_decode_kernel else 0
         if first:
             self._decode(output[:first], query[:first], cache, batch, scale)
         if first < len(query):

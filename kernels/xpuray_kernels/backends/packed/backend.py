@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from xpuray_kernels.backends.packed import attention, prompts
+from xpuray_kernels.backends.packed import attention, prompts, wide_decodes
 from xpuray_kernels.backends.reference.backend import rotate_step
 from xpuray_kernels.ops.interface import Attention, Batch, CacheShape, KVCache, Linear, Norm, UnsupportedError
 
 _FEW_TOKENS = 32  # beyond this, torch's threads are worth its calls
+_NARROW_DECODE = 3  # up to this width, to read the pages for each token costs less than to gather them
 _MANTISSA_BEYOND_FLOAT16 = (1 << 13) - 1
 # float16 rounds the tiniest values to multiples of 2**-24, which beside a weight of this size is nothing.
 _LEAST_PEAK = 2.0**-7
@@ -74,8 +75,13 @@ class PackedBackend(Norm, Attention, Linear):
         return None
 
     def attend(self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None) -> Tensor:
-        batch = batch.token_by_token()
+        if batch.decode_width <= _NARROW_DECODE and batch.is_causal:
+            batch = batch.token_by_token()
         scratch = batch.lasting_scratch
+        if batch.decode_width > 1:
+            if (entry := (self.name, "wide decodes", window, query.shape[1])) not in scratch:
+                scratch[entry] = wide_decodes.plan(batch, cache, window)
+            return wide_decodes.attend(query, cache, scratch[entry], scale)
         if (entry := (self.name, "decodes", window, query.shape[1])) not in scratch:
             scratch[entry] = list(attention.plan(batch, cache, query.shape[1], window))
         groups = scratch[entry]

@@ -26,10 +26,11 @@ _LARGEST_FP8 = 448.0
 class Read:
     """One attention call: several decodes padded to one length, or a run of one sequence's tokens."""
 
-    tokens: slice | Tensor
+    tokens: slice | Tensor  # of decodes, the sequences
     slots: slice | Tensor
     num_decodes: int  # 0 for a run
     mask: Tensor | None  # added to the scores; a run without one is plainly causal
+    decode_width: int = 1
 
 
 def to_cache(x: Tensor, cache: KVCache) -> Tensor:
@@ -47,7 +48,7 @@ def _from_cache(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def plan(batch: Batch, context_lens: list[int], cache: KVCache, window: int | None, dtype: torch.dtype) -> list[Read]:
-    spans = [min(length, window or length) for length in context_lens[: batch.num_decodes]]
+    spans = [_span(length, batch, window) for length in context_lens[: batch.num_decodes]]
     reads = []
     for group in _similar_spans(spans, _gather_slots(cache, dtype)):
         longest, padded = spans[group[0]], spans[group[0]] != spans[group[-1]]
@@ -62,8 +63,7 @@ def plan(batch: Batch, context_lens: list[int], cache: KVCache, window: int | No
 
 def plan_any_lengths(batch: Batch, cache: KVCache, window: int | None, dtype: torch.dtype) -> Iterator[Read]:
     """For a graph: each decode is padded to the most that its table can hold."""
-    capacity = batch.page_tables.shape[1] * cache.block_size
-    span = min(capacity, window or capacity)
+    span = _span(batch.page_tables.shape[1] * cache.block_size, batch, window)
     step = max(1, _gather_slots(cache, dtype) // span)
     for first in range(0, batch.num_decodes, step):
         yield _decodes(batch, slice(first, min(first + step, batch.num_decodes)), span, True, cache, window, dtype)
@@ -74,21 +74,37 @@ def attend(query: Tensor, cache: KVCache, reads: Iterable[Read], scale: float) -
     grouped: Tensor = query.unflatten(1, (kv_heads, -1))  # [tokens, kv_heads, group, head_size]
     output = grouped.new_empty(grouped.shape)
     for read in reads:
-        queries = _take(grouped, read.tokens)
         keys, values = (_from_cache(_take(x, read.slots), query.dtype) for x in (cache.keys, cache.values))
         if read.num_decodes:
-            # The heads of a group stand in for query positions, so each key is read once.
             shape = (read.num_decodes, -1, kv_heads, head_size)
             keys, values = keys.view(shape).transpose(1, 2), values.view(shape).transpose(1, 2)
-            output[read.tokens] = scaled_dot_product_attention(queries, keys, values, read.mask, scale=scale)
+            _attend_decodes(grouped, keys, values, read, scale, output)
         else:
             # KV heads stand in for the batch, and a stride of 0 shares each among its group.
-            shape = (-1, -1, grouped.shape[2], -1)
+            queries, shape = _take(grouped, read.tokens), (-1, -1, grouped.shape[2], -1)
             keys, values = (x.unsqueeze(2).expand(shape).permute(1, 2, 0, 3) for x in (keys, values))
             output[read.tokens] = scaled_dot_product_attention(
                 queries.permute(1, 2, 0, 3), keys, values, read.mask, is_causal=read.mask is None, scale=scale
             ).permute(2, 0, 1, 3)
     return output.flatten(1, 2)
+
+
+def _attend_decodes(grouped: Tensor, keys: Tensor, values: Tensor, read: Read, scale: float, output: Tensor) -> None:
+    """A sequence's tokens and the heads of a group stand in for query positions, so each key is read once."""
+    if (width := read.decode_width) == 1:
+        queries = _take(grouped, read.tokens)
+        output[read.tokens] = scaled_dot_product_attention(queries, keys, values, read.mask, scale=scale)
+        return
+    queries = _take(grouped.unflatten(0, (-1, width)), read.tokens).transpose(1, 2)
+    assert read.mask is not None
+    mask = read.mask.repeat_interleave(grouped.shape[2], dim=2)
+    result = scaled_dot_product_attention(queries.flatten(2, 3), keys, values, mask, scale=scale)
+    output.unflatten(0, (-1, width))[read.tokens] = result.unflatten(2, (width, -1)).transpose(1, 2)
+
+
+def _span(length: int, batch: Batch, window: int | None) -> int:
+    """How many keys some token of a decode sees."""
+    return length if window is None else min(length, window + batch.decode_width - 1)
 
 
 def _take(x: Tensor, rows: slice | Tensor) -> Tensor:
@@ -123,15 +139,21 @@ def _rows(ascending: list[int], batch: Batch) -> slice | Tensor:
 def _decodes(
     batch: Batch, rows: slice | Tensor, span: int, padded: bool, cache: KVCache, window: int | None, dtype: torch.dtype
 ) -> Read:
-    lengths = _take(batch.context_lens, rows).unsqueeze(1)
+    lengths, width = _take(batch.context_lens, rows).unsqueeze(1), batch.decode_width
     positions = torch.arange(span, device=lengths.device).expand(len(lengths), span)
     if window is not None:
-        positions = positions + (lengths - window).clamp_(min=0)
+        positions = positions + (lengths - (window + width - 1)).clamp_(min=0)
     mask = None
-    if padded:
+    if width > 1:
+        keys, ends = positions[:, None, None], lengths[:, None, None]
+        own = ends + torch.arange(-width, 0, device=ends.device)[:, None]
+        hidden = keys > own if batch.is_causal else (keys >= ends).expand(-1, -1, width, -1)
+        mask = _hide(hidden if window is None else hidden | (keys <= own - window), dtype)
+    elif padded:
         mask = _hide(positions >= lengths, dtype)[:, None, None]
+    if padded:
         positions = torch.minimum(positions, lengths - 1)
-    return Read(rows, _slots(_take(batch.page_tables, rows), positions, cache), len(lengths), mask)
+    return Read(rows, _slots(_take(batch.page_tables, rows), positions, cache), len(lengths), mask, width)
 
 
 def _runs(

@@ -49,7 +49,6 @@ class ReferenceBackend(EveryOperation):
         self.write_cache(key, value, cache, batch.slots)
 
     def attend(self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None) -> Tensor:
-        batch = batch.token_by_token()
         if batch.host_context_lens is None:
             reads = attention.plan_any_lengths(batch, cache, window, query.dtype)
             return attention.attend(query, cache, reads, scale)

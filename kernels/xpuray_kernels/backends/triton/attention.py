@@ -106,6 +106,8 @@ def _decode(
     short_splits = max(1, min(tiles.short_splits, tiles.decode_programs // (programs * cost)))
     partial = head_size + 4  # room for three numbers more, in a size that keeps rows aligned
     partials = query.new_empty(tokens * heads * splits * partial if splits > 1 else 1, dtype=torch.float32)
+    # Such a device turns FP8 into float16 directly, but into bfloat16 only by way of float16 and float32.
+    as_float16 = tiles.has_fp8 and cache.keys.dtype == torch.uint8 and query.dtype == torch.bfloat16
     kernels.decode[(programs, splits)](
         query, cache.keys, cache.values, output, partials,
         batch.page_tables, batch.query_starts.contiguous(), batch.context_lens.contiguous(),
@@ -113,8 +115,9 @@ def _decode(
         short_splits, count_tiles(tiles.split_keys, tile.keys),
         batch.page_tables.stride(0), query.stride(0), query.stride(1),
         kv_heads, group, cache.block_size, head_size, width,
-        tile.rows, tile.keys, tile.depth or width, partial, has_several, tiles.has_fp8, DESCRIPTORS=tile.descriptors,
-        num_warps=tile.warps, num_stages=tile.stages, **register_options(tile.large_registers),
+        tile.rows, tile.keys, tile.depth or width, partial, has_several, as_float16, tiles.has_fp8,
+        DESCRIPTORS=tile.descriptors, num_warps=tile.warps, num_stages=tile.stages,
+        **register_options(tile.large_registers),
     )  # fmt: skip
     if splits > 1:
         rows = padded(tiles.short_splits)

@@ -96,7 +96,7 @@ _BATTLEMAGE = Tiles(
     kind="battlemage",
     prefill=_arc_tile(rows=128, keys=32, warps=16),
     narrow_prefill=_arc_tile(rows=128, keys=16, warps=16),
-    decode=growing(_arc_tile(rows=8, keys=32, warps=8), _arc_tile(rows=64, keys=32, warps=8)),
+    decode=growing(_arc_tile(rows=8, keys=32, warps=8), _arc_tile(rows=64, keys=32, warps=16, depth=64)),
     narrow_decode=growing(_arc_tile(rows=8, keys=16, warps=8), _arc_tile(rows=64, keys=16, warps=8)),
     # At head size 256 no warp could hold a tile, so with `depth` each takes a part of the keys and of the columns.
     broad_prefill=_arc_tile(rows=64, keys=32, warps=16, depth=128),

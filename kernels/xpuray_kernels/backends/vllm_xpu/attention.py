@@ -39,6 +39,11 @@ def write(key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
 def attend(flash: ModuleType, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None) -> Tensor:
     arguments.require_16_bit_attention(query.dtype)
     tables = pages.clean(cache, batch, window, query.dtype, write).contiguous()
+    # Its prefill kernel gives a whole context to one work-group. The library itself sends causal decodes of up to 16
+    # tokens to the split kernel, a token at a time, and this does the same for the others.
+    if not batch.is_causal and window is None:
+        batch = arguments.once_a_step(batch, "token by token", cache.keys, batch.token_by_token)
+        tables = batch.page_tables.contiguous()
     keys, values, descale = cache.keys, cache.values, None
     if keys.dtype == torch.uint8:
         keys, values = keys.view(torch.float8_e4m3fn), values.view(torch.float8_e4m3fn)
@@ -54,8 +59,8 @@ def attend(flash: ModuleType, query: Tensor, cache: KVCache, batch: Batch, scale
             max_seqlen_k=arguments.longest_context(batch, cache, part.sequences),
             seqused_k=lengths[part.sequences],
             softmax_scale=scale,
-            causal=True,
-            window_size=None if window is None else [window - 1, 0],
+            causal=batch.is_causal,
+            window_size=None if window is None else list(arguments.window_sides(batch, window)),
             block_table=tables[part.sequences],
             out=output[part.tokens],
             k_descale=descale,

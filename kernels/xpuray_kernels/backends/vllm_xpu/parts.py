@@ -24,7 +24,7 @@ def split(batch: Batch) -> list[Part]:
     count, starts = batch.num_decodes, batch.query_starts.contiguous()
     parts = []
     if count:
-        parts.append(Part(True, slice(count), slice(count), starts[: count + 1]))
+        parts.append(Part(True, slice(count), slice(count * batch.decode_width), starts[: count + 1]))
     if count < len(batch.host_query_lens):
         parts.append(Part(False, slice(count, None), slice(count, None), starts[count:] - count if count else starts))
     return parts

@@ -126,7 +126,7 @@ def decode(
     scale, window, ahead, row_tiles, short_splits, split_tiles, table_stride, query_stride, query_head_stride,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, HEAD: tl.constexpr, HEAD_PAD: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, DEPTH: tl.constexpr, PARTIAL: tl.constexpr, SEVERAL: tl.constexpr,
-    HAS_FP8: tl.constexpr, DESCRIPTORS: tl.constexpr,
+    AS_FLOAT16: tl.constexpr, HAS_FP8: tl.constexpr, DESCRIPTORS: tl.constexpr,
 ):  # fmt: skip
     """A tile of rows for one KV head of one sequence, over this split's share of the context.
 
@@ -151,8 +151,7 @@ def decode(
     queries = query + tl.where(exists, tokens * query_stride + heads * query_head_stride, 0)[:, None]
     if DEPTH == HEAD_PAD:
         queries = tl.load(queries + columns, exists[:, None] & (columns < HEAD), 0.0)
-        if HAS_FP8 and key_cache.dtype.element_ty == tl.uint8 and query.dtype.element_ty == tl.bfloat16:
-            # FP8 becomes float16 in one instruction, and bfloat16 in four. Queries saturate, as the keys have.
+        if AS_FLOAT16:  # they saturate, as the keys of an FP8 cache have
             queries = tl.clamp(queries.to(tl.float32), -65504.0, 65504.0, tl.PropagateNan.ALL).to(tl.float16)
 
     first = tl.maximum(end - count + 1 - window, 0)
