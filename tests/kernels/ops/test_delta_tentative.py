@@ -174,8 +174,9 @@ def test_a_step_that_the_log_cannot_hold_is_refused(backend, device, make_drafts
     [
         Drafts(5, ((0, 0), (1, 1), (2, 0), (3, 2), (4, 0), (5, 1)), QWEN, torch.bfloat16, spoils=True, padding=2),
         Drafts(19, ((19, 8), (7, 0)), DeltaShape(5, 15, 128, 128, 4)),
+        Drafts(5, ((5, 2), (3, 0)) * 4, DeltaShape(4, 16, 64, 320, 4)),
     ],
-    ids=["whole", "a third"],
+    ids=["whole", "a third", "heads that programs share"],
 )
 def test_a_graph_of_a_large_model_replays_right_with_other_slots_and_counts(backend, gpu, record, drafts):
     weights, (rows, before, accepted) = drafts.weights(), drafts.inputs()

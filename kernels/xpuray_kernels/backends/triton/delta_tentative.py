@@ -18,6 +18,7 @@ class TentativeTiles:
     warps: int
     accept: tuple[int, int, int]  # rows, columns, warps
     accept_tokens: int  # loaded at once
+    copies: int = 1  # the rows of those columns that the warps span, with four numbers for a thread
     prepare_warps: int = 1
     norm_tokens: int = 8
     window_channels: int = 256
@@ -25,7 +26,7 @@ class TentativeTiles:
     large_registers: bool = False  # Intel only
 
 
-_CUDA = TentativeTiles(columns=128, warps=8, accept=(64, 64, 4), accept_tokens=5, registers=128)
+_CUDA = TentativeTiles(columns=128, warps=8, accept=(64, 64, 4), accept_tokens=5, copies=8, registers=128)
 # Chosen so that nothing spills registers (`make arc`), and not timed. A program for each head already fills the card.
 _BATTLEMAGE = TentativeTiles(columns=256, warps=32, accept=(64, 64, 16), accept_tokens=3, prepare_warps=4)
 
@@ -62,7 +63,7 @@ def delta_net(
     kernels.delta_tentative[(heads * count_tiles(shape.value_size, columns), sequences)](
         mixed, gates, betas, arrivals, reads, states.logged_updates, states.recurrent, output, slots, lengths,
         width, weights.eps, states.recurrent.stride(0), *sizes, key_pad, value_pad, columns, tiles.norm_tokens,
-        is_transposed, num_warps=tiles.warps, num_stages=1, **registers, **at_most(tiles.registers),
+        tiles.copies, is_transposed, num_warps=tiles.warps, num_stages=1, **registers, **at_most(tiles.registers),
     )  # fmt: skip
     return output
 

@@ -80,11 +80,11 @@ def delta_tentative(
     mixed, gates, betas, arrivals, reads, updates, states, output, state_slots, context_lens, width, eps, slot_stride,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr, COLUMNS: tl.constexpr, NORM_TOKENS: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
+    COPIES: tl.constexpr, TRANSPOSED: tl.constexpr,
 ):  # fmt: skip
     """Some columns of one value head, in registers through a sequence's tokens.
 
-    The norm needs all of a head's columns, so the last of the head's programs to arrive does it. None waits.
+    The norm needs all of a head's columns, so if several programs share them, the last to arrive does it.
     """
     KEYS: tl.constexpr = KEY_HEADS * KEY
     PARTS: tl.constexpr = (VALUE + COLUMNS - 1) // COLUMNS
@@ -100,6 +100,9 @@ def delta_tentative(
     key, value, beta, decay = _load_token(
         mixed, betas, updates, first, head, rows, columns, is_column, KEY_HEADS, HEADS, KEY, VALUE
     )
+    # Results are stored as the first of COPIES rows. These have the state's layout, so no barrier is needed.
+    copies = tl.arange(0, COPIES)[:, None]
+    targets, is_stored = head * VALUE + columns + copies * VALUE, (copies == 0) & is_column
     for place in range(width):
         token, later = first + place, first + tl.minimum(place + 1, width - 1)
         queries = mixed + token * (2 * KEYS + HEADS * VALUE) + head // (HEADS // KEY_HEADS) * KEY
@@ -111,8 +114,8 @@ def delta_tentative(
             mixed, betas, updates, later, head, rows, columns, is_column, KEY_HEADS, HEADS, KEY, VALUE
         )
         read = tl.sum(state * query, 0)[None, :] * KEY**-0.5
-        tl.store(updates + token * (KEYS + HEADS * (VALUE + 1)) + KEYS + head * VALUE + columns, written, is_column)
-        tl.store(reads + (token * HEADS + head) * VALUE + columns, read, is_column)
+        tl.store(updates + token * (KEYS + HEADS * (VALUE + 1)) + KEYS + targets, written, is_stored)
+        tl.store(reads + token * (HEADS * VALUE) + targets, read, is_stored)
 
     tl.debug_barrier()  # a thread reads what another has written
     if PARTS > 1:  # noqa: SIM102 (only this condition is known when compiling)
