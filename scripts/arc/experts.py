@@ -14,7 +14,11 @@ STEPS = {
         (Format("int4", 128), [BATCH]),
         (Format("int4", 128, scale_dtype="float16"), [BATCH, PROMPT]),
     ],
-    torch.float16: [(Format("int4", 128, has_zeros=True), [ONE, PROMPT]), (Format("fp8", 128), [BATCH])],
+    torch.float16: [
+        (Format("int4", 128, has_zeros=True), [ONE, BATCH, PROMPT]),
+        (Format("fp8", 128), [BATCH]),
+        (Format("int4", 32, has_zeros=True), [BATCH]),
+    ],
     torch.float32: [],
 }
 

@@ -6,7 +6,7 @@ from xpuray_kernels.backends.triton.quantized_tiles import TILES
 from xpuray_kernels.ops.quantized import QuantizedWeight
 
 OUTPUTS, INPUTS = 768, 5120
-LONG_PROMPT = 2048
+BATCH, LONG_PROMPT = 32, 2048
 
 
 def launch(backend, batch, empty, dtype):
@@ -21,12 +21,13 @@ def launch(backend, batch, empty, dtype):
     products = [(weight("int4", 128), [len(batch.positions), 1, *tile_sizes, LONG_PROMPT])]
     # The dtypes differ only in a conversion, so they share the other formats between them.
     if dtype == torch.bfloat16:
-        products.append((weight("fp8", 128), [1, 2]))
-        products.append((weight("int4", 128, scale_dtype=torch.float16), [1, 2, LONG_PROMPT]))
+        products.append((weight("fp8", 128), [1, 2, BATCH]))
+        products.append((weight("int4", 128, scale_dtype=torch.float16), [1, 2, BATCH, LONG_PROMPT]))
     if dtype == torch.float16:
-        products.append((weight("int4", 32, has_zeros=True, bias=empty(OUTPUTS)), [1, 2]))
-        products.append((weight("int4", 32, scale_dtype=torch.bfloat16), [2]))
-        products += [(weight("int8", INPUTS), [2]), (weight("fp8", INPUTS), [1])]
+        products.append((weight("int4", 32, has_zeros=True, bias=empty(OUTPUTS)), [1, 2, BATCH]))
+        products.append((weight("int4", 128, has_zeros=True), [2]))
+        products.append((weight("int4", 32, scale_dtype=torch.bfloat16), [2, BATCH]))
+        products += [(weight("int8", INPUTS), [2, BATCH]), (weight("fp8", INPUTS), [1])]
     for packed, token_counts in products:
         for tokens in token_counts:
             backend.quantized_linear(empty(tokens, INPUTS), packed)

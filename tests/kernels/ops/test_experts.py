@@ -125,6 +125,13 @@ def test_any_number_of_experts_may_be_chosen_without_normalizing(backend, device
     Layer(count, per_token, 33, 7, normalizes=False).build(backend, device).check(assert_close, 1, 3)
 
 
+def test_a_few_tokens_that_share_their_experts_match_float64(backend, device, assert_close):
+    layer = Layer(count=12, per_token=3, forms=FORMS["int4"], dtype=torch.float16).build(backend, device)
+    x, logits = layer.inputs(2)
+    logits[:, 4] += 9
+    assert_close(layer.mix(x, logits), layer.expected(x, logits))
+
+
 def test_a_prompt_whose_tokens_crowd_on_few_experts_matches_float64(backend, device, assert_close):
     layer = Layer(count=6, hidden=40, width=24, dtype=torch.float16).build(backend, device)
     x, logits = layer.inputs(131)
@@ -204,7 +211,7 @@ LARGE_FORMS = {"bfloat16": None, "int4": Format("int4", 128, has_zeros=True), "f
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", LARGE_FORMS)
 def test_a_layer_of_a_large_model_matches_float64(backend, gpu, assert_close, name):
-    replace(LARGE, forms=(LARGE_FORMS[name],) * 2).build(backend, gpu).check(assert_close, 1, 3, 64, 1100)
+    replace(LARGE, forms=(LARGE_FORMS[name],) * 2).build(backend, gpu).check(assert_close, 1, 5, 64, 1100)
 
 
 @pytest.mark.gpu

@@ -17,6 +17,13 @@ def test_linear_is_the_matrix_product(backend, device, dtype, assert_close, rows
     )
 
 
+def test_a_router_takes_a_few_tokens_with_gaps_between_them(backend, device, dtype, assert_close):
+    x = torch.full((5, 216), torch.nan, dtype=dtype, device=device)[:, :200].normal_()
+    weight, bias = (torch.randn(9, 200) / 200**0.5).to(dtype), torch.randn(9).to(dtype)
+    output = backend.linear(x, backend.pack_weight(weight.to(device), bias.to(device)))
+    assert_close(output, x.cpu().double() @ weight.double().T + bias.double())
+
+
 @pytest.mark.skipif("fbgemm" not in torch.backends.quantized.supported_engines, reason="needs fbgemm")
 @pytest.mark.parametrize(
     ("source", "scale", "is_packed"),

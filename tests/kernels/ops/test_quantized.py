@@ -14,7 +14,7 @@ from xpuray_kernels.autotune.trial.quantized import random_weight
 from xpuray_kernels.autotune.trial.records import Shapes
 from xpuray_kernels.backends.reference import quantized as reference
 from xpuray_kernels.backends.registry import load_backend
-from xpuray_kernels.backends.triton.quantized_tiles import TILES
+from xpuray_kernels.backends.triton.quantized_tiles import TILES, MatmulTile
 from xpuray_kernels.ops.interface import UnsupportedError
 from xpuray_kernels.ops.quantized import Format, QuantizedWeight
 
@@ -180,6 +180,13 @@ def test_the_tiles_of_cards_match_float64(launcher, emulated_ptx, device, assert
     layer.check(lambda x: launcher.linear(x, packed, replace(tiles, matmuls=(), byte_matmuls=())), assert_close, 1)
 
 
+def test_parts_of_unequal_length_cover_every_input_once(launcher, device, assert_close):
+    layer = Layer(Format("int4", 128), 19, 27 * 128, torch.float16, device)  # 13.5 steps in 3 parts
+    tile = MatmulTile(8, tokens=8, rows=32, depth=128, warps=4, fold=2, programs=3, scales_sums=True)
+    packed, tiles = launcher.pack(layer.weight, layer.bias), replace(TILES["interpreter"], matmuls=(tile,))
+    layer.check(lambda x: launcher.linear(x, packed, tiles), assert_close, 5)
+
+
 @pytest.mark.parametrize("kind", ["int4", "fp8"])
 def test_the_ptx_for_bfloat16_places_every_field(emulated_ptx, kind):
     import triton
@@ -265,7 +272,7 @@ def test_a_graph_replays_the_product_on_new_inputs(backend, gpu, record, assert_
 def test_a_real_layer_matches_float64_and_repeats_itself(backend, gpu, assert_close, format):
     layer = Layer(format, 7168, 5120, torch.bfloat16, gpu)
     packed = backend.pack_quantized(layer.weight, layer.bias)
-    for x in map(layer.inputs, (1, 8, 16, 32, 64, 200, 600)):
+    for x in map(layer.inputs, (1, 2, 4, 5, 16, 32, 64, 100, 200, 600)):
         output = backend.quantized_linear(x, packed)
         assert_close(output, layer.expected(x))
         assert all(torch.equal(backend.quantized_linear(x, packed), output) for _ in range(20))

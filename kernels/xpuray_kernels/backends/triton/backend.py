@@ -20,6 +20,8 @@ from xpuray_kernels.ops.lora import RUN_TOKENS, LoraWeights, Routing
 _NORM_TILE_ELEMENTS = 1024
 _MAX_SLICES = 4
 _LONG_ROW = 8192  # a weight with more inputs takes `Tiles.long_matvec`
+_SMALL_MATRIX = 1 << 21  # elements, which stay in the cache from one token to the next
+_FEW_TOKENS = 16
 
 
 class TritonBackend(EveryOperation):
@@ -117,15 +119,16 @@ class TritonBackend(EveryOperation):
         return attention.attend(query, cache, batch, scale, window, self.tiles, descriptors=self.descriptors)
 
     def linear(self, x: Tensor, packed: tuple[Tensor, Tensor | None]) -> Tensor:
-        """For more than one row, the vendor's matmul is not to be beaten."""
+        """For more than one row, the vendor's matmul is not to be beaten, except on a matrix as small as a router."""
         weight, bias = packed
-        if len(x) != 1 or not weight.is_contiguous():
+        is_small = 0 < len(x) * len(weight) <= self.tiles.matvec_results and weight.numel() <= _SMALL_MATRIX
+        if not (len(x) == 1 or (is_small and len(x) <= _FEW_TOKENS)) or not weight.is_contiguous():
             return torch.nn.functional.linear(x, weight, bias)
         outputs, inputs = weight.shape
         rows, columns, warps = self.tiles.long_matvec if inputs > _LONG_ROW else self.tiles.matvec
-        output = x.new_empty((1, outputs))
-        matvec.matvec[(count_tiles(outputs, rows),)](
-            x, weight, weight if bias is None else bias, output,
+        output = x.new_empty((len(x), outputs))
+        matvec.matvec[(count_tiles(outputs, rows), len(x))](
+            x, weight, weight if bias is None else bias, output, x.stride(0),
             outputs, inputs, bias is not None, rows, min(columns, padded(inputs)), num_warps=warps,
         )  # fmt: skip
         return output

@@ -105,7 +105,7 @@ def mix(
     tokens, pairs = len(x), len(x) * experts.per_token
     chosen = x.new_empty(16 * count_tiles(pairs, 16), dtype=torch.int32)
     shares = x.new_empty(pairs, dtype=torch.float32)
-    # The vector kernels read an expert again for each token that has it.
+    # The vector kernels unpack an expert again for each token that has it.
     is_few = tokens <= tiles.by_bits[experts.gate_up.bits].few_tokens and 2 * pairs <= experts.count
     if tokens == 1 or is_few:
         return _mix_vectors(x, router_logits, chosen, shares, experts, tiles)
@@ -118,13 +118,13 @@ def _mix_vectors(
     gate_up, down, per_token, width = experts.gate_up, experts.down, experts.per_token, experts.width
     activations, mixed = x.new_empty((len(shares), width)), x.new_empty(x.shape)
     tile = tiles.by_bits[gate_up.bits].gate_up
-    experts_vector.activate_experts[(1 + count_tiles(width, tile.rows), per_token, len(x))](
+    experts_vector.activate_experts[(per_token, len(x), 1 + count_tiles(width, tile.rows))](
         x, logits, activations, chosen, shares, x.stride(0), logits.stride(0), *gate_up.arguments, *experts.routing,
         tile.rows, *_steps(gate_up, tile, 1), tiles.denormals, num_warps=tile.warps,
         **register_options(tiles.large_gathers and gate_up.columns is not None),
     )  # fmt: skip
     tile = tiles.by_bits[down.bits].down
-    experts_vector.project_experts[(count_tiles(down.outputs, tile.rows), len(x))](
+    experts_vector.project_experts[(len(x), count_tiles(down.outputs, tile.rows))](
         activations, chosen, shares, mixed, *down.arguments, width, per_token, padded(per_token),
         tile.rows, *_steps(down, tile, padded(per_token)), tiles.denormals, num_warps=tile.warps,
         **register_options(tiles.large_gathers and down.columns is not None),

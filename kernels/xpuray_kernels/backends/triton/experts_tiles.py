@@ -30,7 +30,7 @@ class WidthTiles:
     down: VectorTile
     batch: BlockTile
     prompt: BlockTile
-    few_tokens: int = 4  # the most that take the vector kernels
+    few_tokens: int = 8  # the most that take the vector kernels
     batch_load: int = 24  # the most pairs for each expert, on average, that take the batch's tile
 
 
@@ -57,7 +57,7 @@ _CUDA = ExpertTiles(
     by_bits={
         4: WidthTiles(
             gate_up=VectorTile(rows=4, columns=1024, warps=1, steps=1),
-            down=VectorTile(rows=4, columns=2048, warps=2),
+            down=VectorTile(rows=8, columns=4096, warps=4),
             batch=BlockTile(tokens=16, rows=128, depth=128, warps=4, stages=3, scales_sums=True),
             prompt=BlockTile(tokens=128, rows=128, depth=64, warps=8, stages=3),
         ),
@@ -88,10 +88,14 @@ _BATTLEMAGE_PACKED = replace(
     gate_up=VectorTile(rows=2, columns=1024, warps=8, steps=1),
     down=VectorTile(rows=2, columns=2048, warps=8, steps=1),
 )
+# A step reads a whole cache line of each row.
+_BATTLEMAGE_INT4 = replace(
+    _BATTLEMAGE_PACKED, batch=BlockTile(tokens=16, rows=64, depth=128, warps=8, large_registers=True, scales_sums=True)
+)
 # Triton does not use an A770's matrix engines.
 _PLAIN_BLOCK = BlockTile(tokens=16, rows=32, depth=32, warps=16, large_registers=True)
 _BATTLEMAGE = ExpertTiles(
-    by_bits={4: _BATTLEMAGE_PACKED, 8: _BATTLEMAGE_PACKED, 16: _BATTLEMAGE_16, 32: _BATTLEMAGE_16},
+    by_bits={4: _BATTLEMAGE_INT4, 8: _BATTLEMAGE_PACKED, 16: _BATTLEMAGE_16, 32: _BATTLEMAGE_16},
     wide=_PLAIN_BLOCK,
     large_gathers=True,
     sort_pairs=2048,

@@ -82,8 +82,7 @@ def _matmul(
     (tokens, inputs), outputs, bias = x.shape, output.shape[1], weight.bias
     row_tiles, all_steps = count_tiles(outputs, tile.rows), count_tiles(inputs, tile.fold * tile.depth)
     # The parts depend on the tile and not on the batch, which keeps the variants few.
-    steps = max(count_tiles(all_steps, max(1, tile.programs // row_tiles)), min(_LEAST_STEPS, all_steps))
-    parts = count_tiles(all_steps, steps)
+    parts = max(1, min(tile.programs // row_tiles, all_steps // _LEAST_STEPS))
     run = tile.depth if weight.group_size == inputs else math.gcd(weight.group_size, tile.depth)
     # Scales in float32 would take the weights there and back.
     scales_sums = run == tile.depth and weight.group_size < inputs and (tile.scales_sums or weight.kind == "fp8")
@@ -93,7 +92,7 @@ def _matmul(
     kernels.quantized_matmul[(row_tiles * count_tiles(tokens, tile.tokens), parts)](
         x, *_tensors(weight), x if bias is None else bias, sums, tokens, x.stride(0),
         outputs, inputs, *_format(weight), bias is not None,
-        tiles.is_nvidia, tile.tokens, tile.rows, tile.depth, tile.fold, steps, run, stages,
+        tiles.is_nvidia, tile.tokens, tile.rows, tile.depth, tile.fold, parts > 1, run, stages,
         scales_sums, shifts_sums, DESCRIPTORS=descriptors,
         num_warps=tile.warps, num_stages=stages, **register_options(tile.large_registers),
     )  # fmt: skip

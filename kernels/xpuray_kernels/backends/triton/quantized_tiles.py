@@ -47,6 +47,7 @@ class QuantizedTiles:
 
 
 _LONE = MatmulTile(1, tokens=1, rows=16, depth=128, warps=4, stages=3, fold=8, scales_sums=True, shifts_sums=True)
+_FEW = MatmulTile(8, tokens=8, rows=64, depth=128, warps=4, stages=4, fold=2, scales_sums=True)
 _CUDA = QuantizedTiles(
     matvec=MatvecTile(rows=4, units=32, warps=1),
     byte_matvec=MatvecTile(rows=4, units=64, warps=2),
@@ -54,10 +55,12 @@ _CUDA = QuantizedTiles(
         replace(_LONE, warps=2, stages=4, least_outputs=16384),
         replace(_LONE, stages=4, shifts_sums=False, least_inputs=16384),
         _LONE,
-        MatmulTile(8, tokens=8, rows=128, depth=128, warps=4, stages=4, programs=528, scales_sums=True),
-        MatmulTile(16, tokens=16, rows=64, depth=256, warps=4, stages=4, programs=528),
-        MatmulTile(32, tokens=32, rows=64, depth=256, warps=4, stages=3, programs=396),
-        MatmulTile(64, tokens=64, rows=128, depth=128, warps=8, stages=4, programs=264),
+        replace(_FEW, least_outputs=12288),
+        replace(_FEW, programs=660),
+        MatmulTile(16, tokens=16, rows=64, depth=256, warps=4, stages=3, programs=660),
+        MatmulTile(32, tokens=32, rows=64, depth=256, warps=4, stages=3, programs=264),
+        MatmulTile(64, tokens=64, rows=128, depth=128, warps=4, stages=3, programs=264),
+        MatmulTile(128, tokens=128, rows=64, depth=128, warps=4, stages=3, programs=264),
         MatmulTile(256, tokens=128, rows=128, depth=128, warps=8, stages=2, programs=132),
     ),
     byte_matmuls=(
@@ -74,12 +77,19 @@ _SMALL_MATMULS = (
     MatmulTile(16, tokens=16, rows=64, depth=128, warps=4, stages=3, programs=256, scales_sums=True),
     MatmulTile(128, tokens=64, rows=64, depth=128, warps=4, stages=2, programs=128),
 )
-# Chosen so that nothing spills registers (`make arc`), and not timed.
+# Chosen so that nothing spills registers (`make arc`), and not timed. The matrix engines take at least 16 tokens.
+_BATTLEMAGE_FEW = MatmulTile(16, tokens=16, rows=64, depth=128, warps=8, programs=320, large_registers=True)
 _BATTLEMAGE = QuantizedTiles(
     matvec=MatvecTile(rows=4, units=32, warps=1, large_registers=True),
     byte_matvec=MatvecTile(rows=4, units=32, warps=1, large_registers=True),
-    matmuls=(MatmulTile(128, tokens=32, rows=64, depth=128, warps=8, programs=160, large_registers=True),),
-    byte_matmuls=(MatmulTile(128, tokens=32, rows=64, depth=64, warps=8, programs=160, large_registers=True),),
+    matmuls=(
+        replace(_BATTLEMAGE_FEW, scales_sums=True),
+        MatmulTile(128, tokens=32, rows=64, depth=128, warps=8, programs=160, large_registers=True),
+    ),
+    byte_matmuls=(
+        replace(_BATTLEMAGE_FEW, depth=64),
+        MatmulTile(128, tokens=32, rows=64, depth=64, warps=8, programs=160, large_registers=True),
+    ),
     streamed_elements=2048,
 )
 

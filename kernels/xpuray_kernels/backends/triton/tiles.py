@@ -45,6 +45,7 @@ class Tiles:
     split_keys: int = 256  # only where each split gets this many keys
     matvec: tuple[int, int, int] = (2, 2048, 4)  # rows, columns, warps
     long_matvec: tuple[int, int, int] = (4, 512, 4)  # for a weight with few rows and many columns
+    matvec_results: int = 5120  # the most, tokens times outputs, for which several tokens take the matvec
     narrow_prefill: AttentionTile | None = None  # for heads up to 64, where `prefill` does not suit them
     narrow_decode: AttentionTile | None = None  # likewise
     broad_prefill: AttentionTile | None = None  # for 16-bit heads over 128 and up to 256, in place of the wide tiles
@@ -160,6 +161,7 @@ TILES = {
         split_keys=64,
         matvec=(64, 64, 1),
         long_matvec=(64, 4096, 1),
+        matvec_results=64,
         shrink=LoraTile(columns=32, depth=64, warps=1, parts=2),
         expand=LoraTile(columns=64, depth=16, warps=1),
         merge_columns=64,

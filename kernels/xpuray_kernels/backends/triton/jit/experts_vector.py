@@ -129,9 +129,12 @@ def activate_experts(
     COUNT: tl.constexpr, COUNT_PAD: tl.constexpr, PER_TOKEN: tl.constexpr, NORMALIZES: tl.constexpr,
     ROWS: tl.constexpr, STEP: tl.constexpr, STEPS: tl.constexpr, DENORMALS: tl.constexpr,
 ):  # fmt: skip
-    """Each program finds its own expert, which is quicker than a launch. One more routes for `project_experts`."""
+    """Each program finds its own expert, which is quicker than a launch. One more routes for `project_experts`.
+
+    Neighbouring programs take the same rows for all pairs, so tokens that share an expert find it in the cache.
+    """
     WIDTH: tl.constexpr = OUTPUTS // 2
-    tile, choice, token = tl.program_id(0) - 1, tl.program_id(1), tl.program_id(2).to(tl.int64)
+    choice, token, tile = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.program_id(2) - 1
     logits += token * logit_stride
     pair = token * PER_TOKEN + choice
     if tile >= 0:
@@ -160,11 +163,11 @@ def project_experts(
 ):  # fmt: skip
     """A program takes the same rows of all of a token's experts, so it has their whole sum."""
     CHUNKS: tl.constexpr = STEP * BITS // 128
-    token, lanes = tl.program_id(1).to(tl.int64), tl.arange(0, PER_TOKEN_PAD * CHUNKS)[:, None]
+    token, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, PER_TOKEN_PAD * CHUNKS)[:, None]
     pairs = token * PER_TOKEN + tl.minimum(lanes // CHUNKS, PER_TOKEN - 1)
     experts = tl.load(chosen + pairs).to(tl.int64)
     share = tl.load(shares + pairs, lanes // CHUNKS < PER_TOKEN, 0.0)
-    outputs = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    outputs = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     sums = _products(
         activations + pairs * WIDTH, values, scales, zeros, columns,
         experts, experts * OUTPUTS + _clamp(outputs, OUTPUTS, ROWS)[None, :], lanes % CHUNKS,

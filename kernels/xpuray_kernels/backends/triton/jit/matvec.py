@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""A matrix times one vector. It only streams the weights, so matrix engines would be no help."""
+"""A matrix times a vector. It only streams the weights, so matrix engines would be no help."""
 
 import triton
 import triton.language as tl
@@ -7,9 +7,12 @@ import triton.language as tl
 
 @triton.jit
 def matvec(
-    x, weight, bias, output,
+    x, weight, bias, output, token_stride,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, HAS_BIAS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
+    """Each token reads the matrix again, so for several it should be small."""
+    x += tl.program_id(1).to(tl.int64) * token_stride
+    output += tl.program_id(1) * OUTPUTS
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     starts = weight + (rows if OUTPUTS % ROWS == 0 else tl.minimum(rows, OUTPUTS - 1))[:, None] * INPUTS
     sums = tl.zeros([ROWS, COLUMNS], tl.float32)

@@ -150,17 +150,19 @@ def quantized_matmul(
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr, CHUNK: tl.constexpr,
     HAS_ZEROS: tl.constexpr, HAS_BIAS: tl.constexpr, IS_NVIDIA: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, FOLD: tl.constexpr,
-    STEPS: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
+    HAS_PARTS: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
     SCALES_SUMS: tl.constexpr, SHIFTS_SUMS: tl.constexpr, DESCRIPTORS: tl.constexpr,
 ):  # fmt: skip
-    """Computes weight @ x.T for one part of the inputs, STEPS * FOLD * DEPTH of them, into [parts, tokens, outputs].
+    """Computes weight @ x.T for one part of the inputs, into [parts, tokens, outputs].
+
+    The parts share the steps evenly, and a step takes FOLD * DEPTH inputs.
 
     RUN inputs in a row share a scale. With SCALES_SUMS, which needs RUN = DEPTH, it is applied to each step's sums and
     not to the weights. SHIFTS_SUMS does the same for an int4's zero.
 
     A step takes FOLD pieces of each row, and of each token, as if they were so many rows and tokens, and in the end
-    keeps the products of like pieces. That puts the padding of a lone token to use: a tile has few rows, so that there
-    are enough programs without parts.
+    keeps the products of like pieces. That puts the padding of a few tokens to use: a tile has few rows, so that there
+    are enough programs with few parts or none, and a step reads a long run of each row.
 
     DESCRIPTORS needs FOLD = 1. The inputs of a plane are one block only where a step is one chunk, so otherwise just
     the weights are loaded that way.
@@ -168,7 +170,8 @@ def quantized_matmul(
     PLANES: tl.constexpr = 4 if KIND == "int4" else 2
     WIDTH: tl.constexpr = DEPTH // PLANES
     GROUPS: tl.constexpr = INPUTS // GROUP
-    IS_EVEN: tl.constexpr = INPUTS % (STEPS * FOLD * DEPTH) == 0
+    ALL_STEPS: tl.constexpr = (INPUTS + FOLD * DEPTH - 1) // (FOLD * DEPTH)
+    IS_EVEN: tl.constexpr = INPUTS % (FOLD * DEPTH) == 0
     HAS_INPUT_BLOCKS: tl.constexpr = DESCRIPTORS and CHUNK == DEPTH
     dtype: tl.constexpr = x.dtype.element_ty
     if DESCRIPTORS:
@@ -177,7 +180,11 @@ def quantized_matmul(
         input_blocks = _describe(x, num_tokens, INPUTS, token_stride, TOKENS, WIDTH)
     token_tiles = tl.cdiv(num_tokens, TOKENS)
     first_row, first_token = tl.program_id(0) // token_tiles * ROWS, tl.program_id(0) % token_tiles * TOKENS
-    start = tl.program_id(1) * (STEPS * FOLD * WIDTH)  # in halves
+    first_step, steps = 0, ALL_STEPS
+    if HAS_PARTS:
+        first_step = tl.program_id(1) * ALL_STEPS // tl.num_programs(1)
+        steps = (tl.program_id(1) + 1) * ALL_STEPS // tl.num_programs(1) - first_step
+    start = first_step * (FOLD * WIDTH)  # in halves
 
     lines, places = tl.arange(0, ROWS * FOLD)[:, None], tl.arange(0, TOKENS * FOLD)[None, :]
     rows, tokens = first_row + lines // FOLD, first_token + places // FOLD
@@ -193,7 +200,7 @@ def quantized_matmul(
     if HAS_ZEROS and GROUPS == 1:
         zero = tl.load(zeros + rows).to(tl.int32)
     total = tl.zeros([ROWS * FOLD, TOKENS * FOLD], tl.float32)
-    for step in tl.range(STEPS, num_stages=STAGES):
+    for step in tl.range(steps, num_stages=STAGES):
         done, has_input = step * (FOLD * DEPTH), tokens < num_tokens
         if DESCRIPTORS:
             packed = weight_blocks.load([first_row, start + step * WIDTH])
