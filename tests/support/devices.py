@@ -17,6 +17,9 @@ class CardLike(Device):
     has_graphs = True
     replays = 0
 
+    def download(self, tensor):
+        return tensor.clone()
+
     def mark(self):
         return _Pending()
 

@@ -14,6 +14,7 @@ from xpuray_worker.host_memory import host_memory_bytes
 from xpuray_worker.layers.model import Model
 from xpuray_worker.models import Architecture
 from xpuray_worker.protocol.messages import Capacity
+from xpuray_worker.running.drafters.interface import Drafter
 from xpuray_worker.scheduling import sizing
 from xpuray_worker.scheduling.resizing import resize_cache
 
@@ -46,11 +47,12 @@ def measure_capacity(
     architecture: Architecture,
     limits: sizing.Limits,
     model: Model,
+    drafter: Drafter | None,
     device: Device,
     collective: Collective,
 ) -> tuple[Capacity, list[str]]:
     """With a sentence for each limit that memory has lowered. Call it with the weights loaded. It sets no graphs."""
-    item_bytes, shapes = model.dtype.itemsize, model.cache_shapes
+    item_bytes, shapes = model.dtype.itemsize, [*model.cache_shapes, *(drafter.cache_shapes if drafter else ())]
     own_page = sum(shape.page_bytes(limits.block_size) for shape in shapes if isinstance(shape, CacheShape))
     own_slot = sum(shape.slot_bytes(item_bytes) for shape in shapes if isinstance(shape, DeltaShape))
     # This also waits for the ranks that share the card, whose weights must be in the measurement.

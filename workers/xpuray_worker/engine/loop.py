@@ -23,10 +23,11 @@ from xpuray_worker.protocol.messages import (
     Timing,
     Work,
 )
-from xpuray_worker.running.runner import Launched, Runner
+from xpuray_worker.running.launched import Launched
+from xpuray_worker.running.runner import Runner
 from xpuray_worker.running.structured_output.masks import Masks
 from xpuray_worker.running.structured_output.vocabulary import Vocabulary
-from xpuray_worker.scheduling.plan import Staging, StepPlan
+from xpuray_worker.scheduling.plan import Staging, StepMasks, StepPlan
 from xpuray_worker.scheduling.scheduler import Scheduler
 from xpuray_worker.scheduling.work import layer_costs, work_of
 
@@ -40,7 +41,7 @@ class Engine:
         runner: Runner,
         ready: Ready,
         device: Device,
-        share: Callable[[StepPlan | Staging], None],
+        share: Callable[[StepPlan | StepMasks | Staging], None],
         vocabulary: Vocabulary,
         announce: Callable[[Planned], None] = lambda _: None,
     ) -> None:
@@ -57,6 +58,7 @@ class Engine:
         self._vocabulary = vocabulary
         self._masks: Masks | None = None  # only while some sequence may be guided
         self._in_flight: deque[tuple[Launched, Work, float]] = deque()  # each with the time of its launch
+        self._unsampled: Launched | None = None  # the newest step, while its masks lack the tokens of an earlier one
         self._finished_s = self._took_s = 0.0  # of the last step that was retired
 
     @property
@@ -93,16 +95,21 @@ class Engine:
 
     def step(self) -> StepReport | None:
         """Launches at most one step and retires at most one. None when it retired none and refused nothing."""
+        if self._unsampled:
+            self._sample_under_masks(self._unsampled)
         masks = self._update_masks()
         refusals = self._scheduler.take_refusals()
-        plan = None if masks and masks.need_a_token else self._scheduler.plan()
-        if plan is not None:
+        if (plan := self._scheduler.plan()) is not None:
             if planned := self._scheduler.announcement():
                 self._announce(planned)
             work, launched_s = work_of(plan), time.monotonic()
             self._runner.progress.add_work(work)
             self._share(plan)
-            self._in_flight.append((self._runner.launch(plan, masks.by_row if masks else None), work, launched_s))
+            self._in_flight.append((launched := self._runner.launch(plan), work, launched_s))
+            if plan.masked and plan.width > 1 and len(self._in_flight) > 1:
+                self._unsampled = launched
+            elif plan.masked:
+                self._sample_under_masks(launched)
         in_flight = self._in_flight
         if in_flight and (plan is None or len(in_flight) >= self._depth or in_flight[0][0].done.query()):
             return self._retire(refusals)
@@ -114,6 +121,7 @@ class Engine:
     def reset(self) -> None:
         """Forgets every sequence and the prefix cache, as after a step that was interrupted half-way."""
         self._in_flight.clear()
+        self._unsampled = None
         self._drop_masks()
         self._scheduler = self._new_scheduler()
 
@@ -130,6 +138,13 @@ class Engine:
         costs = layer_costs(self.ready.costs_s, self.ready.mark_shares)
         return Scheduler(self.capacity, prefix_caching=self._prefix_caching, layer_costs=costs)
 
+    def _sample_under_masks(self, launched: Launched) -> None:
+        assert self._masks is not None
+        self._unsampled, plan = None, launched.plan
+        masks = self._masks.for_step(plan, launched.read_drafts() if plan.width > 1 else [], self._took_s)
+        self._share(masks)
+        self._runner.sample(masks)
+
     def _retire(self, refusals: list[Output]) -> StepReport:
         """Waits for the oldest step in flight."""
         launched, work, launched_s = self._in_flight.popleft()
@@ -138,10 +153,10 @@ class Engine:
         began_s, self._finished_s = max(launched_s, self._finished_s), time.monotonic()
         self._took_s = self._finished_s - began_s
         started = self._scheduler.starting()
-        outputs = refusals + self._scheduler.retire(result)
+        outputs = refusals + self._scheduler.retire(result, self._took_s)
         if self._masks:
             self._masks.ask()
-        return StepReport(outputs, self.load, Timing(launched.step, work, self._took_s), started)
+        return StepReport(outputs, self.load, Timing(launched.plan.step, work, self._took_s), started)
 
     def _update_masks(self) -> Masks | None:
         if self._masks is not None:

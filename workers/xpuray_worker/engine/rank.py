@@ -38,16 +38,17 @@ from xpuray_worker.protocol.messages import (
     Wiring,
 )
 from xpuray_worker.protocol.progress import BEAT_S, ProgressPage, offer_stacks
+from xpuray_worker.running.launched import Launched
 from xpuray_worker.running.marks import Marks
-from xpuray_worker.running.runner import Launched, Runner
+from xpuray_worker.running.runner import Runner
 from xpuray_worker.running.structured_output.vocabulary import Vocabulary
-from xpuray_worker.scheduling.plan import Staging, StepPlan
+from xpuray_worker.scheduling.plan import Staging, StepMasks, StepPlan
 
 CONNECT_DEADLINE_S = 30.0
 JOIN_DEADLINE_S = 600.0
 POLL_S = 0.001
 
-FromLeader = StepPlan | Staging | Shutdown
+FromLeader = StepPlan | StepMasks | Staging | Shutdown
 Peers = list[Channel[FromLeader]]  # the followers on rank 0, and the leader on any other
 
 
@@ -188,8 +189,10 @@ def _follow(runner: Runner, leader: Channel[FromLeader], supervisor: Channel[ToR
                 return
             if isinstance(message, Staging):
                 runner.stage(message)
-            else:
-                in_flight.append(runner.launch(message))
+            elif isinstance(message, StepMasks):
+                in_flight.append(runner.sample(message))
+            elif not (launched := runner.launch(message)).plan.masked:
+                in_flight.append(launched)
         # Waiting on the only step in flight would hold up the launch of the next, so that one is polled.
         while len(in_flight) > 1 or (in_flight and in_flight[0].done.query()):
             in_flight.popleft().wait()
@@ -208,5 +211,6 @@ def _describe(error: Exception) -> Failed:
     if isinstance(error, SelfCheckError):
         return Failed("wrong_answer", message, trace)
     calls = {frame.f_code.co_qualname for frame, _ in traceback.walk_tb(error.__traceback__)}
-    is_in_a_step = not calls.isdisjoint((Runner.launch.__qualname__, Launched.wait.__qualname__))
+    parts = Runner.launch, Runner.sample, Launched.read_drafts, Launched.wait
+    is_in_a_step = any(part.__qualname__ in calls for part in parts)
     return Failed("out_of_memory" if is_out_of_memory(error) else "exception", message, trace, is_in_a_step)

@@ -89,7 +89,7 @@ class SelfCheck:
         if errors[bucket] > self._tolerance:
             return f"the graph for {bucket} sequences failed its check: its results are off by {errors[bucket]:.2g}"
         count = len(buckets) * len(self._slot_counts)
-        self.proofs.append(f"All {count} graphs agree with eager decoding, within {errors[bucket]:.1e}.")
+        self.proofs.append(f"All {count} graphs of plain decoding agree with eager steps, within {errors[bucket]:.1e}.")
         return None
 
     def _require(self, claim: str, actual: Tensor, expected: Tensor, advice: str) -> None:

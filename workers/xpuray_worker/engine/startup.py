@@ -1,5 +1,6 @@
 """From a config to a runner that has proved itself. Every rank does the same."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -17,16 +18,21 @@ from xpuray_worker.distributed.numbers import gather_numbers
 from xpuray_worker.engine.capacity import dtype_on, limits_on, measure_capacity
 from xpuray_worker.engine.kernel_choice import Chosen, choose_kernels
 from xpuray_worker.engine.kernel_shapes import kernel_shapes, with_options
+from xpuray_worker.engine.proving import Proving
 from xpuray_worker.engine.self_check import SelfCheck
+from xpuray_worker.engine.step_check import StepCheck
 from xpuray_worker.layers.model import Model, load_model
 from xpuray_worker.loading.checkpoint import locate, read_config
+from xpuray_worker.loading.drafters import find_drafter
 from xpuray_worker.loading.lora.bank import AdapterBank
 from xpuray_worker.models import Architecture, read_architecture
 from xpuray_worker.models.quantization import Scheme, read_scheme
 from xpuray_worker.protocol.messages import Capacity, Loading, Ready
+from xpuray_worker.running.drafters.building import load_drafter
 from xpuray_worker.running.runner import Runner
 from xpuray_worker.running.warm_up import warm_up_plans
 from xpuray_worker.scheduling.sizing import Limits, graph_buckets
+from xpuray_worker.scheduling.speculation.choice import choose_speculation
 from xpuray_worker.scheduling.work import mark_shares
 
 Report = Callable[[Loading], None]
@@ -50,6 +56,7 @@ def start_runner(config: EngineConfig, device: Device, collective: Collective, r
     obstacle = _graph_obstacle(device, collective)
     if collective.world_size > 1 and not config.enforce_eager:
         obstacle = _try_recording(obstacle, architecture, limits, dtype, device, collective, report)
+    found = find_drafter(config, architecture, folder, scheme)
     own = architecture.shard(collective.rank, collective.world_size)
     shapes = kernel_shapes(architecture, own, dtype, limits.block_size, not obstacle and not config.enforce_eager)
     source = None if config.load_format == "dummy" else folder
@@ -79,24 +86,29 @@ def start_runner(config: EngineConfig, device: Device, collective: Collective, r
 
     with _explaining(_weights_advice(config, device, scheme)):
         model, chosen, shapes = _loading_again_if_refused(load) if config.kernels == "auto" else load()
+        drafter = load_drafter(found, model, device, limits) if found else None
     kernels, graph_problem = chosen.kernels, chosen.graph_problem
     fallbacks += chosen.fallbacks
 
     report(Loading("cache"))
-    capacity, shortfalls = measure_capacity(config, architecture, limits, model, device, collective)
+    capacity, shortfalls = measure_capacity(config, architecture, limits, model, drafter, device, collective)
     fallbacks += shortfalls
+    card_bytes = min(gather_numbers(device.memory_bytes, device, collective))
+    fitting = dataclasses.replace(limits, max_num_seqs=capacity.max_num_seqs, max_model_len=capacity.max_model_len)
+    speculation = choose_speculation(config.speculative_config, found and found.architecture, fitting, card_bytes)
+    capacity = replace(capacity, speculation=speculation)
     if not all(gather_numbers(kernels.attention.capturable and not graph_problem, device, collective)):
         obstacle = obstacle or graph_problem or "one of a rank's backends is of no use under a graph"
     with _explaining(_cache_advice(capacity, device)):
-        runner = Runner(model, kernels, collective, device, capacity)
+        runner = Runner(model, kernels, collective, device, capacity, drafter if speculation else None)
         report(Loading("self-check"))
         model.pin_routes(True)
         check = SelfCheck(runner, capacity, collective, dtype, has_fp8_cache=has_fp8_cache)
-        check.check_eager()
-        if not obstacle and not config.enforce_eager:
-            buckets = graph_buckets(capacity.max_num_seqs)
-            obstacle = _try_graphs(runner, check, buckets, collective, report)
-            capacity = capacity if obstacle else replace(capacity, graph_buckets=buckets)
+        steps = StepCheck(runner, capacity, collective, device, dtype, has_fp8_cache=has_fp8_cache)
+        proving = Proving(runner, capacity, check, steps, collective, report)
+        capacity, problem = proving.prove(may_record=not obstacle and not config.enforce_eager, device=device)
+        obstacle = obstacle or problem
+        fallbacks += proving.fallbacks
         model.pin_routes(False)
         if device.kind != "cpu":  # the CPU compiles nothing
             _warm_up(runner, capacity, report)
@@ -179,26 +191,6 @@ def _try_recording(
         max_rows=graph_buckets(limits.max_num_seqs)[-1],
         num_sums=1 + 2 * architecture.num_layers,
     )
-
-
-def _try_graphs(
-    runner: Runner, check: SelfCheck, buckets: tuple[int, ...], collective: Collective, report: Report
-) -> str | None:
-    """Why the model's graphs cannot be used. If it raises, the supervisor starts a group without them."""
-    try:
-        for done, bucket in enumerate(reversed(buckets)):
-            report(Loading("graphs", done, len(buckets)))
-            runner.graphs.capture(bucket)
-        problem = check.graph_problem(buckets)
-    except RuntimeError as error:
-        if is_out_of_memory(error) or collective.world_size > 1:  # other ranks are somewhere in the middle of a pass
-            raise
-        problem = f"a graph could not be recorded or replayed ({' '.join(str(error).split())[:200]})"
-    if problem:  # a bad graph may have damaged the device's memory, or the state of a library
-        num_proofs = len(check.proofs)
-        check.check_eager()
-        check.proofs[num_proofs:] = ["Eager decoding passed its checks again after the graphs were rejected."]
-    return problem
 
 
 def _warm_up(runner: Runner, capacity: Capacity, report: Report) -> None:

@@ -40,7 +40,22 @@ def measure_costs_s(capacity: Capacity, time_s: Callable[[StepPlan], float]) -> 
     context_s, _ = _slope(lambda start: decodes_s(1, start), 0, _GROWTH * _FIRST_CONTEXT, longest - 1)
     step_s = max(decodes_s(1, 0), prompt_s(first, 0) - first * token_s)
     scored_s = decode_s + token_s  # each is a row of logits, as a decode is
-    return tuple(_MARGIN * cost for cost in (step_s, decode_s, token_s, position_s / chunk, context_s, scored_s))
+    costs_s = step_s, decode_s, token_s, position_s / chunk, context_s, scored_s, *_draft_costs_s(capacity, time_s)
+    return tuple(_MARGIN * cost for cost in costs_s)
+
+
+def _draft_costs_s(capacity: Capacity, time_s: Callable[[StepPlan], float]) -> tuple[float, float]:
+    """Of verifying one more token, and of one pass of the drafter. Both are at their highest in the narrowest step."""
+    if (speculation := capacity.speculation) is None:
+        return 0.0, 0.0
+    width, passes = speculation.widths[0], min(speculation.draft_lengths, default=0)
+    pages = _plan(capacity, [1], max(width, speculation.drafter_reach))
+    plain, wide = (decode_plan([0], [1], capacity.graph_buckets, each) for each in (1, width))
+    plain, wide = (replace(each, admissions=pages.admissions, new_pages=pages.new_pages) for each in (plain, wide))
+    plain_s, wide_s = time_s(plain), time_s(wide)
+    drafted_s = time_s(replace(wide, draft_passes=passes)) if passes else wide_s
+    least_s = _LEAST_SHARE * plain_s
+    return max(wide_s - plain_s, least_s) / (width - 1), max(drafted_s - wide_s, least_s) / max(1, passes)
 
 
 def _slope(time_s: Callable[[int], float], base: int, size: int, largest: int) -> tuple[float, int]:

@@ -26,6 +26,14 @@ class PagedAttention:
         self.cache_shape = CacheShape(num_kv_heads, block.head_size, parts.cache_dtype)
 
     def forward(self, x: Tensor, batch: Batch, cache: KVCache) -> Tensor:
+        query, gate = self.write(x, batch, cache)
+        attended = self._kernels.attention.attend(query, cache, batch, self._scale, self._window)
+        if gate is not None:
+            attended *= gate.sigmoid()
+        return self._output.forward(attended.flatten(1), batch.routing)
+
+    def write(self, x: Tensor, batch: Batch, cache: KVCache) -> tuple[Tensor, Tensor | None]:
+        """Fills the batch's slots, and returns the queries and their gates."""
         kernels, gate = self._kernels, None
         qkv = self._qkv.forward(x, batch.routing).view(self._qkv_shape)
         query, key, value = qkv.split_with_sizes(self._head_counts, 1)
@@ -39,7 +47,4 @@ class PagedAttention:
         else:
             kernels.rope.rope(query[..., :turned], key[..., :turned], batch.positions, self._cos_sin)
             kernels.attention.write_cache(key, value, cache, batch.slots)
-        attended = kernels.attention.attend(query, cache, batch, self._scale, self._window)
-        if gate is not None:
-            attended *= gate.sigmoid()
-        return self._output.forward(attended.flatten(1), batch.routing)
+        return query, gate

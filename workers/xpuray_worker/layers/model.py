@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from xpuray_kernels.ops.delta import Accepted
 from xpuray_kernels.ops.interface import Batch, Kernels
 from xpuray_kernels.ops.lora import Routing
 from xpuray_worker.distributed.interface import Collective
@@ -20,6 +21,7 @@ from xpuray_worker.loading.lora.bank import AdapterBank
 from xpuray_worker.loading.weights import open_weights
 from xpuray_worker.models import Architecture
 from xpuray_worker.models.blocks import MLP, Attention, Layer
+from xpuray_worker.models.drafters import FINAL_HIDDEN
 from xpuray_worker.models.quantization import Scheme
 from xpuray_worker.models.rope import Rope
 from xpuray_worker.models.tensors import FINAL_NORM, vector
@@ -30,6 +32,23 @@ class Kept(NamedTuple):
 
     tokens: Tensor  # their indices
     routing: Routing | None
+
+
+class Taps:
+    """Keeps the hidden states that a drafter reads, as `DrafterArchitecture.taps` names them."""
+
+    def __init__(self, layers: tuple[int, ...] = ()) -> None:
+        self.layers = layers
+        self._kept: dict[int, Tensor] = {}
+
+    def offer(self, layer: int, hidden: Tensor) -> None:
+        if layer in self.layers:
+            self._kept[layer] = hidden if layer == FINAL_HIDDEN else hidden.clone()  # the residual changes in place
+
+    def joined(self) -> Tensor:
+        """[tokens, taps * hidden]"""
+        parts = [self._kept[layer] for layer in self.layers]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
 class LoadedLayer(NamedTuple):
@@ -68,6 +87,9 @@ class Model:
         for name, layer in architecture.layers.items():
             self._layers.append(load_layer(parts, name, layer, tables))
             on_progress(1 + len(self._layers), total)
+        self.parts = parts
+        self.rotation_tables = tables
+        self.hidden_size = architecture.hidden_size
         self.dtype = parts.weights.dtype
         self.adapters = parts.adapters
         self.cache_shapes = [layer.attention.cache_shape for layer in self._layers]
@@ -79,6 +101,7 @@ class Model:
         batch: Batch,
         caches: Sequence[Any],
         kept: Kept | None,
+        taps: Taps | None = None,
         on_layer: Callable[[], None] = lambda: None,
     ) -> Tensor:
         """[tokens, hidden] after the final norm, for int64 ids within the vocabulary. It fills the batch's slots.
@@ -86,18 +109,31 @@ class Model:
         With `kept`, the result has only those tokens, and the last layer can spare the others.
         `on_layer` is called after each layer has been launched.
         """
-        residual = self._vocabulary.embed(token_ids, batch.routing)
+        residual, taps = self._vocabulary.embed(token_ids, batch.routing), taps or Taps()
         update: Tensor | None = None  # each block's output joins the residual inside the next norm
-        for (attention_norm, attention, mlp_norm, mlp), cache in zip(self._layers, caches, strict=True):
+        for index, (attention_norm, attention, mlp_norm, mlp) in enumerate(self._layers):
             x = attention_norm.forward(residual) if update is None else attention_norm.add_and_forward(update, residual)
-            update = attention.forward(x, batch, cache)
+            taps.offer(index, residual)
+            update = attention.forward(x, batch, caches[index])
             routing = batch.routing
-            if kept is not None and cache is caches[-1]:
+            if kept is not None and index == len(caches) - 1:
                 update, residual, routing = update[kept.tokens], residual[kept.tokens], kept.routing
             update = mlp.forward(mlp_norm.add_and_forward(update, residual), routing)
             on_layer()
         assert update is not None
-        return self._final_norm.add_and_forward(update, residual)
+        hidden = self._final_norm.add_and_forward(update, residual)
+        taps.offer(len(self._layers), residual)
+        taps.offer(FINAL_HIDDEN, hidden)
+        return hidden
+
+    def accept_tokens(self, caches: Sequence[Any], accepted: Accepted) -> None:
+        """After a tentative batch. Attention has nothing to undo, as a later step overwrites the other positions."""
+        for layer, cache in zip(self._layers, caches, strict=True):
+            if isinstance(layer.attention, GatedDeltaNet):
+                layer.attention.accept_tokens(cache, accepted)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self._vocabulary.embed(token_ids, None)
 
     def pin_routes(self, is_pinned: bool) -> None:
         """Sends every token to the same experts, under graphs too.
@@ -109,7 +145,7 @@ class Model:
                 layer.mlp.pin_routes(is_pinned)
 
     def logits(self, hidden: Tensor, routing: Routing | None = None) -> Tensor:
-        """[rows, vocab_size] in the model's dtype, whole on every rank."""
+        """[rows, tokens of this rank's shard] in the model's dtype."""
         return self._vocabulary.logits(hidden, routing)
 
 

@@ -12,14 +12,14 @@ from xpuray_worker.models.tensors import EMBEDDING, HEAD, Slice
 class Vocabulary:
     """In a group, each rank's rows are padded with zeros to the widest rank's count, and one more.
 
-    The padding gives the gather equal parts, and the last row is the embedding of every token held elsewhere.
+    The last row is the embedding of every token held elsewhere.
     """
 
     def __init__(self, parts: Parts) -> None:
         architecture, weights, world_size = parts.architecture, parts.weights, parts.shard.world_size
         span = parts.shard.aligned(architecture.vocab_size)
-        self._widths = [len(each.aligned(architecture.vocab_size)) for each in parts.shard.group]
-        widest = max(self._widths)
+        self._width = len(span)
+        widest = max(len(each.aligned(architecture.vocab_size)) for each in parts.shard.group)
 
         def load(name: str) -> Tensor:
             rows = Slice(f"{name}.weight", (architecture.vocab_size, architecture.hidden_size), span)
@@ -55,8 +55,4 @@ class Vocabulary:
         return embedded if self._row_of_token is None else self._collective.all_reduce(embedded)
 
     def logits(self, hidden: Tensor, routing: Routing | None) -> Tensor:
-        own = self._head.forward(hidden, routing)
-        if self._row_of_token is None:
-            return own
-        gathered = self._collective.all_gather(own)  # [ranks, rows, widest]
-        return torch.cat([part[:, :width] for part, width in zip(gathered.unbind(), self._widths, strict=True)], dim=1)
+        return self._head.forward(hidden, routing)[:, : self._width]

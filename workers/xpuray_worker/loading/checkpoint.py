@@ -37,7 +37,7 @@ PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
 # A file, or a repository and one of its widths as llama.cpp names them: OWNER/NAME-GGUF:Q4_K_M.
 _GGUF_NAME = re.compile(r"(\.gguf|gguf:[\w.-]+|:(ud-)?i?q\d\w*)$", re.IGNORECASE)
-_NEVER_READ = re.compile(r"(model\.)?(language_model\.)*(visual|mtp)\.")
+_NEVER_READ = re.compile(r"(model\.)?(language_model\.)*visual\.")
 _RENAMES = (
     (re.compile(r"^(model\.)?language_model\.(?=lm_head)"), ""),
     (re.compile(r"^(model\.(language_model\.)+|language_model\.model\.)"), "model."),
@@ -129,7 +129,7 @@ def tensor_files(folder: Path) -> dict[str, Path]:
 
 
 def canonical_name(stored_name: str) -> str | None:
-    """A tensor's name as a text-only Qwen model spells it. None for a vision tower's or an MTP head's."""
+    """A tensor's name as a text-only Qwen model spells it. None for a vision tower's."""
     if _NEVER_READ.match(stored_name):
         return None
     for pattern, replacement in _RENAMES:

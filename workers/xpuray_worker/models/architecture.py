@@ -28,6 +28,7 @@ class Architecture:
     norm_offset: float  # added to the weight of every norm but the delta net's own
     tied_embeddings: bool
     quantization_config: Mapping[str, Any] | None = field(hash=False)  # as it stands in config.json
+    num_mtp_layers: int = 0  # of the head for multi-token prediction that the config declares
 
     @property
     def num_layers(self) -> int:

@@ -39,6 +39,7 @@ class Family(NamedTuple):
             norm_offset=self.norm_offset,
             tied_embeddings=config.tie_word_embeddings,
             quantization_config=config.quantization_config or None,
+            num_mtp_layers=config.mtp_num_hidden_layers or 0,
         )
 
     def _values(self, config: Mapping[str, Any]) -> dict[str, Any]:

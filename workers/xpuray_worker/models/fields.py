@@ -39,6 +39,7 @@ class Config(msgspec.Struct, kw_only=True):
     sliding_window: int | None = 4096
     max_window_layers: int = 0
     layer_types: list[str] | None = None
+    mtp_num_hidden_layers: NotNegative | None = None
     dtype: str | None = None
     torch_dtype: str | None = None
     quantization_config: dict[str, Any] | None = None

@@ -183,6 +183,8 @@ class Work(NamedTuple):
     attention_pairs: int = 0  # in prefill
     context_tokens: int = 0  # read from the cache
     scored_tokens: int = 0  # whose prompt logprobs are wanted
+    drafts: int = 0  # tokens that are verified beside the decodes' own
+    draft_passes: int = 0
 
 
 class Timing(Struct, frozen=True, array_like=True):

@@ -1,9 +1,10 @@
 """What a request does to the logits before sampling: biases, a minimum length, the three penalties, and a mask.
 
-All but the mask is worked out from the row's tokens in each step, so a resumed sequence has no state to restore.
+All but the mask is worked out from the row's tokens in each step, so a resumed sequence has no state to restore, and a
+draft counts for the positions after it.
 """
 
-from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,61 +13,70 @@ from torch import Tensor
 from xpuray_worker.device import Device
 from xpuray_worker.protocol.messages import NO_PENALTIES
 from xpuray_worker.running.input_batch import InputBatch
-from xpuray_worker.running.structured_output.guide import Mask
+from xpuray_worker.scheduling.plan import StepMasks
 
 ROWS_AT_ONCE = 32  # bounds the memory for token counts
 _BITS = [1 << place for place in range(8)]
 
 
+class Places(NamedTuple):
+    """Where each row of logits samples."""
+
+    rows: list[int]
+    lengths: Tensor  # the tokens before it
+    longest: int  # at least the largest of those
+
+
 def adjust(
-    logits: Tensor, rows: list[int], lengths: list[int], batch: InputBatch, device: Device, masks: Mapping[int, Mask]
-) -> Tensor:
-    """`logits` itself if no row asks for anything, or else a float32 copy. `lengths` count each row's tokens."""
-    if not masks and batch.adjusted.isdisjoint(rows):
-        return logits
-    biases: list[tuple[int, int, float]] = []
+    logits: Tensor, span: range, places: Places, batch: InputBatch, device: Device, masks: StepMasks | None
+) -> None:
+    """Changes float32 `logits`, which are those of the tokens in `span`."""
+    masked = set(masks.places if masks else ())
+    biases: list[tuple[int, int, int, float]] = []  # a place, a column, the length from which it ends, and the bias
     penalised: list[int] = []
-    masked: list[int] = []
-    for place, row in enumerate(rows):
+    for place, row in enumerate(places.rows):
+        if row not in batch.adjusted:
+            continue
         sampling = batch.sampling[row]
-        if sampling.logit_bias:
-            biases += [(place, token, bias) for token, bias in sampling.logit_bias]
-        if row in masks:  # which has seen to the minimum length
-            masked.append(place)
-        elif lengths[place] - batch.prompt_lens[row] < sampling.min_tokens:
-            biases += [(place, token, -np.inf) for token in sampling.stop_token_ids]
+        own = [(token, places.longest + 1, bias) for token, bias in sampling.logit_bias]
+        if sampling.min_tokens and place not in masked:  # a mask has seen to the minimum length
+            own += [(token, batch.prompt_lens[row] + sampling.min_tokens, -np.inf) for token in sampling.stop_token_ids]
+        biases += [(place, token - span.start, end, bias) for token, end, bias in own if token in span]
         if sampling.penalties != NO_PENALTIES:
             penalised.append(place)
-    if not (biases or penalised or masked):
-        return logits
-
-    logits = logits.to(torch.float32, copy=True)
     if biases:
-        places, tokens, values = zip(*biases, strict=True)
-        cells = device.upload(places), device.upload(tokens)
-        logits.index_put_(cells, device.upload(values, np.float32), accumulate=True)
+        *whole, values = zip(*biases, strict=True)
+        index, columns, ends = device.upload(whole)
+        applied = device.upload(values, np.float32).where(places.lengths[index] < ends, 0)
+        logits.index_put_((index, columns), applied, accumulate=True)
     for start in range(0, len(penalised), ROWS_AT_ONCE):
         some = penalised[start : start + ROWS_AT_ONCE]
         index = device.upload(some)
-        logits[index] = _penalise(logits[index], [rows[i] for i in some], [lengths[i] for i in some], batch, device)
-    if masked:
-        index = device.upload(masked)
-        packed = device.upload(np.stack([masks[rows[place]] for place in masked]), np.uint8)
-        bits = packed[:, :, None] & device.upload(_BITS, np.uint8)  # [masks, bytes, 8]
-        logits[index] = logits[index].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -np.inf)
-    return logits
+        own_places = Places([places.rows[place] for place in some], places.lengths[index], places.longest)
+        logits[index] = _penalise(logits[index], span, own_places, batch, device)
+    if masks and masks.places:
+        index = device.upload(masks.places)
+        packed = np.frombuffer(masks.bits, np.uint8).reshape(len(masks.places), -1)
+        own_bytes = device.upload(packed[:, span.start // 8 : -(-span.stop // 8)].copy(), np.uint8)
+        bits = (own_bytes[:, :, None] & device.upload(_BITS, np.uint8)).flatten(1)[:, span.start % 8 :]
+        logits[index] = logits[index].masked_fill_(bits[:, : len(span)] == 0, -np.inf)
 
 
-def _penalise(logits: Tensor, rows: list[int], lengths: list[int], batch: InputBatch, device: Device) -> Tensor:
+def _penalise(logits: Tensor, span: range, places: Places, batch: InputBatch, device: Device) -> Tensor:
     """Repetition counts prompt and output. Frequency and presence count the output alone."""
+    rows = places.rows
     repetition, frequency, presence = device.upload([batch.sampling[row].penalties for row in rows], np.float32).T
-    row_ids, ends, prompt_ends = device.upload([rows, lengths, [batch.prompt_lens[row] for row in rows]])
-    tokens = batch.tokens[:, : max(lengths)][row_ids].long()  # [rows, positions]
-    positions = torch.arange(tokens.shape[1], device=tokens.device)
-    known = positions < ends[:, None]
-    generated = known & (positions >= prompt_ends[:, None])
+    row_ids, prompt_ends = device.upload([rows, [batch.prompt_lens[row] for row in rows]])
+    counts_prompts = any(batch.sampling[row].repetition_penalty != 1 for row in rows)
+    first = 0 if counts_prompts else min(batch.prompt_lens[row] for row in rows)
+    tokens = batch.tokens[:, first : places.longest][row_ids].long() - span.start  # [rows, positions]
+    positions = torch.arange(first, first + tokens.shape[1], device=tokens.device)
+    known = (positions < places.lengths[:, None]) & (tokens >= 0) & (tokens < len(span))
+    generated, tokens = known & (positions >= prompt_ends[:, None]), tokens.clamp_(0, len(span) - 1)
 
-    seen = torch.zeros_like(logits).scatter_add_(1, tokens, known.float()) > 0
+    if counts_prompts:
+        seen = torch.zeros_like(logits).scatter_add_(1, tokens, known.float()) > 0
+        damped = torch.where(logits > 0, logits / repetition[:, None], logits * repetition[:, None])
+        logits = torch.where(seen, damped, logits)
     counts = torch.zeros_like(logits).scatter_add_(1, tokens, generated.float())
-    damped = torch.where(logits > 0, logits / repetition[:, None], logits * repetition[:, None])
-    return torch.where(seen, damped, logits).sub_(frequency[:, None] * counts + presence[:, None] * (counts > 0))
+    return logits.sub_(frequency[:, None] * counts + presence[:, None] * (counts > 0))

@@ -1,7 +1,8 @@
 """Carries out a step plan on one rank, without waiting for the device."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -9,73 +10,44 @@ from torch import Tensor
 
 from xpuray_kernels.ops.interface import Batch, Kernels
 from xpuray_kernels.ops.lora import Routing
-from xpuray_worker.device import Device, Event
+from xpuray_worker.device import Device
 from xpuray_worker.distributed.interface import Collective
-from xpuray_worker.layers.model import Kept, Model
+from xpuray_worker.layers.model import Kept, Model, Taps
 from xpuray_worker.models.tensors import HEAD
-from xpuray_worker.protocol.messages import Capacity, Logprobs
-from xpuray_worker.protocol.progress import ProgressPage
-from xpuray_worker.running.graphs import DecodeGraphs
-from xpuray_worker.running.input_batch import InputBatch
-from xpuray_worker.running.penalties import adjust
+from xpuray_worker.protocol.messages import Capacity
+from xpuray_worker.running.decoding import Decoder, DecodeStep
+from xpuray_worker.running.drafters.interface import Computed, Drafter
+from xpuray_worker.running.input_batch import InputBatch, Inputs
+from xpuray_worker.running.launched import Launched
+from xpuray_worker.running.penalties import Places, adjust
+from xpuray_worker.running.sampler import Sampler, Scores
 from xpuray_worker.running.storage import Storage
-from xpuray_worker.running.structured_output.guide import Mask
-from xpuray_worker.scheduling.plan import Staging, StepPlan, StepResult
+from xpuray_worker.scheduling.plan import Staging, StepMasks, StepPlan
 from xpuray_worker.scheduling.sizing import SCORED_ROWS
 
-
-class Scores:
-    """The logprob of one chosen token in each row of logits, and that row's `widths[i]` likeliest tokens."""
-
-    def __init__(self, logits: Tensor, chosen: Tensor, widths: list[int], device: Device) -> None:
-        logprobs = logits.float().log_softmax(-1)
-        top = logprobs.topk(min(max(widths), logprobs.shape[1]))
-        self._widths = widths
-        self._columns = [
-            device.download(column)
-            for column in (logprobs.gather(1, chosen.long().clamp(min=0)[:, None])[:, 0], top.indices, top.values)
-        ]
-
-    def read(self) -> list[Logprobs]:
-        """Call it once the step's event has passed."""
-        rows = zip(self._widths, *(column.tolist() for column in self._columns), strict=True)
-        return [Logprobs(chosen, ids[:width], values[:width]) for width, chosen, ids, values in rows]
-
-
-@dataclass
-class Launched:
-    """A step that the device may still be working on. Only on rank 0 does it have results."""
-
-    step: int
-    progress: ProgressPage
-    done: Event = field(init=False)
-    token_ids: Tensor | None = None
-    logprobs: tuple[list[int], Scores] | None = None
-    prompt_logprobs: dict[int, list[Scores]] = field(default_factory=dict)
-
-    def wait(self) -> StepResult:
-        self.done.synchronize()
-        self.progress.completed(self.step)
-        return StepResult(
-            [] if self.token_ids is None else self.token_ids.tolist(),
-            {} if self.logprobs is None else dict(zip(self.logprobs[0], self.logprobs[1].read(), strict=True)),
-            {index: [row for part in parts for row in part.read()] for index, parts in self.prompt_logprobs.items()},
-        )
+Unadjusted = tuple[dict[int, int], Tensor, Tensor]  # the logprobs wanted at each place, those places, and their logits
 
 
 class Runner:
     def __init__(
-        self, model: Model, kernels: Kernels, collective: Collective, device: Device, capacity: Capacity
+        self,
+        model: Model,
+        kernels: Kernels,
+        collective: Collective,
+        device: Device,
+        capacity: Capacity,
+        drafter: Drafter | None = None,
     ) -> None:
         self._model = model
-        self._kernels = kernels
-        self._collective = collective
         self._device = device
-        self._storage = Storage(model, kernels, device, capacity)
+        drafter_shapes = drafter.cache_shapes if drafter else ()
+        self._storage = storage = Storage(model.cache_shapes, drafter_shapes, model.dtype, kernels, device, capacity)
         self.progress = collective.progress
         self.mark: Callable[[], None] = lambda: None  # leaves a sign of progress inside a step with prompt tokens
-        self._input_batch = InputBatch(capacity, device)
-        self.graphs = DecodeGraphs(self._forward, self._input_batch, device, capacity.max_loras)
+        self._batch = batch = InputBatch(capacity, device)
+        self._sampler = Sampler(kernels, collective, device, capacity.vocab_size)
+        self.decoder = Decoder(model, self._forward, drafter, self._sampler, batch, storage, device, capacity)
+        self._unsampled: tuple[Launched, Callable[[StepMasks | None], None]] | None = None
 
     @torch.inference_mode()
     def stage(self, staging: Staging) -> None:
@@ -83,97 +55,155 @@ class Runner:
         self._model.adapters.stage(staging)
 
     @torch.inference_mode()
-    def launch(self, plan: StepPlan, masks: Mapping[int, Mask] | None = None) -> Launched:
-        """`masks` are by row, and only rank 0 has them."""
+    def launch(self, plan: StepPlan) -> Launched:
+        """A plan with masked sequences stops short of sampling, and `sample` must come next."""
         self.progress.planned(plan.step)
-        launched = Launched(plan.step, self.progress)
-        hidden = self.compute(plan) if plan.num_decodes == len(plan.rows) else self._compute_prompts(plan, launched)
-        if plan.num_decodes or plan.sampled:
-            self._sample(hidden, plan, launched, masks or {})
+        launched = Launched(plan, self.progress)
+        self._prepare(plan)
+        launch = self._launch_decodes if plan.num_decodes == len(plan.rows) else self._launch_prompts
+        self._unsampled = launched, launch(plan, launched)
+        return launched if plan.masked else self.sample(None)
+
+    @torch.inference_mode()
+    def sample(self, masks: StepMasks | None) -> Launched:
+        assert self._unsampled is not None
+        (launched, sample), self._unsampled = self._unsampled, None
+        sample(masks)
+        self._storage.copy_states(launched.plan.state_saves)
         launched.done = self._device.mark()
-        self.progress.launched(plan.step)
+        self.progress.launched(launched.plan.step)
         return launched
 
-    def compute(self, plan: StepPlan, kept: Kept | None = None) -> Tensor:
-        """The final hidden state of each new token, or of those `kept`. A graph's lasts only until the next replay."""
-        self._input_batch.update(plan)
+    def compute(self, plan: StepPlan) -> Tensor:
+        """The final hidden state of each new token, with nothing sampled. A graph's lasts until the next replay."""
+        self._prepare(plan)
+        if plan.num_decodes == len(plan.rows):
+            hidden = self.decoder.verify(self.decoder.begin(plan))[: sum(plan.counts)]
+        else:
+            inputs = self._batch.inputs(plan)
+            hidden = self._forward(inputs.token_ids, inputs.batch, None, Taps())
+        self._storage.copy_states(plan.state_saves)
+        return hidden
+
+    def _prepare(self, plan: StepPlan) -> None:
+        self._batch.update(plan)
         for slot, adapter in plan.adapter_loads:
             assert self._model.adapters is not None
             self._model.adapters.load(slot, adapter)
         self._storage.copy_states(plan.state_restores)
-        if plan.bucket is None:
-            hidden = self._forward(*self._input_batch.inputs(plan), kept)
-        else:
-            hidden = self.graphs.replay(plan, plan.bucket)
-        self._storage.copy_states(plan.state_saves)
-        return hidden
 
-    def _compute_prompts(self, plan: StepPlan, launched: Launched) -> Tensor:
-        """The hidden state of each token that samples. If none does, of one anyway, as kernels want a row."""
-        ends = list(accumulate(plan.counts))
-        sampled = self._device.upload([ends[index] - 1 for index in plan.all_sampled] or [0])
-        if not plan.scoring:
-            return self.compute(plan, Kept(sampled, self._route_each(_adapter_slots(plan, plan.all_sampled))))
-        hidden = self.compute(plan)
-        for index in plan.scoring:
-            chunk = hidden[ends[index] - plan.counts[index] : ends[index]]
-            launched.prompt_logprobs[index] = self._score_prompt(chunk, plan, index)
-        return hidden[sampled]
-
-    def _forward(self, token_ids: Tensor, batch: Batch, kept: Kept | None = None) -> Tensor:
+    def _forward(self, token_ids: Tensor, batch: Batch, kept: Kept | None, taps: Taps) -> Tensor:
         """A rank that missed a sum would pair each later one with the wrong partner, and nothing else would tell."""
         before = self.progress.collectives_entered
         on_layer = self.mark if batch.num_decodes < len(batch.host_query_lens) else lambda: None
-        hidden = self._model.forward(token_ids, batch, self._storage.layers, kept, on_layer)
+        hidden = self._model.forward(token_ids, batch, self._storage.layers, kept, taps, on_layer)
         if (made := self.progress.collectives_entered - before) != self._model.num_collectives:
             raise RuntimeError(f"This rank made {made} collectives in a pass that has {self._model.num_collectives}")
         return hidden
 
-    def _sample(self, hidden: Tensor, plan: StepPlan, launched: Launched, masks: Mapping[int, Mask]) -> None:
-        """Rank 0 alone samples. Were each rank to do so itself, one rounding could part their sequences for good."""
-        batch = self._input_batch
-        host_rows = plan.rows[: plan.num_decodes] + [plan.rows[index] for index in plan.sampled]
-        lengths = [start + 1 for start in plan.starts[: plan.num_decodes]]
-        lengths += [plan.starts[index] + plan.counts[index] for index in plan.sampled]
-        positions, rows = self._device.upload([lengths, host_rows])
-        logits = self._logits(hidden, _adapter_slots(plan, plan.all_sampled) if plan.adapter_slots else [])
-        if self._collective.rank == 0:
-            inputs = None if batch.random.isdisjoint(host_rows) else batch.sampling_inputs(rows, positions)
-            adjusted = adjust(logits, host_rows, lengths, batch, self._device, masks)
-            token_ids = self._kernels.sample.sample(adjusted, inputs)
-            launched.token_ids = self._device.download(token_ids)
-            if not batch.scored.isdisjoint(host_rows):
-                wanted = (batch.sampling[row].logprobs for row in host_rows)
-                widths = {place: width for place, width in enumerate(wanted) if width is not None}
-                index = self._device.upload(list(widths))
-                scores = Scores(logits[index], token_ids[index], list(widths.values()), self._device)
-                launched.logprobs = list(widths), scores
+    def _launch_decodes(self, plan: StepPlan, launched: Launched) -> Callable[[StepMasks | None], None]:
+        step = self.decoder.begin(plan)
+        self.decoder.draft(step, plan)
+        if plan.masked and plan.width > 1:
+            launched.drafts = self._device.download(self.decoder.drafts(step)), self._device.mark()
+        self.decoder.verify(step)
+        return partial(self._sample_decodes, step, launched)
+
+    def _sample_decodes(self, step: DecodeStep, launched: Launched, masks: StepMasks | None) -> None:
+        plan, width, count, batch = launched.plan, step.width, len(launched.plan.rows), self._batch
+        rows = plan.rows if width == 1 else [row for row in plan.rows for _ in range(width)]
+        logits = self.decoder.logits[: len(rows)]
+        unadjusted = self._keep_for_scores(logits, rows)
+        if masks or not batch.adjusted.isdisjoint(plan.rows):
+            lengths = batch.positions(step.starts[:count], width).flatten() + 1
+            places = Places(rows, lengths, max(plan.starts) + max(plan.slacks, default=0) + width)
+            adjust(logits, self._sampler.span, places, batch, self._device, masks)
+        if masks and masks.limits:
+            index, limits = self._device.upload(masks.limits).T
+            step.limits[index] = limits
+        self._hand_over(self.decoder.accept(step)[:count], unadjusted, launched)
+
+    def _launch_prompts(self, plan: StepPlan, launched: Launched) -> Callable[[StepMasks | None], None]:
+        """If no token samples, one is kept anyway, as kernels want a row."""
+        inputs, ends, drafter = self._batch.inputs(plan), list(accumulate(plan.counts)), self.decoder.drafter
+        sampled = self._device.upload([ends[index] - 1 for index in plan.all_sampled] or [0])
+        taps = Taps(drafter.taps if drafter else ())
+        if plan.scoring or taps.layers:
+            hidden = self._forward(inputs.token_ids, inputs.batch, None, taps)
+            for index in plan.scoring:
+                chunk = hidden[ends[index] - plan.counts[index] : ends[index]]
+                launched.prompt_logprobs[index] = self._score_prompt(chunk, plan, index)
+            hidden = hidden[sampled]
         else:
-            token_ids = torch.empty_like(rows)
-        batch.store(rows, positions, self._collective.broadcast(token_ids))
+            kept = Kept(sampled, self._route_each(_adapter_slots(plan, plan.all_sampled)))
+            hidden = self._forward(inputs.token_ids, inputs.batch, kept, taps)
+
+        def sample(masks: StepMasks | None) -> None:
+            if plan.num_decodes or plan.sampled:
+                self._sample_prompts(hidden, launched, masks)
+            if drafter:
+                self._show_drafter(drafter, inputs, taps.joined() if taps.layers else hidden[:0])
+
+        return sample
+
+    def _sample_prompts(self, hidden: Tensor, launched: Launched, masks: StepMasks | None) -> None:
+        plan, batch, sampled = launched.plan, self._batch, launched.plan.all_sampled
+        host_rows = [plan.rows[index] for index in sampled]
+        lengths = [plan.starts[index] + plan.counts[index] for index in sampled]
+        positions, rows = self._device.upload([lengths, host_rows])
+        logits = self._logits(hidden, _adapter_slots(plan, sampled)).float()
+        unadjusted = self._keep_for_scores(logits, host_rows)
+        if masks or not batch.adjusted.isdisjoint(host_rows):
+            adjust(logits, self._sampler.span, Places(host_rows, positions, max(lengths)), batch, self._device, masks)
+        inputs = None if batch.random.isdisjoint(host_rows) else batch.sampling_inputs(rows, positions)
+        token_ids = self._sampler.pick(logits, inputs)
+        batch.store(rows, positions, token_ids)
+        self._hand_over(token_ids[:, None], unadjusted, launched)
+
+    def _show_drafter(self, drafter: Drafter, inputs: Inputs, features: Tensor) -> None:
+        batch = replace(inputs.batch, routing=None)
+        following = self._batch.token_ids(inputs.token_rows, batch.positions + 1)
+        counts = batch.query_starts.diff().long()
+        computed = Computed(inputs.rows, batch, inputs.token_ids, following, features, counts, None)
+        drafter.observe(computed, self._storage.drafter_layers)
+
+    def _keep_for_scores(self, logits: Tensor, rows: list[int]) -> Unadjusted | None:
+        """Logprobs are the model's own, before penalties and masks."""
+        if self._batch.scored.isdisjoint(rows):
+            return None
+        wanted = (self._batch.sampling[row].logprobs for row in rows)
+        widths = {place: width for place, width in enumerate(wanted) if width is not None}
+        index = self._device.upload(list(widths))
+        return widths, index, logits[index]
+
+    def _hand_over(self, table: Tensor, unadjusted: Unadjusted | None, launched: Launched) -> None:
+        launched.token_ids = self._device.download(table)
+        if unadjusted:
+            widths, index, logits = unadjusted
+            chosen = table[:, : launched.plan.width].flatten()[index]
+            launched.logprobs = list(widths), self._sampler.score(logits, chosen, list(widths.values()))
 
     def _logits(self, hidden: Tensor, slots: list[int]) -> Tensor:
-        """Few adapters change the head, and it is outside the graphs, so the others are spared its kernels."""
+        """Few adapters change the head, so outside the graphs the others are spared its kernels."""
         adapters = self._model.adapters
         is_changed = adapters is not None and adapters.changes(HEAD, set(slots))
         return self._model.logits(hidden, self._route_each(slots) if is_changed else None)
 
     def _route_each(self, slots: list[int]) -> Routing | None:
         """For one token of each sequence."""
-        return self._input_batch.route(slots, [1] * len(slots), len(slots))
+        return self._batch.route(slots, [1] * len(slots), len(slots))
 
     def _score_prompt(self, hidden: Tensor, plan: StepPlan, index: int) -> list[Scores]:
         """Position p gives the logprob of the prompt's token p + 1."""
         row, start = plan.rows[index], plan.starts[index]
-        hidden = hidden[: self._input_batch.prompt_lens[row] - 1 - start]
-        width = self._input_batch.sampling[row].prompt_logprobs or 0
+        hidden = hidden[: self._batch.prompt_lens[row] - 1 - start]
+        width = self._batch.sampling[row].prompt_logprobs or 0
         parts = []
         for offset in range(0, len(hidden), SCORED_ROWS):
             some = hidden[offset : offset + SCORED_ROWS]
             logits = self._logits(some, _adapter_slots(plan, [index]) * len(some))
-            if self._collective.rank == 0:
-                following = self._input_batch.tokens[row, start + offset + 1 :][: len(logits)]
-                parts.append(Scores(logits, following, [width] * len(logits), self._device))
+            following = self._batch.tokens[row, start + offset + 1 :][: len(logits)]
+            parts.append(self._sampler.score(logits, following, [width] * len(logits)))
             self.mark()
         return parts
 

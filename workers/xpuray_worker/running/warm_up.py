@@ -26,7 +26,7 @@ def warm_up_plans(capacity: Capacity) -> Iterator[StepPlan]:
     rounds.append([(1, _EVERYTHING)] * capacity.max_num_seqs)
 
     for requests in rounds:
-        scheduler = Scheduler(capacity, prefix_caching=False)
+        scheduler = Scheduler(replace(capacity, speculation=None), prefix_caching=False)
         for number, (length, sampling) in enumerate(requests):
             scheduler.submit(Submit(number, [token % capacity.vocab_size for token in range(length)], sampling))
         while (plan := scheduler.plan()) is not None:

@@ -27,11 +27,28 @@ class Staging(Struct, frozen=True, tag=True):
     kept: list[str]
 
 
+class Guess(Struct, frozen=True, array_like=True):
+    """Tokens that a text match expects from position `start` on. The steps in flight may sample the first of them."""
+
+    index: int  # of the sequence in the plan
+    start: int
+    token_ids: list[int]
+    match_length: int
+
+
+class StepMasks(Struct, frozen=True, tag=True):
+    """Follows a plan with masked sequences, whose logits are computed in the meantime."""
+
+    places: list[int]  # as in `StepResult.token_ids`
+    bits: bytes  # for each place, a bit for each token, the lowest first
+    limits: list[tuple[int, int]] = []  # a sequence, and how many drafts may stand; with -1 it samples nothing
+
+
 class StepPlan(Struct, frozen=True, tag=True, kw_only=True):
     """Every choice that a step involves, so that ranks have none left to make.
 
     Sequence i computes `counts[i]` tokens of row `rows[i]`, from position `starts[i]`. The first `num_decodes`
-    compute one token each and sample the next.
+    compute their last token and `width` - 1 drafts, and sample after each. A width over 1 is for decodes alone.
     """
 
     step: int = 0
@@ -48,6 +65,12 @@ class StepPlan(Struct, frozen=True, tag=True, kw_only=True):
     adapter_slots: list[int] = []  # of each sequence, the decodes in order of it; empty if none has an adapter
     state_restores: list[tuple[int, int]] = []  # copies from slot to slot, all at once, before the step
     state_saves: list[tuple[int, int]] = []  # and after it
+    masked: list[int] = []  # the sequences that sample under masks
+    width: int = 1
+    slacks: list[int] = []  # drafts in flight, which may add to each start; empty if all are exact, as without a bucket
+    draft_passes: int = 0  # tokens that the trained drafter proposes for each sequence
+    guesses: list[Guess] = []
+    save_slots: list[int] = []  # with drafts: where each state is saved, should the tokens that stand fill a page
 
     @property
     def all_sampled(self) -> list[int]:
@@ -63,13 +86,14 @@ def prefill_plan(row: int, start: int, count: int) -> StepPlan:
     return StepPlan(rows=[row], starts=[start], counts=[count], num_decodes=0, sampled=[0])
 
 
-def decode_plan(rows: list[int], starts: list[int], buckets: Sequence[int]) -> StepPlan:
-    count = len(rows)
-    return StepPlan(rows=rows, starts=starts, counts=[1] * count, num_decodes=count, bucket=bucket_for(count, buckets))
+def decode_plan(rows: list[int], starts: list[int], buckets: Sequence[int], width: int = 1) -> StepPlan:
+    count, bucket = len(rows), bucket_for(len(rows), buckets)
+    return StepPlan(rows=rows, starts=starts, counts=[width] * count, num_decodes=count, bucket=bucket, width=width)
 
 
 @dataclass(frozen=True)
 class StepResult:
-    token_ids: list[int]  # in the order of `all_sampled`; -1 where the logits were not finite
+    token_ids: list[int]  # `width` for each of `all_sampled`; -1 where the logits were not finite
     logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by place in `token_ids`
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)  # by sequence of the plan
+    counts: list[int] = field(default_factory=list)  # in a step with drafts: how many of each one's tokens stand

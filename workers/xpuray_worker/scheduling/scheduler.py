@@ -2,12 +2,15 @@
 
 from array import array
 from collections import deque
+from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 
 from xpuray_worker.protocol.messages import (
     AdapterPart,
     Canary,
     Capacity,
+    DraftCounts,
     ErrorKind,
     Fetch,
     Load,
@@ -20,10 +23,11 @@ from xpuray_worker.scheduling.admission import LOOKAHEAD_TOKENS, Queue, pages_ow
 from xpuray_worker.scheduling.budget import LayerCosts, StepBudget
 from xpuray_worker.scheduling.canary import CanarySteps
 from xpuray_worker.scheduling.pages import PagePool, pages_for
-from xpuray_worker.scheduling.plan import Admission, Staging, StepPlan, StepResult, bucket_for
+from xpuray_worker.scheduling.plan import Admission, Guess, Staging, StepPlan, StepResult, bucket_for
 from xpuray_worker.scheduling.prefixes import PrefixIndex
 from xpuray_worker.scheduling.sequence import NO_ROW, Sequence
-from xpuray_worker.scheduling.states import StateSlots
+from xpuray_worker.scheduling.speculation.planner import NO_DRAFTS, DraftPlanner, Drafts
+from xpuray_worker.scheduling.states import SPARE_SLOT, StateSlots
 
 NOT_FINITE = (
     "The model's logits were not finite (NaN or infinity), so no token was sampled. "
@@ -57,6 +61,7 @@ class Scheduler:
         self._waiting = Queue()
         self._running: dict[int, Sequence] = {}  # in order of admission
         self._adapters = AdapterPlaces(capacity.max_loras, capacity.max_cpu_loras)
+        self._drafts = DraftPlanner(capacity, capacity.speculation) if capacity.speculation else None
         self._num_arrivals = 0
         self._in_flight: deque[tuple[StepPlan, list[Sequence]]] = deque()
         self._refused: list[Output] = []
@@ -77,6 +82,7 @@ class Scheduler:
             self._num_preemptions,
             self._prefixes.num_queries,
             self._prefixes.num_hits,
+            self._drafts.counts if self._drafts else DraftCounts(),
         )
 
     def submit(self, request: Submit) -> None:
@@ -109,6 +115,11 @@ class Scheduler:
         """Those that run or are next in line, and need masks. Whoever makes a mask clears `is_held`."""
         upcoming = islice(self._waiting, self._capacity.max_num_seqs)
         return [sequence for sequence in (*self._running.values(), *upcoming) if sequence.is_guided]
+
+    def masked(self) -> dict[int, Sequence]:
+        """Those of the newest plan, by their index in it."""
+        plan, sequences = self._in_flight[-1]
+        return {index: sequences[index] for index in plan.masked}
 
     def starting(self) -> list[int]:
         """The sequences that take a row in the next step to be retired."""
@@ -150,21 +161,27 @@ class Scheduler:
             self._preempt_youngest()
             decodes, chunks, budget = self._continue_running()
 
+        may_draft = self._drafts is not None and not chunks and not next(self._admissible(budget, chunks), None)
+        drafts = self._choose_drafts(decodes) if may_draft else NO_DRAFTS
+        if self._must_wait(decodes, drafts, is_decodes_alone=may_draft):
+            return None
         new_pages: NewPages = []
+        width, reach = drafts.shape.width, self._drafts.reach(drafts.shape) if self._drafts else 1
         for sequence, _ in decodes:
-            if sequence.num_computed_tokens % self._block_size:  # within a page, as nearly always
+            if reach == 1 and not sequence.slack and sequence.num_computed_tokens % self._block_size:  # as most often
                 sequence.num_computed_tokens += 1
                 sequence.num_steps_in_flight += 1
             else:
-                self._advance(sequence, 1, new_pages)
+                self._advance(sequence, 1, new_pages, sequence.slack + reach - 1)
+                sequence.slack += width - 1
         for sequence, count in chunks:
             self._advance(sequence, count, new_pages)
-        admissions = self._admit(budget, self._longest_chunk(decodes), chunks, new_pages)
+        admissions = [] if may_draft else self._admit(budget, self._longest_chunk(decodes), chunks, new_pages)
         if not decodes and not chunks:
             return None
-        return self._record(decodes, chunks, admissions, new_pages)
+        return self._record(decodes, chunks, admissions, new_pages, drafts)
 
-    def retire(self, result: StepResult) -> list[Output]:
+    def retire(self, result: StepResult, took_s: float = 0.0) -> list[Output]:
         plan, sequences = self._in_flight.popleft()
         if self._canary and not sequences:
             if (answer := self._canary.retire(result)) is None:
@@ -173,12 +190,18 @@ class Scheduler:
             return [answer]
         for index, scores in result.prompt_logprobs.items():
             sequences[index].prompt_logprobs += scores
+        if self._drafts:
+            self._drafts.learn(plan, sequences, result, took_s)
+        for sequence, count in zip(sequences, result.counts, strict=False):
+            sequence.slack -= plan.width - 1
+            sequence.num_known_tokens += count - 1
+            sequence.num_computed_tokens += count - 1
         outputs = [
-            self._accept(sequences[index], place, result)
+            self._accept(sequences[index], place * plan.width, count, result)
             for place, index in enumerate(plan.all_sampled)
-            if not sequences[index].ended
+            if not sequences[index].ended and (count := result.counts[index] if result.counts else 1)
         ]
-        self._states.retire()
+        self._states.retire(result.counts or plan.counts)
         for sequence in sequences:
             sequence.num_steps_in_flight -= 1
             if sequence.ended and not sequence.num_steps_in_flight:
@@ -190,7 +213,7 @@ class Scheduler:
         decodes: Portions = []
         behind: Portions = []
         for sequence in self._running.values():
-            if sequence.num_known_tokens < sequence.max_len and not sequence.is_held:
+            if sequence.num_known_tokens < sequence.max_len and (not sequence.is_held or _follows_soon(sequence)):
                 count = sequence.num_known_tokens - sequence.num_computed_tokens
                 (decodes if count == 1 else behind).append((sequence, count))
         budget = StepBudget(self._capacity.max_num_batched_tokens - len(decodes), self._layer_costs, self._block_size)
@@ -201,6 +224,41 @@ class Scheduler:
                 chunks.append((sequence, budget.take(sequence.num_computed_tokens, wanted)))
         return decodes, chunks, budget
 
+    def _choose_drafts(self, decodes: Portions) -> Drafts:
+        assert self._drafts is not None
+        sequences = [sequence for sequence, _ in decodes]
+        return self._drafts.choose(sequences, partial(self._has_room_for_drafts, sequences))
+
+    def _has_room_for_drafts(self, sequences: list[Sequence], reach: int) -> bool:
+        """Drafts never take a page that is promised to another sequence, so they cause no preemption."""
+        ends = [sequence.num_computed_tokens + sequence.slack + reach for sequence in sequences]
+        if max(ends) >= self._capacity.max_model_len:
+            return False
+        missing = [
+            pages_for(end, self._block_size) - len(each.pages) for each, end in zip(sequences, ends, strict=True)
+        ]
+        if max(missing) <= 0:
+            return True
+        beyond = sum(max(0, count - self._pages_owed(each)) for each, count in zip(sequences, missing, strict=True))
+        if beyond:
+            return beyond + sum(map(self._pages_owed, self._running.values())) <= self._pool.num_free
+        return sum(max(0, count) for count in missing) <= self._pool.num_free
+
+    def _must_wait(self, decodes: Portions, drafts: Drafts, *, is_decodes_alone: bool) -> bool:
+        """Whether this step needs to know more of one in flight: a token for its mask, or how many drafts stand.
+
+        Outside a graph the host's lengths choose the kernels' work, and launching takes about as long as the step.
+        """
+        if not self._in_flight:
+            return False
+        has_graph = is_decodes_alone and bucket_for(len(decodes), self._capacity.graph_buckets) is not None
+        is_plain, longest = drafts.shape.width == 1, self._capacity.max_model_len
+        return any(
+            (each.is_held and is_plain)
+            or (each.slack and (not has_graph or each.num_known_tokens + each.slack > longest))
+            for each, _ in decodes
+        )
+
     def _longest_chunk(self, decodes: Portions) -> int:
         return (self._capacity.max_chunk_beside_decodes if decodes else 0) or self._capacity.max_num_batched_tokens
 
@@ -209,8 +267,8 @@ class Scheduler:
         return spare >= len(decodes) or spare >= self._pages_missing(decodes)  # the first test spares the count
 
     def _pages_missing(self, work: Portions) -> int:
-        size = self._block_size
-        return sum(-(-(sequence.num_computed_tokens + count) // size) - len(sequence.pages) for sequence, count in work)
+        ends = ((each, each.num_computed_tokens + each.slack + count) for each, count in work)
+        return sum(max(0, pages_for(end, self._block_size) - len(each.pages)) for each, end in ends)
 
     def _preempt_youngest(self) -> None:
         """The oldest is never reached: alone, it has the whole cache, and `refusal` saw that it fits."""
@@ -221,28 +279,34 @@ class Scheduler:
         self._num_preemptions += 1
 
     def _admit(self, budget: StepBudget, longest: int, chunks: Portions, new_pages: NewPages) -> list[Admission]:
-        """Starts waiting sequences in order, while there are rows, tokens and pages for them."""
         admissions: list[Admission] = []
+        for sequence, cached, num_found in self._admissible(budget, chunks):
+            admissions.append(self._start(sequence, cached, num_found))
+            new_pages += [(sequence.row, place, page) for place, page in enumerate(cached)]
+            count = budget.take(sequence.num_computed_tokens, min(longest, sequence.longest_chunk))
+            self._advance(sequence, count, new_pages)
+            chunks.append((sequence, count))
+        return admissions
+
+    def _admissible(self, budget: StepBudget, chunks: Portions) -> Iterator[tuple[Sequence, list[int], int]]:
+        """Waiting sequences in order, while there are rows, tokens and pages for them.
+
+        Each comes with the pages that it can resume from, and the number found. Start it before asking for the next.
+        """
         if budget.is_spent or not (self._waiting and self._free_rows):
-            return admissions
+            return
         owed = sum(map(self._pages_owed, self._running.values()))
         ready = [sequence for sequence in self._waiting if not sequence.is_held]
         for sequence in self._adapters.admissible(ready, self._running.values()):
             if budget.is_spent or not (self._free_rows and self._states.has_room):
-                break
+                return
             found = self._prefixes.find(sequence)
             cached = self._states.resumable(sequence, found)
             needed = self._pages_owed(sequence) - len(cached) + self._pool.count_free(cached)
             if owed + needed > self._pool.num_free or self._gains_by_waiting(sequence, len(cached), chunks):
-                break
-            admissions.append(self._start(sequence, cached, len(found)))
-            new_pages += [(sequence.row, place, page) for place, page in enumerate(cached)]
+                return
+            yield sequence, cached, len(found)
             owed += self._pages_owed(sequence)
-            count = budget.take(sequence.num_computed_tokens, min(longest, sequence.longest_chunk))
-            self._advance(sequence, count, new_pages)
-            owed -= len(sequence.pages) - len(cached)
-            chunks.append((sequence, count))
-        return admissions
 
     def _pages_owed(self, sequence: Sequence) -> int:
         return pages_owed(sequence, self._block_size, self._lookahead_tokens)
@@ -261,18 +325,17 @@ class Scheduler:
         sequence.row = self._free_rows.pop()
         return Admission(sequence.row, sequence.prompt, list(sequence.output), sequence.sampling, sequence.state_slot)
 
-    def _advance(self, sequence: Sequence, count: int, new_pages: NewPages) -> None:
+    def _advance(self, sequence: Sequence, count: int, new_pages: NewPages, num_drafts: int = 0) -> None:
         sequence.num_computed_tokens += count
         sequence.num_steps_in_flight += 1
         pages = sequence.pages
-        if sequence.num_computed_tokens > len(pages) * self._block_size:
-            for place in range(len(pages), pages_for(sequence.num_computed_tokens, self._block_size)):
-                pages.append(self._pool.allocate())
-                new_pages.append((sequence.row, place, pages[-1]))
+        for place in range(len(pages), pages_for(sequence.num_computed_tokens + num_drafts, self._block_size)):
+            pages.append(self._pool.allocate())
+            new_pages.append((sequence.row, place, pages[-1]))
         self._prefixes.index_full_pages(sequence)
 
     def _record(
-        self, decodes: Portions, chunks: Portions, admissions: list[Admission], new_pages: NewPages
+        self, decodes: Portions, chunks: Portions, admissions: list[Admission], new_pages: NewPages, drafts: Drafts
     ) -> StepPlan:
         if self._capacity.max_loras:  # the kernels read an adapter once for its neighbouring tokens
             decodes.sort(key=lambda each: each[0].adapter_slot)
@@ -281,6 +344,9 @@ class Scheduler:
         restores, saves = self._states.plan(sequences)
         slots = [sequence.adapter_slot for sequence in sequences] if self._capacity.max_loras else []
         later = list(enumerate((sequence for sequence, _ in chunks), len(decodes)))
+        sampled = [index for index, sequence in later if sequence.num_computed_tokens == sequence.num_known_tokens]
+        width, guesses = drafts.shape.width, drafts.guesses
+        slacks = [sequence.slack - (width - 1) for sequence in sequences] if self._drafts else []
         self._num_steps += 1
         plan = StepPlan(
             step=self._num_steps,
@@ -288,39 +354,54 @@ class Scheduler:
             new_pages=new_pages,
             rows=[sequence.row for sequence, _ in work],
             starts=[sequence.num_computed_tokens - count for sequence, count in work],
-            counts=[count for _, count in work],
+            counts=[width] * len(decodes) + [count for _, count in chunks],
             num_decodes=len(decodes),
-            sampled=[index for index, sequence in later if sequence.num_computed_tokens == sequence.num_known_tokens],
+            sampled=sampled,
             scoring=[index for index, sequence in later if sequence.scores_prompt],
             bucket=None if chunks else bucket_for(len(decodes), self._capacity.graph_buckets),
             adapter_loads=self._adapters.take_loads(),
             adapter_slots=slots if any(slots) else [],
             state_restores=restores,
-            state_saves=saves,
+            state_saves=[(sequences[index].state_slot, slot) for index, slot in saves.items() if width == 1],
+            masked=[index for index in (*range(len(decodes)), *sampled) if sequences[index].is_guided],
+            width=width,
+            slacks=slacks if any(slacks) else [],
+            draft_passes=drafts.shape.passes,
+            guesses=[
+                Guess(index, sequence.num_tokens, guesses[sequence][1], guesses[sequence][0])
+                for index, sequence in enumerate(sequences if guesses else ())
+                if sequence in guesses
+            ],
+            save_slots=[saves.get(index, SPARE_SLOT) for index in range(len(work))] if saves and width > 1 else [],
         )
+        if self._drafts:
+            self._drafts.note_plan(plan, sequences)
         for index in plan.all_sampled:
             sequences[index].num_known_tokens += 1
             sequences[index].is_held = sequences[index].is_guided
         self._in_flight.append((plan, sequences))
         return plan
 
-    def _accept(self, sequence: Sequence, place: int, result: StepResult) -> Output:
-        token_id = result.token_ids[place]
-        if token_id < 0:
-            self._prefixes.forget(sequence)  # its pages and its snapshots may hold the NaN
-            sequence.failed = True
-            self._end(sequence)
-            return Output(sequence.id, [], "error", error=NOT_FINITE, error_kind="not_finite")
-        output = Output(sequence.id, [token_id])
-        if sequence.num_tokens == sequence.prompt_len:
+    def _accept(self, sequence: Sequence, first: int, count: int, result: StepResult) -> Output:
+        """Of the `count` tokens from place `first` of the result, those up to the sequence's end."""
+        output = Output(sequence.id, [])
+        if sequence.num_tokens == sequence.prompt_len and result.token_ids[first] >= 0:
             output.num_cached_tokens = sequence.num_cached_tokens
             if sequence.scores_prompt:
                 output.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, []
-        if place in result.logprobs:
-            output.logprobs = [result.logprobs[place]]
-        output.finish_reason = sequence.append(token_id)
-        if output.finish_reason is not None:
-            self._end(sequence)
+        for token_id in result.token_ids[first : first + count]:
+            if token_id < 0:
+                self._prefixes.forget(sequence)  # its pages and its snapshots may hold the NaN
+                sequence.failed = True
+                output.finish_reason, output.error, output.error_kind = "error", NOT_FINITE, "not_finite"
+            else:
+                output.token_ids.append(token_id)
+                output.finish_reason = sequence.append(token_id)
+            if output.finish_reason is not None:
+                self._end(sequence)
+                break
+        if first in result.logprobs and output.token_ids:
+            output.logprobs = [result.logprobs[first + place] for place in range(len(output.token_ids))]
         return output
 
     def _end(self, sequence: Sequence) -> None:
@@ -335,6 +416,13 @@ class Scheduler:
         self._pool.release(sequence.pages)
         self._adapters.release(sequence)
         self._states.release(sequence)
+        if self._drafts:
+            self._drafts.forget(sequence)
         self._free_rows.append(sequence.row)
         sequence.pages, sequence.row = [], NO_ROW
         sequence.num_computed_tokens = sequence.num_indexed_pages = 0
+
+
+def _follows_soon(sequence: Sequence) -> bool:
+    """Whether its next mask lacks nothing but the token of a step in flight."""
+    return sequence.has_quick_masks and sequence.num_known_tokens > sequence.num_tokens

@@ -21,10 +21,12 @@ class Sequence:
     prompt_len: int = field(init=False)
     max_len: int = field(init=False)
     num_tokens: int = field(init=False)  # those that have reached the host
-    num_known_tokens: int = field(init=False)  # those, and the ones that steps in flight are sampling
+    num_known_tokens: int = field(init=False)  # those, and the ones that steps in flight are sure to sample
     is_guided: bool = field(init=False)  # each of its tokens needs a mask
     is_held: bool = field(init=False)  # until the mask of its next token is ready
+    has_quick_masks: bool = False  # a step with drafts need not wait for them: they come while it computes its logits
     num_computed_tokens: int = 0  # in the cache once the steps in flight are done
+    slack: int = 0  # drafts in flight: each that is accepted adds to the known and the computed tokens
     num_cached_tokens: int = 0
     num_steps_in_flight: int = 0
     row: int = NO_ROW

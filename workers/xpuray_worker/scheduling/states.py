@@ -1,7 +1,7 @@
 """State slots, for models with linear attention: one for each running sequence, and the rest for snapshots.
 
 Such a model can resume a prefix only where it has both the pages and a snapshot of the state, so a snapshot is taken
-whenever a step ends on a page boundary. A sequence keeps only its latest, and those at its `save_points`: the
+whenever a step fills a page. A sequence keeps only its latest, and those at its `save_points`: the
 boundaries at which its chunks are cut, because another request is likely to go on from there.
 """
 
@@ -22,6 +22,7 @@ Copies = list[tuple[int, int]]  # from a slot, to a slot
 class _Trail:
     """The keys of the snapshots that one sequence left."""
 
+    length: int  # of its state, after the steps that have been retired
     at_fork: bytes = b""
     at_prompt_end: bytes = b""
     latest: bytes = b""
@@ -39,7 +40,7 @@ class StateSlots:
         self._snapshots: OrderedDict[bytes, tuple[int, _Trail]] = OrderedDict()  # by page key, the next to go first
         self._trails: dict[Sequence, _Trail] = {}
         self._restores: Copies = []
-        self._in_flight: deque[list[tuple[Sequence, int, int]]] = deque()  # each save's length and slot
+        self._in_flight: deque[tuple[list[Sequence], dict[int, int]]] = deque()  # with the slots of those that save
 
     @property
     def has_room(self) -> bool:
@@ -70,32 +71,38 @@ class StateSlots:
             sequence.save_points = sorted(point for point in points if point > sequence.num_computed_tokens)
         source = self._resume(sequence) if sequence.pages else None
         sequence.state_slot = self._allocate()
-        self._trails[sequence] = _Trail()
+        self._trails[sequence] = _Trail(sequence.num_computed_tokens)
         if source is not None:
             self._restores.append((source, sequence.state_slot))
 
-    def plan(self, sequences: list[Sequence]) -> tuple[Copies, Copies]:
-        """What to copy before and after the step that has just advanced these sequences."""
-        saves = []
-        for sequence in sequences if self._takes_snapshots else ():
-            if (length := sequence.num_computed_tokens) % self._block_size == 0:
+    def plan(self, sequences: list[Sequence]) -> tuple[Copies, dict[int, int]]:
+        """What to copy before the step that has just advanced these sequences, and the slots of those that may save.
+
+        With drafts in this step or in one before it, only the device can tell whether a page is filled.
+        """
+        saves = {}
+        for index, sequence in enumerate(sequences if self._takes_snapshots else ()):
+            if -(length := sequence.num_computed_tokens) % self._block_size <= sequence.slack:
                 is_save_point = length in sequence.save_points
-                has_slot = self.has_room if is_save_point else self._make_room_in_passing(sequence)
-                if has_slot:
-                    saves.append((sequence, length, self._allocate()))
+                if self.has_room if is_save_point else self._make_room_in_passing(sequence):
+                    saves[index] = self._allocate()
                 elif is_save_point:
                     sequence.save_points.remove(length)
-        self._in_flight.append(saves)
+        self._in_flight.append((sequences if self._takes_snapshots else [], saves))
         restores, self._restores = self._restores, []
-        return restores, [(sequence.state_slot, slot) for sequence, _, slot in saves]
+        return restores, saves
 
-    def retire(self) -> None:
-        """Only now are all the tokens of a snapshot on the host, to name it by."""
-        for sequence, length, slot in self._in_flight.popleft():
-            if is_save_point := length in sequence.save_points:
+    def retire(self, counts: list[int]) -> None:
+        """Only now are all the tokens of a snapshot on the host, to name it by. `counts` are the tokens that stand."""
+        sequences, saves = self._in_flight.popleft()
+        for sequence, count in zip(sequences, counts, strict=False):
+            self._trails[sequence].length += count
+        for index, slot in saves.items():
+            sequence, end = sequences[index], self._trails[sequences[index]].length
+            if is_save_point := (length := end - end % self._block_size) in sequence.save_points:
                 sequence.save_points.remove(length)
             place = length // self._block_size - 1
-            is_sound = not sequence.failed and length <= sequence.num_tokens
+            is_sound = not sequence.failed and end - counts[index] < length <= sequence.num_tokens
             if not is_sound or (key := sequence.page_keys(place + 1, self._block_size)[place]) in self._snapshots:
                 self._blank.append(slot)
                 continue
@@ -131,11 +138,15 @@ class StateSlots:
         return slot
 
     def _make_room_in_passing(self, sequence: Sequence) -> bool:
-        """A save between points replaces the one before it, and never evicts what a running sequence has left."""
+        """A save between points replaces the one before it, and never evicts what another running sequence has left.
+
+        One that may not come about gives up the one before it last.
+        """
         if not self._blank:
-            self._discard(self._trails[sequence].latest)
-        if not self._blank:
-            self._discard(next((key for key, (_, trail) in self._snapshots.items() if not trail.is_running), b""))
+            idle = next((key for key, (_, trail) in self._snapshots.items() if not trail.is_running), b"")
+            own = self._trails[sequence].latest
+            keys = (idle, own) if sequence.slack else (own, idle)
+            self._discard(next(filter(self._snapshots.__contains__, keys), b""))
         return bool(self._blank)
 
     def _allocate(self) -> int:

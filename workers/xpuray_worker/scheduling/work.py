@@ -22,6 +22,8 @@ def work_of(plan: StepPlan) -> Work:
         attention_pairs=sum(count * (start + (count + 1) // 2) for start, count in chunks),
         context_tokens=sum(plan.starts) + plan.num_decodes + prefill_tokens,
         scored_tokens=sum(plan.counts[index] for index in plan.scoring),
+        drafts=plan.num_decodes * (plan.width - 1),
+        draft_passes=plan.draft_passes,
     )
 
 
@@ -53,4 +55,4 @@ def mark_shares(architecture: Architecture) -> tuple[float, ...]:
     Only prompts leave marks inside a step: one for each layer, and one for every few scored tokens.
     """
     layers, attending = architecture.num_layers, architecture.operations["attention"]
-    return 1.0, 1.0, 1 / layers, 1 / max(1, attending), 1.0, 1 / layers
+    return 1.0, 1.0, 1 / layers, 1 / max(1, attending), 1.0, 1 / layers, 1.0, 1.0

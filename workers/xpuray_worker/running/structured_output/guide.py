@@ -1,6 +1,7 @@
 """Follows one sequence's output, and says which tokens may come next."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +41,30 @@ class Guide:
         """Takes the tokens that are new since the last call. None says that the rest of the output is free."""
         for token in tokens:
             self._take(token)
+        return self._next_mask()
+
+    def look_ahead(self, mask: Mask, drafts: list[int]) -> Iterator[Mask | None]:
+        """From the present `mask`, the one after each draft, as far as the drafts are allowed. It changes nothing.
+
+        A draft that leads nowhere is no error yet, as it may never be sampled.
+        """
+        ahead = copy.copy(self)
+        ahead._matcher, ahead._reasoning = self._matcher and self._matcher.deep_copy(), copy.deepcopy(self._reasoning)
+        ahead._output = self._output.copy()
+        for token in drafts:
+            if not mask[token >> 3] >> (token & 7) & 1 or token in self._sampling.stop_token_ids:
+                return
+            try:
+                ahead._take(token)
+                following = ahead._next_mask()
+            except ConstraintError:
+                return
+            yield following
+            if following is None:
+                return
+            mask = following
+
+    def _next_mask(self) -> Mask | None:
         if self._reasoning is None and not self._restricts_for_good:
             return None
         mask, may_end = self._by_grammar()

@@ -1,0 +1,97 @@
+"""Decides, by their checks, whether a group uses drafts and graphs. What fails is left out aloud."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from xpuray_kernels.out_of_memory import is_out_of_memory
+from xpuray_worker.device import Device
+from xpuray_worker.distributed.interface import Collective
+from xpuray_worker.engine.self_check import SelfCheck
+from xpuray_worker.engine.step_check import StepCheck
+from xpuray_worker.protocol.messages import Capacity, Loading
+from xpuray_worker.running.decoding import speculative_shapes
+from xpuray_worker.running.runner import Runner
+from xpuray_worker.scheduling.sizing import graph_buckets
+
+_CPU_WIDTH = 4  # a CPU has one kernel for all widths, and each token of the check costs it a whole step
+
+
+class Proving:
+    def __init__(
+        self,
+        runner: Runner,
+        capacity: Capacity,
+        check: SelfCheck,
+        steps: StepCheck,
+        collective: Collective,
+        report: Callable[[Loading], None],
+    ) -> None:
+        self._runner = runner
+        self._capacity = capacity
+        self._check = check
+        self._steps = steps
+        self._collective = collective
+        self._report = report
+        self.fallbacks: list[str] = []
+
+    def prove(self, device: Device, *, may_record: bool) -> tuple[Capacity, str | None]:
+        """The capacity with what has passed, and why it has no graphs if they were tried.
+
+        If it raises while it records, the supervisor starts a group without graphs.
+        """
+        self._check.check_eager()
+        if speculation := self._capacity.speculation:
+            widths = speculation.widths  # a card compiles kernels for each
+            if device.kind == "cpu" or may_record:
+                widths = (max(width for width in widths if width <= max(_CPU_WIDTH, widths[0])),)
+            shapes = [(min(2, speculation.max_rows, speculation.max_tokens // width), width) for width in widths]
+            if self._leaves_drafts_out(lambda: self._steps.problem(shapes, uses_graphs=False)):
+                self._runner.decoder.drafter = None
+        problem = self._try_graphs() if may_record else None
+        if self._capacity.speculation:
+            self._check.proofs.append(f"Steps with drafts agree with plain decoding, within {self._steps.worst:.1e}.")
+        return self._capacity, problem
+
+    def _try_graphs(self) -> str | None:
+        buckets = graph_buckets(self._capacity.max_num_seqs)
+        plain, wide = [(bucket, 1) for bucket in buckets], list(speculative_shapes(self._capacity, buckets))
+
+        def record() -> str | None:
+            shapes = sorted(plain + wide, key=lambda shape: -shape[0] * shape[1])
+            for done, shape in enumerate(shapes):
+                self._report(Loading("graphs", done, len(shapes)))
+                self._runner.decoder.capture(*shape)
+            return self._check.graph_problem(buckets) or self._steps.problem(plain, uses_graphs=True)
+
+        if problem := self._outcome(record, "a graph could not be recorded or replayed"):
+            self._check_again("the graphs were")
+            return problem
+        self._capacity = replace(self._capacity, graph_buckets=buckets)
+        self._report(Loading("graphs", len(plain + wide), len(plain + wide)))
+        self._leaves_drafts_out(lambda: self._steps.problem(wide, uses_graphs=True))
+        return None
+
+    def _leaves_drafts_out(self, find_problem: Callable[[], str | None]) -> bool:
+        if problem := self._outcome(find_problem, "a step with drafts failed"):
+            self._capacity = replace(self._capacity, speculation=None)
+            self.fallbacks.append(
+                f"Speculative decoding is off, which is slower, because {problem}. "
+                "Run `xpuray selftest`, and try --kernels triton."
+            )
+            self._check_again("the drafts were")
+        return bool(problem)
+
+    def _outcome(self, find_problem: Callable[[], str | None], failure: str) -> str | None:
+        try:
+            return find_problem()
+        except RuntimeError as error:
+            if is_out_of_memory(error) or self._collective.world_size > 1:  # the others are in the middle of a pass
+                raise
+            return f"{failure} ({' '.join(str(error).split())[:200]})"
+
+    def _check_again(self, subject: str) -> None:
+        """What failed may have damaged the device's memory, or the state of a library."""
+        num_proofs = len(self._check.proofs)
+        self._check.check_eager()
+        self._check.proofs[num_proofs:] = [f"Eager decoding passed its checks again after {subject} rejected."]

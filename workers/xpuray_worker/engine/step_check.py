@@ -1,0 +1,116 @@
+"""Proves whole steps, sampling included: with drafts or from graphs, they must give what plain decoding gives.
+
+Masks force the tokens of a made-up text, so no near-tie can part two runs, and any draft can be made to stand or fall.
+"""
+
+import random
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from xpuray_worker.device import Device
+from xpuray_worker.distributed.interface import Collective
+from xpuray_worker.protocol.messages import Capacity, Sampling
+from xpuray_worker.running.runner import Runner
+from xpuray_worker.scheduling.pages import pages_for
+from xpuray_worker.scheduling.plan import Admission, Guess, StepMasks, StepPlan, StepResult, decode_plan, prefill_plan
+
+# In nats, of the mean over some tokens. Rounding stays well under these, and another text's logprobs differ by over 1.
+_TOLERANCES = {torch.float32: 0.02, torch.float16: 0.2, torch.bfloat16: 0.5}
+_FP8_TOLERANCE = 0.7
+_PROMPT_LEN = 7
+_WRONG = 1e9
+
+
+class StepCheck:
+    """Every rank makes the same steps and comes to the same verdicts. All rows share the text's pages."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        capacity: Capacity,
+        collective: Collective,
+        device: Device,
+        dtype: torch.dtype,
+        *,
+        has_fp8_cache: bool,
+    ) -> None:
+        self._runner = runner
+        self._capacity = capacity
+        self._collective = collective
+        self._device = device
+        self._tolerance = _FP8_TOLERANCE if has_fp8_cache else _TOLERANCES[dtype]
+        self._start = min(_PROMPT_LEN, capacity.max_num_batched_tokens, capacity.max_model_len // 4)
+        self._text = random.Random(1).choices(range(min(capacity.vocab_size, 2000)), k=min(capacity.max_model_len, 200))
+        self._num_slots = 0  # as in `SelfCheck`
+        self.worst = 0.0
+
+    def problem(self, shapes: Iterable[tuple[int, int]], *, uses_graphs: bool) -> str | None:
+        """With steps of these numbers of rows and widths, if there is one."""
+        if not (shapes := list(shapes)) or not self._start:
+            return None
+        for num_slots in sorted({0, self._capacity.max_loras}):
+            self._num_slots = num_slots
+            expected = self._plain(1 + max(width for _, width in shapes))
+            for size, width in shapes:
+                error = self._error(size, width, expected, uses_graphs=uses_graphs)
+                error = float(self._collective.all_gather(self._device.upload([error], np.float32)).max())
+                if not error <= self._tolerance:
+                    how = "its tokens are wrong" if error >= _WRONG else f"its logprobs are off by {error:.2g}"
+                    return f"a step of {size} x {width} tokens failed its check against plain decoding: {how}"
+                self.worst = max(self.worst, error)
+        return None
+
+    def _plain(self, count: int) -> list[float]:
+        """The logprobs of the tokens after the prompt. The state at its end stays in the last slot."""
+        last = self._capacity.num_state_slots
+        prompt = replace(prefill_plan(0, 0, self._start), state_saves=[(1, last)] if last else [])
+        self._run(self._admitted(prompt, self._start, 0.0))
+        steps = (self._run(decode_plan([0], [self._start + offset], ())) for offset in range(count))
+        return [result.logprobs[0].chosen for result in steps]
+
+    def _error(self, size: int, width: int, expected: list[float], *, uses_graphs: bool) -> float:
+        """Of a greedy step whose last draft is wrong, and then of a random one in which only the first is right."""
+        rows = list(range(max(1, size - 1) if uses_graphs else size))  # under a graph the last is padding
+        speculation, last, start = self._capacity.speculation, self._capacity.num_state_slots, self._start
+        lengths = speculation.draft_lengths if speculation else ()
+        passes = max((length for length in lengths if length < width), default=0)
+        gaps: list[float] = []
+        for temperature, count in ((0.0, max(1, width - 1)), (1.0, min(2, width))):
+            drafts = self._text[start + 1 : start + width]
+            drafts[count - 1 :] = [(token + 1) % self._capacity.vocab_size for token in drafts[count - 1 :]]
+            plan = replace(
+                decode_plan(rows, [start] * len(rows), [size] if uses_graphs else [], width),
+                draft_passes=passes,
+                guesses=[Guess(row, start + 1, drafts, 1) for row in rows if drafts],
+                state_restores=[(last, 1 + row) for row in rows if last and not gaps],
+                slacks=[1] * len(rows) if uses_graphs and speculation and gaps else [],
+            )
+            result = self._run(self._admitted(plan, start + 1, temperature))
+            places = [(row * width + offset, start + offset) for row in rows for offset in range(count)]
+            if set(result.counts) - {count} or any(result.token_ids[at] != self._text[1 + own] for at, own in places):
+                return _WRONG
+            gaps += [abs(result.logprobs[at].chosen - expected[own - self._start]) for at, own in places]
+            start += count
+        return float(np.nan_to_num(np.mean(gaps), nan=_WRONG))
+
+    def _admitted(self, plan: StepPlan, length: int, temperature: float) -> StepPlan:
+        sampling = Sampling(max_tokens=1, temperature=temperature, logprobs=0)
+        pages = range(pages_for(len(self._text), self._capacity.block_size))
+        return replace(
+            plan,
+            admissions=[Admission(row, self._text[:length], [], sampling, 1 + row) for row in plan.rows],
+            new_pages=[(row, place, 1 + place) for row in plan.rows for place in pages],
+        )
+
+    def _run(self, plan: StepPlan) -> StepResult:
+        slots = sorted(1 + row % self._num_slots for row in plan.rows) if self._num_slots else []
+        self._runner.launch(replace(plan, adapter_slots=slots, masked=plan.all_sampled))
+        first = plan.starts[0] + plan.counts[0] - plan.width + 1
+        forced = np.array(self._text[first : first + plan.width])
+        masks = np.zeros((plan.width, -(-self._capacity.vocab_size // 8)), np.uint8)
+        masks[np.arange(plan.width), forced >> 3] = 1 << (forced & 7)
+        places = list(range(len(plan.rows) * plan.width))
+        return self._runner.sample(StepMasks(places, masks.tobytes() * len(plan.rows))).wait()

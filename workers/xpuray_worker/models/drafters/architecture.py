@@ -1,0 +1,21 @@
+"""What every drafter says of itself."""
+
+from dataclasses import dataclass, field
+
+from xpuray_worker.config import MAX_DRAFTS
+from xpuray_worker.models.architecture import Architecture
+from xpuray_worker.models.tensors import Tensors
+
+FINAL_HIDDEN = -1  # as a tap: the target's output after its final norm
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrafterArchitecture:
+    method: str
+    own: Architecture  # its layers, whose caches share the target's pages and state slots
+    extra: Tensors = field(default=Tensors(()), hash=False)  # what stands around them, whole on every rank
+    has_vocabulary: bool = False  # otherwise it uses the target's embedding and head
+    taps: tuple[int, ...] = ()  # what it reads of the target: the residual stream as it enters these layers
+    max_drafts: int = 7  # where the length is adaptive
+    max_fixed_drafts: int = MAX_DRAFTS
+    reach: int = 0  # positions that it writes in its cache for any number of drafts, if it drafts a block at once

@@ -1,0 +1,1 @@
+"""Trained drafters. Text matches need no device: they come with the plan."""
