@@ -33,7 +33,7 @@ RUNNING, WARM_UP, STEPS, VOCABULARY = 256, 4, 256, 16
 
 class NoModel(Model):
     def __init__(self) -> None:
-        self.cache_shapes, self.num_collectives, self.adapters = [], 0, None
+        self.cache_shapes, self.num_collectives, self.adapters, self.dtype = [], 0, None, torch.float32
 
     def forward(
         self,
@@ -41,6 +41,7 @@ class NoModel(Model):
         batch: Batch,
         caches: Sequence[KVCache],
         kept: Kept | None,
+        taps: object = None,
         on_layer: object = None,
     ) -> torch.Tensor:
         return torch.zeros(len(token_ids if kept is None else kept.tokens), VOCABULARY, device=token_ids.device)
@@ -64,7 +65,7 @@ def step_us(device: Device, requests: int, context: int) -> dict[str, float]:
     capacity = Capacity(block_size=64, num_pages=RUNNING * (length // 64 + 1), vocab_size=VOCABULARY, **limits)
     backend = load_backend("reference" if device.kind == "cpu" else "triton", device.torch_device)
     runner = Runner(NoModel(), Kernels.all_from(backend), Alone(), device, capacity)
-    runner.graphs.capture(RUNNING)
+    runner.decoder.capture(RUNNING, 1)
     about = {"device": "", "dtype": "", "kernels": {}, "collective": "", "fallbacks": []}
     ready = Ready(capacity=replace(capacity, graph_buckets=(RUNNING,)), **about)
     config = EngineConfig(model="none")

@@ -53,7 +53,7 @@ class FakeExecutor:
     fallbacks = ()
     device = "xpu"
 
-    def __init__(self, rng, num_ranks=2, costs_s=(0.03, 0.002, 0.004, 1e-5, 1e-6, 0.001), machine=None):
+    def __init__(self, rng, num_ranks=2, costs_s=(0.03, 0.002, 0.004, 1e-5, 1e-6, 0.001, 0.001, 0.003), machine=None):
         self.rng = rng
         self.placements = [
             RankPlacement(host_at(f"host{rank}"), Card(rank, "xpu", f"0000:0{rank}:00.0")) for rank in range(num_ranks)
@@ -62,7 +62,7 @@ class FakeExecutor:
         self.machine = machine
         self.capacity = CAPACITY
         self.num_layers = machine.num_layers if machine else NUM_LAYERS
-        self.mark_shares = machine.mark_shares if machine else (1, 1, 1 / NUM_LAYERS, 1 / NUM_LAYERS, 1, 1)
+        self.mark_shares = machine.mark_shares if machine else (1, 1, 1 / NUM_LAYERS, 1 / NUM_LAYERS, 1, 1, 1, 1)
         self.groups = []
         self.deadly = []
         self.slowdown, self.slow_rank = 1.0, 0

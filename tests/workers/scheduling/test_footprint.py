@@ -85,7 +85,8 @@ def test_pages_and_states_take_what_was_predicted(variant, kv_cache_dtype):
     limits = {"max_model_len": 50, "max_num_seqs": 1, "max_num_batched_tokens": 16, "vocab_size": 1}
     capacity = Capacity(block_size=16, num_pages=6, num_state_slots=4, **limits)
     for rank, own in enumerate(predict(config, architecture, 4)):
-        storage = Storage(*build_rank(config, architecture, rank, 4, torch.bfloat16), Device(), capacity)
+        model, kernels = build_rank(config, architecture, rank, 4, torch.bfloat16)
+        storage = Storage(model.cache_shapes, (), model.dtype, kernels, Device(), capacity)
         assert held_bytes(storage.layers) == 7 * 16 * own.token_bytes + 5 * own.slot_bytes
 
 

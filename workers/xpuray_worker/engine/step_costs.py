@@ -6,7 +6,7 @@ from itertools import cycle, islice
 
 from msgspec.structs import replace
 
-from xpuray_worker.protocol.messages import Capacity, Sampling
+from xpuray_worker.protocol.messages import Capacity, Sampling, Speculation
 from xpuray_worker.scheduling.pages import pages_for
 from xpuray_worker.scheduling.plan import Admission, StepPlan, decode_plan, prefill_plan
 
@@ -40,14 +40,15 @@ def measure_costs_s(capacity: Capacity, time_s: Callable[[StepPlan], float]) -> 
     context_s, _ = _slope(lambda start: decodes_s(1, start), 0, _GROWTH * _FIRST_CONTEXT, longest - 1)
     step_s = max(decodes_s(1, 0), prompt_s(first, 0) - first * token_s)
     scored_s = decode_s + token_s  # each is a row of logits, as a decode is
-    costs_s = step_s, decode_s, token_s, position_s / chunk, context_s, scored_s, *_draft_costs_s(capacity, time_s)
+    drafts_s = _draft_costs_s(capacity, capacity.speculation, time_s) if capacity.speculation else (decode_s, step_s)
+    costs_s = step_s, decode_s, token_s, position_s / chunk, context_s, scored_s, *drafts_s
     return tuple(_MARGIN * cost for cost in costs_s)
 
 
-def _draft_costs_s(capacity: Capacity, time_s: Callable[[StepPlan], float]) -> tuple[float, float]:
+def _draft_costs_s(
+    capacity: Capacity, speculation: Speculation, time_s: Callable[[StepPlan], float]
+) -> tuple[float, float]:
     """Of verifying one more token, and of one pass of the drafter. Both are at their highest in the narrowest step."""
-    if (speculation := capacity.speculation) is None:
-        return 0.0, 0.0
     width, passes = speculation.widths[0], min(speculation.draft_lengths, default=0)
     pages = _plan(capacity, [1], max(width, speculation.drafter_reach))
     plain, wide = (decode_plan([0], [1], capacity.graph_buckets, each) for each in (1, width))

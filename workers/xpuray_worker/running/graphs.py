@@ -8,7 +8,7 @@ from xpuray_worker.device import Device, Replay
 
 
 class Graphs:
-    """A part reads and writes tensors that outlive it. What it returns lasts only until the next replay of any graph."""
+    """A part reads and writes tensors that outlive it. What it returns lasts until the next replay of any graph."""
 
     def __init__(self, device: Device) -> None:
         self._device = device

@@ -26,7 +26,7 @@ def encode_guesses(guesses: list[Guess], num_rows: int, longest: int) -> NDArray
 
 
 def apply_guesses(guesses: Tensor, tokens: Tensor, rows: Tensor, starts: Tensor, limits: Tensor, width: int) -> Tensor:
-    """Makes drafts of the guesses that agree with the tokens sampled since. Others leave `tokens` and `limits` alone."""
+    """Makes drafts of the guesses that agree with the tokens sampled since. The others change nothing."""
     firsts, counts, guessed = guesses[:, :1], guesses[:, 1:2], guesses[:, 2:]
     rows, nexts = rows[:, None], starts[:, None] + 1
     places, skipped = torch.arange(guessed.shape[1], device=rows.device), nexts - firsts

@@ -26,9 +26,7 @@ class Computed:
     token_ids: Tensor  # [tokens]
     next_token_ids: Tensor  # [tokens]
     features: Tensor  # [tokens, taps * hidden]
-    counts: (
-        Tensor  # [sequences]: how many of its tokens stand. A later step computes the positions of the others again.
-    )
+    counts: Tensor  # [sequences]: how many of its tokens stand; a later step computes the other positions again
     accepted: Accepted | None  # for a tentative batch, if any layer has states
 
     def keep_last(self, values: Tensor, by_row: Tensor) -> None:

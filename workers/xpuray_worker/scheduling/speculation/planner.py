@@ -14,19 +14,17 @@ from xpuray_worker.scheduling.speculation.text_match import TextMatch
 
 _DRAFTER_PRIOR = 0.6
 _LEAST_SPEEDUP = 1.04  # a smaller promise is within the error of the estimates
-_PROBE_PERIOD = (
-    48  # steps without the trained drafter, after which it drafts one token to see whether it has become good
-)
+_PROBE_PERIOD = 48  # steps without the trained drafter, after which it is tried again
 _PLAIN_PERIOD = 256  # steps with drafts, after which a plain one is timed again
 _FAILING_RATE, _FAILING_AFTER = 0.15, 32  # tokens tried
 
 
 class Drafts(NamedTuple):
-    shape: Shape = PLAIN
-    guesses: dict[Sequence, tuple[int, list[int]]] = {}  # the length of the match, and the tokens that follow it
+    shape: Shape
+    guesses: dict[Sequence, tuple[int, list[int]]]  # the length of the match, and the tokens that follow it
 
 
-NO_DRAFTS = Drafts()
+NO_DRAFTS = Drafts(PLAIN, {})
 
 
 @dataclass(slots=True)
