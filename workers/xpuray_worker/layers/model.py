@@ -88,6 +88,7 @@ class Model:
             self._layers.append(load_layer(parts, name, layer, tables))
             on_progress(1 + len(self._layers), total)
         self.parts = parts
+        self.head_rows = self._vocabulary.head_rows
         self.rotation_tables = tables
         self.hidden_size = architecture.hidden_size
         self.dtype = parts.weights.dtype
@@ -171,5 +172,5 @@ def load_model(
     own = architecture.shard(collective.rank, collective.world_size)
     weights = open_weights(architecture, folder, device, dtype, scheme)
     weights.release_memory = release_memory
-    parts = Parts(architecture, own, weights, kernels, collective, cache_dtype or dtype, adapters)
+    parts = Parts(architecture, own, weights, kernels, collective, cache_dtype or dtype, adapters, scheme)
     return Model(parts, max_model_len, on_progress)

@@ -10,6 +10,7 @@ from xpuray_worker.distributed.interface import Collective
 from xpuray_worker.loading.lora.bank import AdapterBank
 from xpuray_worker.loading.weights import Weights
 from xpuray_worker.models import Architecture
+from xpuray_worker.models.quantization import Scheme
 from xpuray_worker.models.sharding import Shard
 from xpuray_worker.models.tensors import Plain
 
@@ -23,6 +24,7 @@ class Parts:
     collective: Collective
     cache_dtype: torch.dtype
     adapters: AdapterBank | None = None
+    scheme: Scheme | None = None  # what the kernels were chosen for
 
     def load(self, plain: Plain) -> Tensor:
         dtype = torch.float32 if plain.is_float32 else None

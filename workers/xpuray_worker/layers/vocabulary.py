@@ -21,11 +21,14 @@ class Vocabulary:
         self._width = len(span)
         widest = max(len(each.aligned(architecture.vocab_size)) for each in parts.shard.group)
 
+        def rows_of(name: str) -> Slice:
+            return Slice(f"{name}.weight", (architecture.vocab_size, architecture.hidden_size), span)
+
         def load(name: str) -> Tensor:
-            rows = Slice(f"{name}.weight", (architecture.vocab_size, architecture.hidden_size), span)
-            return weights.load(rows, zero_rows=widest - len(span) + (world_size > 1))
+            return weights.load(rows_of(name), zero_rows=widest - len(span) + (world_size > 1))
 
         tied, head_stored = architecture.tied_embeddings, weights.stores(f"{HEAD}.weight")
+        self.head_rows = rows_of(EMBEDDING if tied and not head_stored else HEAD)
         if tied and head_stored and not weights.stores(f"{EMBEDDING}.weight"):
             self._table = head = load(HEAD)
         else:

@@ -14,9 +14,14 @@ __all__ = ["CheckpointWeights", "DummyWeights", "Weights", "open_weights"]
 
 
 def open_weights(
-    architecture: Architecture, folder: Path | None, device: torch.device, dtype: torch.dtype, scheme: Scheme | None
+    architecture: Architecture,
+    folder: Path | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    scheme: Scheme | None,
+    rounding: Scheme | None = None,
 ) -> Weights:
-    """Without a `folder` they are random."""
+    """Without a `folder` they are random. `rounding` quantizes what `scheme` leaves in floating point."""
     if folder is None:
-        return DummyWeights(device, dtype, scheme, norm_offset=architecture.norm_offset)
-    return CheckpointWeights(folder, device, dtype, scheme)
+        return DummyWeights(device, dtype, rounding or scheme, norm_offset=architecture.norm_offset)
+    return CheckpointWeights(folder, device, dtype, scheme, rounding)

@@ -56,6 +56,10 @@ class Weights(ABC):
             fused[-1][1].extend(pieces)
         return [self._pack([pieces]) if pieces else self.load(*parts) for parts, pieces in fused]
 
+    def load_rounded(self, part: Slice, scheme: Scheme) -> Matrix:
+        """Quantized with `scheme`, however it is stored."""
+        return self._pack([self._rounded_pieces(part, scheme)])
+
     def load_experts(self, stack: Stack) -> tuple[Matrix, Matrix]:
         gate_up, down = (self._load_stack(stack.name, stack.num_experts, parts) for parts in stack.matrices)
         return gate_up, down
@@ -100,13 +104,14 @@ class Weights(ABC):
             return pack(matrices, self.device, self._scale_dtype, expert_height=expert_height)
 
     def _pieces(self, part: Slice) -> list[Piece]:
-        if not self._rounds(part):
-            return self._stored_pieces(part)
+        scheme = self._rounding_of(part)
+        return self._rounded_pieces(part, scheme) if scheme else self._stored_pieces(part)
 
+    def _rounded_pieces(self, part: Slice, scheme: Scheme) -> list[Piece]:
         def read(rows: Slice, columns: range) -> Tensor:
             return self._read(replace(rows, columns=columns), dtype=torch.float32)
 
-        return [self._round(partial(read, rows), len(rows.spans[0]), part) for rows in split_rows(part)]
+        return [self._round(partial(read, rows), len(rows.spans[0]), part, scheme) for rows in split_rows(part)]
 
     def _load_stack(self, name: str, count: int, parts: list[Slice]) -> Matrix:
         height = sum(len(part.spans[0]) for part in parts)
@@ -117,8 +122,8 @@ class Weights(ABC):
             self._fill_stack(stack, name, experts, [replace(part, columns=columns) for part in parts])
             return stack.flatten(0, 1)
 
-        if self._rounds(parts[0].of_expert(name, 0)):
-            matrices = [[self._round(partial(read, run), len(run) * height, parts[0])] for run in runs]
+        if scheme := self._rounding_of(parts[0].of_expert(name, 0)):
+            matrices = [[self._round(partial(read, run), len(run) * height, parts[0], scheme)] for run in runs]
             return self._pack(matrices, height)
         stored = [[self._stored_pieces(part.of_expert(name, expert)) for part in parts] for expert in range(count)]
         matrices = [[piece for pieces in expert for piece in pieces] for expert in stored]
@@ -136,13 +141,12 @@ class Weights(ABC):
         for part, target in zip(parts, stack.chunk(len(parts), dim=1), strict=True):
             self._fill_experts(target, name, experts, part)
 
-    def _rounds(self, part: Slice) -> bool:
-        return self._rounding is not None and self._rounding.rounds(part.module)
+    def _rounding_of(self, part: Slice) -> Scheme | None:
+        return self._rounding if self._rounding and self._rounding.rounds(part.module) else None
 
-    def _round(self, read: Callable[[range], Tensor], height: int, part: Slice) -> Piece:
-        assert self._rounding is not None
+    def _round(self, read: Callable[[range], Tensor], height: int, part: Slice, scheme: Scheme) -> Piece:
         width, columns = part.shape[1], part.spans[1]
-        return rounded_piece(read, height, width, columns, self._rounding, searches=self._searches)
+        return rounded_piece(read, height, width, columns, scheme, searches=self._searches)
 
 
 def split_rows(part: Slice) -> list[Slice]:

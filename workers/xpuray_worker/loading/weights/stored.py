@@ -25,11 +25,18 @@ Reader = Callable[[range, range], Tensor]
 
 
 class CheckpointWeights(Weights):
-    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype, scheme: Scheme | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        device: torch.device,
+        dtype: torch.dtype,
+        scheme: Scheme | None = None,
+        rounding: Scheme | None = None,
+    ) -> None:
         self._files = TensorFiles(folder)
-        rounding, scales = scheme if scheme and scheme.at_load else None, scale_dtype(scheme, dtype, self._files)
-        super().__init__(device, dtype, scale_dtype=scales, rounding=rounding, searches=True)
-        self._scheme = None if self._rounding else scheme
+        at_load, self._scheme = (scheme, None) if scheme and scheme.at_load else (None, scheme)
+        scales = scale_dtype(scheme, dtype, self._files)
+        super().__init__(device, dtype, scale_dtype=scales, rounding=rounding or at_load, searches=True)
 
     def stores(self, name: str) -> bool:
         return name in self._files or self._is_quantized(name)
@@ -59,6 +66,9 @@ class CheckpointWeights(Weights):
             )
         matrix = StoredMatrix(self._files, part.module, part.shape, self._scheme, self.device)
         return [matrix.piece(*each.spans) for each in split_rows(part)]
+
+    def _rounding_of(self, part: Slice) -> Scheme | None:
+        return None if self._scheme and self._is_quantized(part.name) else super()._rounding_of(part)
 
     def _is_quantized(self, name: str) -> bool:
         module, files = name.removesuffix(".weight"), self._files

@@ -16,7 +16,7 @@ from xpuray_worker.models.quantization.configs import (
 )
 from xpuray_worker.models.quantization.scheme import Scheme, unsupported
 
-_AT_LOAD = {
+AT_LOAD = {
     "fp8": Scheme("fp8", "fp8", None, at_load=True),
     "sym_int4": Scheme("sym_int4", "int4", 128, at_load=True),
 }
@@ -50,7 +50,7 @@ def spell_out_method(name: str) -> str:
     method = _SPELLINGS.get(name.lower(), name.lower())
     if method in _DTYPES:
         raise ValueError(f"that is not a quantization. Leave it out, and give --dtype {_DTYPES[method]}")
-    if method not in (*_AT_LOAD, *_READERS, *_ANY_INTEGER_PACKING):
+    if method not in (*AT_LOAD, *_READERS, *_ANY_INTEGER_PACKING):
         raise ValueError(
             "it is not supported. Give fp8 or sym_int4 to quantize a 16-bit checkpoint as it loads, or leave it out "
             "for a GPTQ, AWQ, AutoRound, compressed-tensors or FP8 checkpoint"
@@ -68,12 +68,12 @@ def read_scheme(config: Mapping[str, Any] | None, requested: str | None) -> Sche
     if method is None:
         return stored
     if stored is None:
-        if method not in _AT_LOAD:
+        if method not in AT_LOAD:
             raise ConfigError(
                 f"--quantization {requested} describes a quantized checkpoint, and this one's weights are not. "
                 "Leave it out, or give fp8 or sym_int4 to quantize them as they load."
             )
-        return _AT_LOAD[method]
+        return AT_LOAD[method]
     names = {stored.name, *stored.other_names}
     if method not in names and not (method in _ANY_INTEGER_PACKING and names & {"gptq", "awq"}):
         raise ConfigError(
