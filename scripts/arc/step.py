@@ -55,6 +55,7 @@ def launch_everything(
     backend.add_rms_norm(x, x, x[0], 1e-6)
     backend.gated_silu(x)
     backend.linear(x[:1], (empty(1000, hidden), empty(1000)))
+    backend.linear(empty(5, 2048), (empty(257, 2048), empty(257)))
     backend.linear(empty(1, 14336), (empty(4096, 14336), None))
     backend.rope(query, key, ids, cos_sin)
     routing = decode_routing(sliced(tokens + 3 * rows, torch.int64), tokens, None, 0)

@@ -3,6 +3,7 @@
 import itertools
 import re
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -180,6 +181,20 @@ def test_the_tiles_of_cards_match_float64(launcher, emulated_ptx, device, assert
     layer.check(lambda x: launcher.linear(x, packed, replace(tiles, matmuls=(), byte_matmuls=())), assert_close, 1)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("matrix", ["int4", "int4-act-order", "int4-odd-group", "int4-rows"])
+def test_every_int4_tile_matches_float64_whatever_matrix_it_is_for(
+    launcher, emulated_ptx, device, assert_close, matrix
+):
+    format, outputs, inputs = MATRICES[matrix]
+    layer = Layer(format, min(outputs, 19), inputs, torch.float16, device)
+    packed = launcher.pack(layer.weight, layer.bias)
+    for card in ("cuda", "battlemage"):
+        for tile in TILES[card].matmuls:
+            tiles = replace(TILES[card], matmuls=(replace(tile, least_outputs=0, least_inputs=0),))
+            layer.check(partial(launcher.linear, weight=packed, tiles=tiles), assert_close, tile.most_tokens // 2 + 1)
+
+
 def test_parts_of_unequal_length_cover_every_input_once(launcher, device, assert_close):
     layer = Layer(Format("int4", 128), 19, 27 * 128, torch.float16, device)  # 13.5 steps in 3 parts
     tile = MatmulTile(8, tokens=8, rows=32, depth=128, warps=4, fold=2, programs=3, scales_sums=True)
@@ -270,9 +285,9 @@ def test_a_graph_replays_the_product_on_new_inputs(backend, gpu, record, assert_
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", [Format("int4", 128), Format("fp8", None)], ids=["int4", "fp8"])
 def test_a_real_layer_matches_float64_and_repeats_itself(backend, gpu, assert_close, format):
-    layer = Layer(format, 7168, 5120, torch.bfloat16, gpu)
+    layer = Layer(format, 8192, 5120, torch.bfloat16, gpu)
     packed = backend.pack_quantized(layer.weight, layer.bias)
-    for x in map(layer.inputs, (1, 2, 4, 5, 16, 32, 64, 100, 200, 600)):
+    for x in map(layer.inputs, (1, 2, 5, 16, 32, 64, 100, 160, 200, 600)):
         output = backend.quantized_linear(x, packed)
         assert_close(output, layer.expected(x))
         assert all(torch.equal(backend.quantized_linear(x, packed), output) for _ in range(20))

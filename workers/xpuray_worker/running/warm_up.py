@@ -12,6 +12,7 @@ _GREEDY = Sampling(max_tokens=2)
 _FILTERED = replace(_GREEDY, temperature=0.8, top_p=0.9, top_k=20, min_p=0.01)
 _PENALISED = replace(_GREEDY, repetition_penalty=1.1, logit_bias=((0, 1.0),), logprobs=2, prompt_logprobs=2)
 _EVERYTHING = replace(_PENALISED, temperature=0.8, top_p=0.9)
+_TILE_LENGTHS = 6, 12, 24, 48, 96, 144, 208, 384, 768  # the kernels' tiles vary with a step's tokens
 
 
 def warm_up_plans(capacity: Capacity) -> Iterator[StepPlan]:
@@ -19,7 +20,7 @@ def warm_up_plans(capacity: Capacity) -> Iterator[StepPlan]:
     longest = max(1, capacity.max_model_len - _GREEDY.max_tokens)
     short = min(3, longest)
     rounds = [[(short, sampling)] for sampling in (_GREEDY, _FILTERED, _PENALISED, _EVERYTHING)]
-    rounds += [[(min(length, longest), _GREEDY)] for length in (12, 24, 48, 96, 192, 384, 768)]  # tiles vary by size
+    rounds += [[(min(length, longest), _GREEDY)] for length in _TILE_LENGTHS]
     rounds.append([(short, _GREEDY), (min(capacity.max_num_batched_tokens + 17, longest), _GREEDY)])
     rounds.append([(min(256, longest), _GREEDY)] * min(32, capacity.max_num_seqs))  # a large step of short prompts
     rounds += [[(1, _GREEDY)] * min(count, capacity.max_num_seqs) for count in (2, 9, 33)]

@@ -30,7 +30,7 @@ class WidthTiles:
     down: VectorTile
     batch: BlockTile
     prompt: BlockTile
-    few_tokens: int = 8  # the most that take the vector kernels
+    few_tokens: int = 4  # the most that take the vector kernels
     batch_load: int = 24  # the most pairs for each expert, on average, that take the batch's tile
 
 
@@ -58,8 +58,9 @@ _CUDA = ExpertTiles(
         4: WidthTiles(
             gate_up=VectorTile(rows=4, columns=1024, warps=1, steps=1),
             down=VectorTile(rows=8, columns=4096, warps=4),
-            batch=BlockTile(tokens=16, rows=128, depth=128, warps=4, stages=3, scales_sums=True),
+            batch=BlockTile(tokens=16, rows=64, depth=128, warps=4, stages=4, scales_sums=True),
             prompt=BlockTile(tokens=128, rows=128, depth=64, warps=8, stages=3),
+            few_tokens=8,
         ),
         8: WidthTiles(
             gate_up=VectorTile(rows=4, columns=1024, warps=2),
@@ -88,9 +89,11 @@ _BATTLEMAGE_PACKED = replace(
     gate_up=VectorTile(rows=2, columns=1024, warps=8, steps=1),
     down=VectorTile(rows=2, columns=2048, warps=8, steps=1),
 )
-# A step reads a whole cache line of each row.
 _BATTLEMAGE_INT4 = replace(
-    _BATTLEMAGE_PACKED, batch=BlockTile(tokens=16, rows=64, depth=128, warps=8, large_registers=True, scales_sums=True)
+    _BATTLEMAGE_PACKED,
+    # A step reads a whole cache line of each row.
+    batch=BlockTile(tokens=16, rows=64, depth=128, warps=8, large_registers=True, scales_sums=True),
+    few_tokens=8,
 )
 # Triton does not use an A770's matrix engines.
 _PLAIN_BLOCK = BlockTile(tokens=16, rows=32, depth=32, warps=16, large_registers=True)

@@ -1,4 +1,4 @@
-"""Tile sizes of the quantized products, for each kind of device."""
+"""Tile sizes of the quantized products, for each kind of device. `benchmarks/matmuls.py` times them."""
 
 from dataclasses import dataclass, replace
 
@@ -47,7 +47,8 @@ class QuantizedTiles:
 
 
 _LONE = MatmulTile(1, tokens=1, rows=16, depth=128, warps=4, stages=3, fold=8, scales_sums=True, shifts_sums=True)
-_FEW = MatmulTile(8, tokens=8, rows=64, depth=128, warps=4, stages=4, fold=2, scales_sums=True)
+_FEW = MatmulTile(8, tokens=8, rows=32, depth=128, warps=2, stages=4, fold=2, programs=528, scales_sums=True)
+_TURN = MatmulTile(128, tokens=128, rows=64, depth=128, warps=4, stages=3, programs=264)
 _CUDA = QuantizedTiles(
     matvec=MatvecTile(rows=4, units=32, warps=1),
     byte_matvec=MatvecTile(rows=4, units=64, warps=2),
@@ -55,12 +56,16 @@ _CUDA = QuantizedTiles(
         replace(_LONE, warps=2, stages=4, least_outputs=16384),
         replace(_LONE, stages=4, shifts_sums=False, least_inputs=16384),
         _LONE,
-        replace(_FEW, least_outputs=12288),
-        replace(_FEW, programs=660),
+        replace(_FEW, most_tokens=4, tokens=4, shifts_sums=True, least_outputs=8192),
+        replace(_FEW, least_outputs=2048),
+        replace(_FEW, rows=16, warps=4, fold=4),
         MatmulTile(16, tokens=16, rows=64, depth=256, warps=4, stages=3, programs=660),
         MatmulTile(32, tokens=32, rows=64, depth=256, warps=4, stages=3, programs=264),
         MatmulTile(64, tokens=64, rows=128, depth=128, warps=4, stages=3, programs=264),
-        MatmulTile(128, tokens=128, rows=64, depth=128, warps=4, stages=3, programs=264),
+        replace(_TURN, least_outputs=32768),
+        replace(_TURN, rows=128, warps=8, stages=2, least_inputs=5120),
+        _TURN,
+        MatmulTile(192, tokens=64, rows=128, depth=128, warps=4, stages=3, programs=132),
         MatmulTile(256, tokens=128, rows=128, depth=128, warps=8, stages=2, programs=132),
     ),
     byte_matmuls=(
