@@ -1,10 +1,14 @@
 """Configs of real models, to be run with random weights."""
 
 import json
+import random
+import string
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+_LONGEST_STEM = 6
 
 
 def _shape(family: str, layers: int, hidden: int, mlp: int, heads: int, kv: int, vocab: int, context: int) -> Any:
@@ -30,6 +34,7 @@ def _qwen3_5(family: str, model_type: str, **sizes: int) -> Any:
         "model_type": model_type,
         "head_dim": 256,
         "full_attention_interval": 4,
+        "mtp_num_hidden_layers": 1,
         "linear_num_key_heads": 16,
         "linear_key_head_dim": 128,
         "linear_value_head_dim": 128,
@@ -81,6 +86,19 @@ SHAPES: dict[str, dict[str, Any]] = {
         shared_expert_intermediate_size=512,
     ),
     "toy": _shape("Llama", 2, 64, 128, 4, 2, 512, 32768),
+    "toy-hybrid": _qwen3_5(
+        "Qwen3_5",
+        "qwen3_5_text",
+        num_hidden_layers=4,
+        hidden_size=128,
+        intermediate_size=128,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        head_dim=64,
+        linear_num_key_heads=1,
+        linear_num_value_heads=2,
+        vocab_size=4096,
+    ),
 }
 
 
@@ -90,10 +108,20 @@ def write_shape(name: str, folder: Path) -> str:
 
 
 def write_tokenizer(name: str, folder: Path) -> None:
-    """A byte-level one in which every id of the shape is a word."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    words = alphabet + [f"\u0120w{token}" for token in range(len(alphabet), SHAPES[name]["vocab_size"])]
+    """A byte-level one with a token for every id of the shape, the last three being Qwen's markers.
+
+    Each word is a shorter one with a few more letters, as in a trained vocabulary: a mask's cost follows that tree.
+    """
+    added = [AddedToken("<|im_end|>", special=True), AddedToken("<tool_call>"), AddedToken("</tool_call>")]
+    words, rng = dict.fromkeys(sorted(pre_tokenizers.ByteLevel.alphabet())), random.Random(0)
+    stems = ["\u0120", *string.ascii_letters]
+    while len(words) < SHAPES[name]["vocab_size"] - len(added):
+        word = rng.choice(stems) + "".join(rng.choices(string.ascii_lowercase, k=rng.randint(1, 4)))
+        words[word] = None
+        if len(word) <= _LONGEST_STEM:
+            stems.append(word)
     tokenizer = Tokenizer(models.BPE({word: token for token, word in enumerate(words)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_tokens(added)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
