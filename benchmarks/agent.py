@@ -155,7 +155,9 @@ class Workloads:
         length = {"max_tokens": output, "ignore_eos": form.calls is None}
         params, driver = SamplingParams(**{"temperature": 0} | sampling, **length), self._llm._driver
         began = time.perf_counter()
-        choices = [self._llm._input_processor.admit(ids, params, driver.capacity, None, form=form)[0] for ids in prompts]
+        choices = [
+            self._llm._input_processor.admit(ids, params, driver.capacity, None, form=form)[0] for ids in prompts
+        ]
         driver.run(choices, lambda _: None)
         took_ms = 1e3 * (time.perf_counter() - began)
         assert [len(choice.token_ids) for choice in choices] == [output] * len(prompts)

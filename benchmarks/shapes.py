@@ -86,19 +86,6 @@ SHAPES: dict[str, dict[str, Any]] = {
         shared_expert_intermediate_size=512,
     ),
     "toy": _shape("Llama", 2, 64, 128, 4, 2, 512, 32768),
-    "toy-hybrid": _qwen3_5(
-        "Qwen3_5",
-        "qwen3_5_text",
-        num_hidden_layers=4,
-        hidden_size=128,
-        intermediate_size=128,
-        num_attention_heads=2,
-        num_key_value_heads=1,
-        head_dim=64,
-        linear_num_key_heads=1,
-        linear_num_value_heads=2,
-        vocab_size=4096,
-    ),
 }
 
 

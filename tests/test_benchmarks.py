@@ -2,9 +2,43 @@ import socket
 
 import pytest
 
-from benchmarks import scheduling
+from benchmarks import agent, scheduling
 from benchmarks.server import serving
+from benchmarks.shapes import SHAPES
+from tests.support.devices import CardLike
 from tests.support.ranks import one_thread
+from xpuray_worker.engine import loop
+from xpuray_worker.running.drafters.mtp import MTPDrafter
+
+TINY_HYBRID = SHAPES["qwen3.5-27b"] | {
+    "num_hidden_layers": 2,
+    "full_attention_interval": 2,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "vocab_size": 4096,
+}
+
+
+def test_the_agent_benchmark_scripts_acceptance_under_graphs_and_rests_the_drafter_when_plain(monkeypatch, tmp_path):
+    monkeypatch.setitem(SHAPES, "tiny", TINY_HYBRID)
+    monkeypatch.setattr(loop, "open_device", lambda *_: CardLike())
+    settings = '{"device": "cpu", "dtype": "float32", "num_gpu_blocks_override": 200}'
+    sizes = "--streams 2 --contexts 64 --prompt 16 --output 16 --only scripted grammar plain"
+    with one_thread():
+        figures = agent.measure(agent.parse(["tiny", *sizes.split(), "--settings", settings]), tmp_path)
+        start, scripted, grammar = next(figures), next(figures), next(figures)
+        monkeypatch.setattr(MTPDrafter, "observe", lambda *_: pytest.fail("The drafter worked in a plain run"))
+        [plain] = figures
+    assert start["fallbacks"] == []
+    assert scripted["acceptance"] == grammar["acceptance"] == "scripted"
+    assert scripted["acceptance_length"] == 3.2
+    assert grammar["acceptance_length"] > 2
+    assert plain["speculation"] == "off"
 
 
 def test_the_scheduling_benchmark_drives_the_engine(monkeypatch):
