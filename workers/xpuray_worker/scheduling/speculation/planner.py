@@ -15,6 +15,7 @@ from xpuray_worker.scheduling.speculation.text_match import TextMatch
 _DRAFTER_PRIOR = 0.6
 _LEAST_SPEEDUP = 1.04  # a smaller promise is within the error of the estimates
 _PROBE_PERIOD = 48  # steps without the trained drafter, after which it is tried again
+_FIRST_PROBE_PERIOD = 6  # until enough is known to report one that fails
 _PLAIN_PERIOD = 256  # steps with drafts, after which a plain one is timed again
 _FAILING_RATE, _FAILING_AFTER = 0.15, 32  # tokens tried
 
@@ -46,6 +47,9 @@ class DraftPlanner:
         self._speculation = speculation
         self._buckets = capacity.graph_buckets
         self._most = speculation.widths[-1] - 1
+        # A step saves one state. If its run filled two pages, a stop between them would leave neither resumable.
+        widest = capacity.block_size if capacity.num_state_slots and speculation.is_adaptive else speculation.widths[-1]
+        self._widths = [width for width in speculation.widths if width <= widest]
         self._histories: dict[Sequence, _History] = {}
         self._match_rates, self._drafter_rate, self._costs = MatchRates(), Rate(), DraftCosts()
         self._last_planned: list[Sequence] = []
@@ -61,7 +65,7 @@ class DraftPlanner:
         promises = [self._promise(sequence) for sequence in sequences]
         shapes = [
             Shape(width, passes)
-            for width in speculation.widths
+            for width in self._widths
             if size * width <= speculation.max_tokens
             for passes in (0, *[length for length in speculation.draft_lengths if length < width][-1:])
         ]
@@ -127,7 +131,8 @@ class DraftPlanner:
             if is_steady or self._costs.is_measured(size, shape)  # a new shape is timed against the step before it
         }
         better = (shape for shape, speedup in speedups.items() if speedup >= _LEAST_SPEEDUP)
-        probes = [shape for shape in shapes if shape.passes and self._steps_without_drafter >= _PROBE_PERIOD]
+        period = _PROBE_PERIOD if self._num_tried >= _FAILING_AFTER else _FIRST_PROBE_PERIOD
+        probes = [shape for shape in shapes if shape.passes and self._steps_without_drafter >= period]
         return sorted(better, key=speedups.__getitem__, reverse=True) or probes[:1]
 
     def _promise(self, sequence: Sequence) -> _Promise:
