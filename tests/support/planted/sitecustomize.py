@@ -14,6 +14,7 @@ FOLDER = Path(os.environ.get("PLANTED_FAULTS", ""))
 CLOCK_HZ = 1_980_000_000  # of an H100 or H200
 SPIN_CYCLES = 200 * CLOCK_HZ
 LONG_STEP_TOKENS = 300
+LONGEST_WIDE_DELAY_S = 1.0
 
 
 def take(moment):
@@ -57,12 +58,15 @@ def plant():
     from xpuray_worker.distributed.torch_collective import TorchCollective
     from xpuray_worker.engine import rank
     from xpuray_worker.layers.model import Model
+    from xpuray_worker.running.decoding import Decoder
+    from xpuray_worker.running.runner import Runner
 
     if "ARC_FAULT" in os.environ:
         sys.path.append(str(Path(__file__).parents[3]))
         importlib.import_module("tests.support.planted.fake_arc").install()
 
-    forward, logits, start_runner, offer_stacks = Model.forward, Model.logits, rank.start_runner, rank.offer_stacks
+    forward, verify, logits = Model.forward, Decoder.verify, Runner._logits
+    start_runner, offer_stacks = rank.start_runner, rank.offer_stacks
     for_the_next_sum, progress_folders, gibberish = [], [], []
 
     def faulty_forward(self, token_ids, batch, *rest):
@@ -94,16 +98,24 @@ def plant():
     def lengths(batch):
         return zip(batch.host_context_lens or [], batch.host_query_lens, strict=False)
 
-    def faulty_logits(self, *arguments):
-        """Unlike the forward pass, this is outside the graphs."""
+    def spoil(values, width):
+        """This rank's shard of the logits, outside the graphs. A delay is for each token, so drafts do not outrun it."""
         with contextlib.suppress(FileNotFoundError):
-            time.sleep(float((FOLDER / f"slow-{os.environ['RANK']}").read_text()))
-        fault, values = take("logits"), logits(self, *arguments)
-        strike(fault)
+            delay_s = float((FOLDER / f"slow-{os.environ['RANK']}").read_text())
+            time.sleep(min(width * delay_s, max(delay_s, LONGEST_WIDE_DELAY_S)))
+        strike(fault := take("logits"))
         if fault == "nan":
             values[0, 5] = float("nan")
         gibberish.extend([fault] if fault == "gibberish" else [])
-        return values.flip(-1) if gibberish else values
+        return values.copy_(10 * values.flip(-1)) if gibberish else values  # large enough to drown the other shards
+
+    def faulty_verify(self, step):
+        hidden = verify(self, step)
+        spoil(self.logits[: len(hidden)], step.width)
+        return hidden
+
+    def faulty_logits(self, *arguments):
+        return spoil(logits(self, *arguments), 1)
 
     def faulty(all_reduce):
         def faulty_all_reduce(self, tensor):
@@ -134,7 +146,7 @@ def plant():
         (FOLDER / f"pid-{own_rank}").write_text(str(os.getpid()))
         offer_stacks(folder, own_rank)
 
-    Model.forward, Model.logits = faulty_forward, faulty_logits
+    Model.forward, Decoder.verify, Runner._logits = faulty_forward, faulty_verify, faulty_logits
     rank.start_runner, rank.offer_stacks = faulty_start_runner, noting_offer_stacks
     for collective in (TorchCollective, OneCCLCollective):
         collective.all_reduce = faulty(collective.all_reduce)
