@@ -352,7 +352,7 @@ class FakeGroup:
             page.completed(plan.step)
             self._waited_s[rank] += 0 if rank == executor.slow_rank else max(0, took_s - usual_s)
         started = self.scheduler.starting()
-        outputs = self.scheduler.retire(result)
+        outputs = self.scheduler.retire(result, took_s)
         for output in outputs:
             output.logprobs = [Logprobs(executor.drift - 1, [], []) for _ in output.token_ids]
         self._say(0, StepReport(outputs, self.scheduler.load, Timing(plan.step, work, took_s), started))

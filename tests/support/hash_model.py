@@ -1,7 +1,9 @@
 """A stand-in for model and device whose next token is a hash of all that it reads through the page table."""
 
+import random
 import zlib
 from array import array
+from functools import partial
 
 from xpuray_worker.protocol.messages import Logprobs
 from xpuray_worker.scheduling.plan import StepResult
@@ -37,10 +39,15 @@ def expected_output(prompt, sampling):
 
 
 class HashModel:
-    """Knows nothing but the plans, as a rank does. Every new token is written before any context is read."""
+    """Knows nothing but the plans, as a rank does. Every new token is written before any context is read.
 
-    def __init__(self, capacity):
+    Its drafter is a script: `num_right(count)` says how many of `count` drafts are right. By default any number may be.
+    """
+
+    def __init__(self, capacity, num_right=None):
         self.capacity = capacity
+        self.num_right = num_right or partial(random.Random(0).randint, 0)
+        self.next_starts = {}
         self.cache = {}
         self.rows = {}
         self.states = {}  # each is the context that it sums up
@@ -60,51 +67,124 @@ class HashModel:
         forced = [token for token, _ in plan.admissions[0].sampling.logit_bias]
         return StepResult(forced or [plan.starts[0]], {0: Logprobs(-1.0, [], [])})
 
-    def run(self, plan):
-        size = self.capacity.block_size
+    def run(self, plan, limits=None):
+        """`limits` are what late masks leave of the drafts, as in `StepMasks`."""
         assert sum(plan.counts) <= self.capacity.max_num_batched_tokens
         if plan.rows == [self.capacity.max_num_seqs]:
             return self._run_canary(plan)
+        self._prepare(plan)
+        work = list(zip(plan.rows, self._starts(plan), plan.counts, strict=True))
+        slots = plan.adapter_slots or [0] * len(work)
+        assert slots[: plan.num_decodes] == sorted(slots[: plan.num_decodes])
+        num_drafts = [self._draft(plan, index, row, start) for index, (row, start, _) in enumerate(work)]
+        for (row, start, count), slot in zip(work, slots, strict=True):
+            tokens = self.rows[row][1]
+            for position in range(start, start + count):
+                self.cache[self._place(row, position)] = adapted(tokens[position], self.slots[slot])
+        if plan.width > 1:
+            return self._verify(
+                plan, work, [min(n, (limits or {}).get(index, n)) for index, n in enumerate(num_drafts)]
+            )
+
+        self._advance_states(plan, work)
+        scores = {}
+        for index in plan.scoring:
+            row, start, count = work[index]
+            last = min(start + count, len(self.rows[row][0].prompt) - 1)
+            scores[index] = [score(self._read(row, position + 1)) for position in range(start, last)]
+        sampled = []
+        for index in plan.all_sampled:
+            row, start, count = work[index]
+            sampled.append(self._pick(row, start + count))
+            self.rows[row][1][start + count :] = [max(sampled[-1], 0)]
+        return StepResult(sampled, prompt_logprobs=scores)
+
+    def _prepare(self, plan):
         assert len(set(plan.rows)) == len(plan.rows) and max(plan.rows) < self.capacity.max_num_seqs
         assert plan.bucket is None or plan.bucket >= len(plan.rows) == plan.num_decodes
         for admission in plan.admissions:
             self.rows[admission.row] = admission, [*admission.prompt, *admission.output], {}
         for row, place, page in plan.new_pages:
-            assert 1 <= page <= self.capacity.num_pages
+            assert (
+                1 <= page <= self.capacity.num_pages and place * self.capacity.block_size < self.capacity.max_model_len
+            )
             self.rows[row][2][place] = page
-
-        work = list(zip(plan.rows, plan.starts, plan.counts, strict=True))
         for slot, adapter in plan.adapter_loads:
             assert 1 <= slot <= self.capacity.max_loras and self.parts_missing[adapter] == 0
             self.slots[slot] = adapter
-        slots = plan.adapter_slots or [0] * len(work)
-        assert slots[: plan.num_decodes] == sorted(slots[: plan.num_decodes])
-        for (row, start, count), slot in zip(work, slots, strict=True):
-            _, tokens, table = self.rows[row]
-            for position in range(start, start + count):
-                self.cache[table[position // size], position % size] = adapted(tokens[position], self.slots[slot])
-
-        def read(row, length):
-            return [self.cache[self.rows[row][2][position // size], position % size] for position in range(length)]
-
         self.states |= {target: self.states[source] for source, target in plan.state_restores}
+        if plan.width > 1:  # only these shapes have graphs and memory
+            speculation, size = self.capacity.speculation, plan.bucket or len(plan.rows)
+            assert plan.width in speculation.widths and plan.num_decodes == len(plan.rows) and not plan.state_saves
+            assert size <= speculation.max_rows and size * plan.width <= speculation.max_tokens
+            assert plan.draft_passes in (0, max((n for n in speculation.draft_lengths if n < plan.width), default=0))
+            assert all(len(guess.token_ids) <= 2 * speculation.widths[-1] for guess in plan.guesses)
+        else:
+            assert not (plan.draft_passes or plan.guesses or plan.save_slots)
+
+    def _starts(self, plan):
+        """Where drafts are in flight, only the device knows. A late mask can leave it one short of the plan."""
+        assert not plan.slacks or plan.bucket is not None
+        starts = list(plan.starts)
+        for index, slack in enumerate(plan.slacks):
+            if slack:
+                starts[index] = self.next_starts[plan.rows[index]]
+                assert -1 <= starts[index] - plan.starts[index] <= slack
+        return starts
+
+    def _draft(self, plan, index, row, start):
+        """Fills the step's width after the row's last token, and returns how many of those tokens are drafts."""
+        if plan.width == 1:
+            return 0
+        admission, tokens, _ = self.rows[row]
+        assert len(tokens) == start + 1
+        drafts = []
+        if plan.draft_passes:
+            self._place(row, start + max(1, self.capacity.speculation.drafter_reach) - 1)  # it must have that page
+            num_right = self.num_right(plan.draft_passes)
+            for offset in range(plan.draft_passes):
+                context = [adapted(each, admission.sampling.adapter) for each in tokens + drafts]
+                drafts.append((next_token(context, admission.sampling.seed) + (offset == num_right)) % VOCAB_SIZE)
+        for guess in plan.guesses:
+            since = tokens[guess.start :]
+            if guess.index == index and guess.token_ids[: len(since)] == since and guess.token_ids[len(since) :]:
+                drafts = guess.token_ids[len(since) :][: plan.width - 1]
+        tokens += (drafts + [0] * plan.width)[: plan.width - 1]
+        return len(drafts)
+
+    def _verify(self, plan, work, num_drafts):
+        token_ids, standing = [], []
+        for (row, start, _), limit in zip(work, num_drafts, strict=True):
+            tokens, picks = self.rows[row][1], []
+            while len(picks) <= limit and picks == tokens[start + 1 : start + 1 + len(picks)]:
+                picks.append(self._pick(row, start + 1 + len(picks)))
+            tokens[start + 1 :] = [max(each, 0) for each in picks]
+            token_ids += picks + [POISON] * (plan.width - len(picks))
+            standing.append((row, start, len(picks)))
+            self.next_starts[row] = start + len(picks)
+        self._advance_states(plan, standing)
+        for (row, start, count), slot in zip(standing, plan.save_slots, strict=False):
+            ends = [end for end in range(start + 1, start + count + 1) if end % self.capacity.block_size == 0]
+            if slot and ends:
+                self.states[slot] = self._read(row, ends[-1])
+        return StepResult(token_ids, counts=[count for *_, count in standing])
+
+    def _advance_states(self, plan, work):
         state_slots = [self.rows[row][0].state_slot for row in plan.rows if self.capacity.num_state_slots]
         assert len(set(state_slots)) == len(state_slots)
         for (row, start, count), slot in zip(work, state_slots, strict=False):
             assert 1 <= slot <= self.capacity.num_state_slots
-            assert start == 0 or self.states[slot] == read(row, start)
-            self.states[slot] = read(row, start + count)
+            assert start == 0 or self.states[slot] == self._read(row, start)
+            self.states[slot] = self._read(row, start + count)
         self.states |= {target: self.states[source] for source, target in plan.state_saves}
 
-        scores = {}
-        for index in plan.scoring:
-            row, start, count = work[index]
-            last = min(start + count, len(self.rows[row][0].prompt) - 1)
-            scores[index] = [score(read(row, position + 1)) for position in range(start, last)]
-        sampled = []
-        for index in plan.all_sampled:
-            row, start, count = work[index]
-            admission, tokens, _ = self.rows[row]
-            sampled.append(next_token(read(row, start + count), admission.sampling.seed))
-            tokens[start + count :] = [max(sampled[-1], 0)]
-        return StepResult(sampled, prompt_logprobs=scores)
+    def _pick(self, row, length):
+        return next_token(self._read(row, length), self.rows[row][0].sampling.seed)
+
+    def _place(self, row, position):
+        assert position < self.capacity.max_model_len
+        return self.rows[row][2][position // self.capacity.block_size], position % self.capacity.block_size
+
+    def _read(self, row, length):
+        table, size = self.rows[row][2], self.capacity.block_size
+        return [self.cache[table[position // size], position % size] for position in range(length)]

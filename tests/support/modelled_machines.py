@@ -20,6 +20,7 @@ CONFIGS = [
 ]
 ARCHITECTURES = [read_architecture(config) for config in CONFIGS]
 WEIGHTS = [count_weights(architecture) for architecture in ARCHITECTURES]
+DRAFT_PASS_SHARE = 0.06  # of a step: one layer and the output head
 SLOWEST_FLOPS, SLOWEST_BYTES_S = 2e12, 3e10  # the fastest device has 100 times both
 
 
@@ -44,9 +45,9 @@ class Machine:
         """Four-bit weights, and eager launches for a step with prompt tokens."""
         shape, (stored, active) = ARCHITECTURES[self.model].blocks_of(Attention)[0], WEIGHTS[self.model]
         flops, bytes_s = SLOWEST_FLOPS * self.speed, SLOWEST_BYTES_S * self.speed
-        tokens, attending = work.decodes + work.prefill_tokens, round(1 / self.mark_shares[3])
+        tokens, attending = work.decodes + work.drafts + work.prefill_tokens, round(1 / self.mark_shares[3])
         matmuls_s = max(min(stored, active * tokens) / 2 / bytes_s, 2 * active * tokens / flops)
         pairs_s = 4 * attending * shape.num_heads * shape.head_size * work.attention_pairs / (flops / 4)
         cache_s = 4 * attending * shape.num_kv_heads * shape.head_size * work.context_tokens / bytes_s
         launches_s = self.num_layers * (5e-4 if work.prefill_tokens else 2e-5)
-        return max(launches_s, matmuls_s + max(pairs_s, cache_s))
+        return max(launches_s, matmuls_s + max(pairs_s, cache_s)) * (1 + DRAFT_PASS_SHARE * work.draft_passes)

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 
 from tests.support.hash_model import POISON, VOCAB_SIZE, HashModel, expected_output
-from xpuray_worker.protocol.messages import AdapterPart, Capacity, Sampling, Submit
+from xpuray_worker.protocol.messages import AdapterPart, Capacity, Sampling, Speculation, Submit
 from xpuray_worker.scheduling.scheduler import Scheduler
 
 PARTS_OF_AN_ADAPTER = 2
@@ -22,12 +22,42 @@ def capacity_of(*, rows=4, tokens=16, block_size=4, pages=64, context=None, chun
     )
 
 
+def speculation_of(*widths, has_drafter=True, matches_text=False, is_adaptive=False, tokens=64, rows=32, reach=0):
+    return Speculation(
+        method="auto",
+        widths=widths,
+        max_tokens=tokens,
+        max_rows=rows,
+        is_adaptive=is_adaptive,
+        match_lengths=(1, 24) if matches_text else None,
+        drafter="mtp" if has_drafter else None,
+        draft_lengths=tuple(width - 1 for width in widths if width <= max(8, widths[0])) if has_drafter else (),
+        drafter_reach=reach if has_drafter else 0,
+    )
+
+
+def random_speculation(rng, tokens):
+    """For steps of up to so many tokens."""
+    is_adaptive, has_drafter = rng.random() < 0.4, rng.random() < 0.8
+    return speculation_of(
+        *((2, 3, 5, 9) if is_adaptive else [rng.randint(2, 6)]),
+        has_drafter=has_drafter,
+        matches_text=not has_drafter or rng.random() < 0.4,
+        is_adaptive=is_adaptive,
+        tokens=tokens,
+        rows=rng.choice([2, 32, 32]),
+        reach=rng.choice([0, 0, 7]),
+    )
+
+
 class Bench:
     """The real scheduler over the hash model, with up to `depth` steps in flight."""
 
-    def __init__(self, capacity, depth=2, **options):
+    def __init__(self, capacity, depth=2, num_right=None, **options):
         self.scheduler = Scheduler(capacity, **{"prefix_caching": True} | options)
-        self.model = HashModel(capacity)
+        self.model = HashModel(capacity, num_right)
+        self.limits = lambda plan: None  # of the masks that are late
+        self.time_s = lambda plan: 0.0
         self.depth = depth
         self.in_flight = deque()
         self.plans = []
@@ -38,9 +68,9 @@ class Bench:
         outputs = self.scheduler.take_refusals()
         if (plan := self.scheduler.plan()) is not None:
             self.plans.append(plan)
-            self.in_flight.append(self.model.run(plan))
+            self.in_flight.append((self.model.run(plan, self.limits(plan)), self.time_s(plan)))
         if self.in_flight and (plan is None or len(self.in_flight) >= self.depth):
-            outputs += self.scheduler.retire(self.in_flight.popleft())
+            outputs += self.scheduler.retire(*self.in_flight.popleft())
         for output in outputs:
             self.outputs[output.id].append(output)
         if fetch := self.scheduler.next_fetch():

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from tests.support.fake_executor import CAPACITY, FAULTS, FakeExecutor, Fault
 from tests.support.hash_model import VOCAB_SIZE, expected_output
 from tests.support.modelled_machines import Machine
+from tests.support.scheduler_bench import random_speculation
 from tests.support.virtual_time import run_in_virtual_time
 from xpuray.config.settings import parse_settings
 from xpuray.supervision.streams import CONVICTED, GIVEN_UP
@@ -89,6 +90,11 @@ async def simulate(seed):
     if has_long_prompt:
         executor.capacity = replace(LONG_CONTEXT, max_num_batched_tokens=rng.choice([512, 2048, 40_000]))
         loads.insert(0, long_sequences(rng, machine))
+    if rng.random() < 0.6:
+        speculation, slots = random_speculation(rng, CAPACITY.max_num_batched_tokens), rng.choice([0, 12])
+        executor.capacity = replace(
+            executor.capacity, speculation=speculation, graph_buckets=rng.choice([(), (1, 2, 4)]), num_state_slots=slots
+        )
     load_s = max(2 * prompt_s(machine, len(loads[0][0][0])), min(400 * machine.time_s(Work(1, 1)), 100))
 
     async def client(sequences):
@@ -155,6 +161,7 @@ async def simulate(seed):
 class Tally:
     def __init__(self):
         self.kinds, self.failures, self.hang_s = Counter(), {}, 0.0
+        self.num_struck_with_drafts = 0
 
 
 def try_seeds(seeds):
@@ -167,6 +174,7 @@ def try_seeds(seeds):
             tally.failures[seed] = traceback.format_exception(error)[-2:]
             continue
         tally.kinds.update(incident.kind for incident in incidents)
+        tally.num_struck_with_drafts += sum(any(each.scheduler.load.drafts.accepted_by_position) for each in groups)
         usual = [group.unnoticed_s for group in groups if group.ready and detection_bound_s(group) == 30]
         tally.hang_s = max([tally.hang_s, *usual])
     return tally

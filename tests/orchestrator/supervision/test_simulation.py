@@ -22,4 +22,5 @@ def test_seeded_faults_are_caught_in_time_lose_no_token_leak_nothing_and_blame_n
     for seed, lines in failures.items():
         print(seed, *lines)
     assert not failures
+    assert sum(tally.num_struck_with_drafts for tally in tallies) > count / 10
     assert all(kinds[kind] > count / 20 for kind in ("hang", "exit", "exception", "out_of_memory", "unreachable"))

@@ -4,11 +4,32 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.hash_model import POISON, VOCAB_SIZE, expected_output, score
-from tests.support.scheduler_bench import Bench, capacity_of, random_request
-from xpuray_worker.protocol.messages import Sampling, Submit
+from tests.support.scheduler_bench import Bench, capacity_of, random_request, random_speculation
+from xpuray_worker.protocol.messages import Constraint, Sampling, Submit
 
 
-def run_random_workload(seed, has_states):
+def make_masks_late(bench, rng):
+    """Does to guided sequences what `Masks` may: their masks come in any step, and cover any number of drafts."""
+    step = bench.step
+
+    def limits(plan):
+        masked = bench.scheduler.masked() if plan.masked else {}
+        assert plan.width > 1 or not any(each.num_known_tokens > each.num_tokens + 1 for each in masked.values())
+        found = {index: rng.randint(-1, plan.width) if each.has_quick_masks else 0 for index, each in masked.items()}
+        for index, sequence in masked.items():
+            sequence.has_quick_masks &= found[index] >= 0
+        return found
+
+    def step_with_masks():
+        for sequence in bench.scheduler.guided():
+            if sequence.is_held and sequence.num_known_tokens == sequence.num_tokens and rng.random() < 0.6:
+                sequence.is_held, sequence.has_quick_masks = False, rng.random() < 0.8
+        step()
+
+    bench.limits, bench.step = limits, step_with_masks
+
+
+def run_random_workload(seed, has_states, has_drafts):
     rng = random.Random(seed)
     rows, block_size, pages = rng.randint(1, 6), rng.choice([1, 2, 4, 8]), rng.randint(3, 20)
     context = rng.randint(3, min(60, pages * block_size))
@@ -16,13 +37,23 @@ def run_random_workload(seed, has_states):
     capacity = replace(capacity, max_chunk_beside_decodes=rng.choice([0, 1, 5]))
     if has_states:
         capacity = replace(capacity, num_state_slots=rows + rng.choice([1, 3, 20]))
+    if has_drafts:
+        speculation, loras = random_speculation(rng, capacity.max_num_batched_tokens), rng.choice([0, 0, 2])
+        capacity = replace(capacity, speculation=speculation, max_loras=loras, max_cpu_loras=2 * loras)
     bench = Bench(
         capacity, rng.choice([1, 2, 2]), prefix_caching=rng.random() < 0.8, lookahead_tokens=rng.choice([0, 0, 3, 128])
     )
+    if has_masks := has_drafts and rng.random() < 0.4:
+        make_masks_late(bench, rng)
     stems = [rng.choices(range(VOCAB_SIZE), k=60)]
     requests, aborted = [], {}
     for number in range(rng.randint(1, 25)):
-        requests.append(random_request(rng, number, capacity, stems))
+        request = random_request(
+            rng, number, capacity, stems, rng.choice([None, *"abc"]) if capacity.max_loras else None
+        )
+        if has_masks and rng.random() < 0.5:
+            request = replace(request, sampling=replace(request.sampling, constraint=Constraint()))
+        requests.append(request)
         bench.scheduler.submit(requests[-1])
         for _ in range(rng.choice([0, 0, 1, 3, 10])):
             bench.step()
@@ -40,7 +71,12 @@ def run_random_workload(seed, has_states):
             continue
         assert got == whole
         assert [output.finish_reason for output in outputs] == [None] * (len(outputs) - 1) + [reason]
-        if request.sampling.prompt_logprobs is not None and not request.output and whole:
+        if (
+            request.sampling.prompt_logprobs is not None
+            and not request.output
+            and whole
+            and not request.sampling.adapter
+        ):
             assert outputs[0].prompt_logprobs == [score(request.prompt[:end]) for end in range(1, len(request.prompt))]
 
     for number in range(rows):  # no row or state slot has leaked either
@@ -52,9 +88,18 @@ def run_random_workload(seed, has_states):
 @pytest.mark.parametrize("seeds", [range(600), pytest.param(range(600, 20_000), marks=pytest.mark.slow)])
 @pytest.mark.parametrize("has_states", [False, True])
 def test_random_workloads_end_with_the_right_output_and_no_leak(seeds, has_states):
-    loads = [run_random_workload(seed, has_states) for seed in seeds]
+    loads = [run_random_workload(seed, has_states, has_drafts=False) for seed in seeds]
     assert sum(load.num_preemptions > 0 for load in loads) > len(seeds) / 20
     assert sum(load.num_prefix_hits > 0 for load in loads) > len(seeds) / 4
+
+
+@pytest.mark.parametrize("seeds", [range(200), pytest.param(range(200, 6000), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("has_states", [False, True])
+def test_random_workloads_with_drafts_adapters_and_late_masks_end_the_same(seeds, has_states):
+    loads = [run_random_workload(seed, has_states, has_drafts=True) for seed in seeds]
+    assert sum(load.num_preemptions > 0 for load in loads) > len(seeds) / 20
+    assert sum(load.num_prefix_hits > 0 for load in loads) > len(seeds) / 4
+    assert sum(any(load.drafts.accepted_by_position[1:]) for load in loads) > len(seeds) / 4
 
 
 @pytest.mark.parametrize("clients", [3, 4, 5, 16])
