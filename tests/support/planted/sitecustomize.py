@@ -99,7 +99,7 @@ def plant():
         return zip(batch.host_context_lens or [], batch.host_query_lens, strict=False)
 
     def spoil(values, width):
-        """This rank's shard of the logits, outside the graphs. A delay is for each token, so drafts do not outrun it."""
+        """A rank's shard of the logits, outside the graphs. A delay is for each token, or drafts outrun it."""
         with contextlib.suppress(FileNotFoundError):
             delay_s = float((FOLDER / f"slow-{os.environ['RANK']}").read_text())
             time.sleep(min(width * delay_s, max(delay_s, LONGEST_WIDE_DELAY_S)))

@@ -1,0 +1,314 @@
+"""Drafts change no token and no logprob. The oracle is the same engine without them, eager, one step at a time."""
+
+import random
+import re
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cache
+from itertools import chain
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from tests.support.adapters import make_adapter
+from tests.support.byte_tokenizer import END, make_tokenizer
+from tests.support.devices import CardLike
+from tests.support.ranks import one_thread, start_ranks
+from tests.support.scripted_drafts import Script
+from tests.support.tiny_models import make_checkpoint, random_prompt
+from xpuray.config.settings import parse_settings
+from xpuray.lora.registry import AdapterRegistry
+from xpuray.text.conversation import Tool
+from xpuray.text.tools.lark import Lark
+from xpuray.text.tools.qwen_xml import QwenXml
+from xpuray_worker.config import EngineConfig, SpeculativeConfig
+from xpuray_worker.engine.loop import start_engine
+from xpuray_worker.protocol.messages import Budget, Constraint, Sampling, Submit
+from xpuray_worker.running.structured_output.guide import Guide
+from xpuray_worker.scheduling.scheduler import Scheduler
+
+CONTEXT, DRAFTS = 96, 3
+ANY_LENGTH = range(DRAFTS + 1)
+MARKERS = ("<tool_call>", "</tool_call>")
+TOKENIZER = make_tokenizer(markers=MARKERS)
+END_ID = TOKENIZER.token_to_id(END)
+THINK_END = tuple(TOKENIZER.encode("</think>").ids)
+VARIANTS = {"dense": "qwen3", "hybrid": "qwen3.5-published"}
+slow = pytest.mark.slow
+
+
+def tool_call_grammar():
+    properties = {"city": {"enum": ["Oslo", "Rome"]}, "nights": {"type": "integer", "minimum": 1, "maximum": 30}}
+    schema = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
+    lark = Lark(lambda text: TOKENIZER.token_to_id(text) if text in MARKERS else None)
+    return lark.source(QwenXml().grammar(lark, [Tool("go", "", schema, True)], parallel=False, after_text=False))
+
+
+def thinking(budget):
+    return replace(RANDOM, max_tokens=20, constraint=Constraint(budget=Budget(budget, "", "</think>", THINK_END)))
+
+
+GREEDY = Sampling(max_tokens=24, logprobs=2)
+RANDOM = replace(GREEDY, temperature=1.5, seed=5)
+GUIDED = replace(RANDOM, stop_token_ids=(END_ID,))
+FEW_TOKENS = tuple((token, 8.0) for token in (3, 260, 514))  # one in each of three ranks' shards
+CASES = {  # the length of the prompt, and the sampling
+    "greedy": (1, GREEDY),
+    "seeded": (13, RANDOM),
+    "filtered": (40, replace(RANDOM, top_p=0.9, top_k=50, min_p=0.02, prompt_logprobs=1)),
+    "biased": (6, replace(RANDOM, temperature=0.7, logit_bias=FEW_TOKENS)),
+    "penalised": (7, replace(GREEDY, logit_bias=FEW_TOKENS, frequency_penalty=0.9, presence_penalty=0.4)),
+    "repetition": (8, replace(RANDOM, temperature=0.5, logit_bias=FEW_TOKENS, repetition_penalty=1.6)),
+    "stop": (9, replace(RANDOM, stop_token_ids=tuple(range(100, 160)))),
+    "min_tokens": (10, replace(GREEDY, logit_bias=((7, 100.0),), stop_token_ids=(7,), min_tokens=10)),
+    "whole context": (CONTEXT - 19, replace(RANDOM, max_tokens=19)),
+    "regex": (11, replace(GUIDED, constraint=Constraint(grammar="start: /([a-c][0-2]){9}/"))),
+    "tool call": (2, replace(GUIDED, max_tokens=CONTEXT - 2, constraint=Constraint(grammar=tool_call_grammar()))),
+    "bad words": (12, replace(GREEDY, logit_bias=FEW_TOKENS, constraint=Constraint(bad_words=((3, 3), (260, 514, 3))))),
+    "budget": (14, thinking(6)),
+}
+PROMPTS = [random_prompt(length, seed) for seed, (length, _) in enumerate(CASES.values())]
+SAMPLINGS = [sampling for _, sampling in CASES.values()]
+
+
+@dataclass
+class Subject:
+    config: EngineConfig
+    expected: list  # of the cases, and then of their next turns
+
+    def drafting(self, method, count=DRAFTS, **changes):
+        """The draft model is the model itself."""
+        own = {"draft_model": {"model": self.config.model}, "ngram": {"prompt_lookup_min": 1}}.get(method, {})
+        speculation = SpeculativeConfig(method=method, num_speculative_tokens=count, **own)
+        return self.config.replace(speculative_config=speculation, async_scheduling=True, **changes)
+
+    def script(self, lengths=ANY_LENGTH):
+        return Script([each.request.prompt + each.token_ids for each in self.expected], lengths)
+
+
+def converse(group):
+    first = group.generate(PROMPTS, SAMPLINGS)
+    turns = [each.request.prompt + each.token_ids + [5, 6] for each in first[-2:]]
+    return first + group.generate(turns, replace(RANDOM, max_tokens=10))
+
+
+@pytest.fixture(scope="module")
+def subject_of(tmp_path_factory):
+    @cache
+    def subject_of(kind):
+        folder = make_checkpoint(tmp_path_factory.mktemp(kind), VARIANTS[kind])
+        make_tokenizer(folder, MARKERS)
+        config = EngineConfig(
+            model=str(folder),
+            dtype="float32",
+            kernels="reference",
+            block_size=8,
+            max_model_len=CONTEXT,
+            max_num_seqs=4,
+            max_num_batched_tokens=32,
+            num_gpu_blocks_override=100,
+            async_scheduling=False,
+            speculative_config=SpeculativeConfig(method="none"),
+        )
+        with start_ranks(config) as group:
+            return Subject(config, converse(group))
+
+    return subject_of
+
+
+@pytest.fixture
+def use_graphs(monkeypatch):
+    return lambda: monkeypatch.setattr("xpuray_worker.engine.loop.open_device", lambda *_: CardLike())
+
+
+def assert_same(completions, expected):
+    for found, wanted in zip(completions, expected, strict=True):
+        assert found.token_ids == wanted.token_ids, found.request
+        pairs = zip(found.prompt_logprobs + found.logprobs, wanted.prompt_logprobs + wanted.logprobs, strict=True)
+        for own, other in pairs:
+            assert [own.chosen, *own.top_values] == pytest.approx([other.chosen, *other.top_values], abs=1e-3)
+
+
+def assert_every_length_was_accepted(group):
+    drafts = group.load.drafts
+    reached = [drafts.num_drafts, *drafts.accepted_by_position, 0]
+    assert not group.ready.fallbacks and all(map(int.__gt__, reached, reached[1:])), (group.ready.fallbacks, drafts)
+
+
+def test_the_cases_show_what_they_are_named_for(subject_of):
+    outputs = {name: each.token_ids for name, each in zip(CASES, subject_of("hybrid").expected, strict=False)}
+    assert 1 < len(outputs["stop"]) < 24 and len(outputs["min_tokens"]) == 11
+    assert tuple(outputs["budget"][6:][: len(THINK_END)]) == THINK_END
+    assert re.fullmatch("([a-c][0-2]){9}", TOKENIZER.decode(outputs["regex"]))
+    assert "<parameter=nights>" in TOKENIZER.decode(outputs["tool call"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "has_graphs", "lengths"),
+    [
+        ("hybrid", True, ANY_LENGTH),
+        pytest.param("hybrid", False, ANY_LENGTH, marks=slow),
+        pytest.param("hybrid", True, [0, 1, 2, *[DRAFTS] * 9], marks=slow),
+        pytest.param("dense", True, ANY_LENGTH, marks=slow),
+        pytest.param("dense", False, ANY_LENGTH, marks=slow),
+    ],
+    ids=str,
+)
+def test_any_pattern_of_acceptance_gives_the_same_with_every_feature(
+    subject_of, use_graphs, monkeypatch, kind, has_graphs, lengths
+):
+    subject = subject_of(kind)
+    subject.script(lengths).install(monkeypatch.setattr)
+    if has_graphs:
+        use_graphs()
+    with start_ranks(subject.drafting("mtp" if kind == "hybrid" else "draft_model")) as group:
+        assert bool(group.ready.capacity.graph_buckets) == has_graphs
+        completions = converse(group)
+    assert_same(completions, subject.expected)
+    assert_every_length_was_accepted(group)
+    for found, wanted in zip(completions[-2:], subject.expected[-2:], strict=True):
+        assert found.num_cached_tokens >= wanted.num_cached_tokens > 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "count", "has_graphs"),
+    [
+        ("hybrid", "ngram", DRAFTS, False),
+        *(
+            pytest.param(kind, method, count, has_graphs, marks=slow)
+            for kind in VARIANTS
+            for method, count in (("ngram", 5), ("suffix", None), ("draft_model", 2), ("mtp", 2), ("auto", None))
+            for has_graphs in (False, True)
+            if (kind, method) != ("dense", "mtp")
+        ),
+    ],
+)
+def test_each_drafter_gives_the_same_with_every_feature(
+    subject_of, use_graphs, monkeypatch, kind, method, count, has_graphs
+):
+    subject = subject_of(kind)
+    monkeypatch.setattr("xpuray_worker.scheduling.speculation.draft_costs.DraftCosts.learn", lambda *_, **__: None)
+    if has_graphs:
+        use_graphs()
+    with start_ranks(subject.drafting(method, count)) as group:
+        assert_same(converse(group), subject.expected)
+    assert not group.ready.fallbacks and sum(group.load.drafts.accepted_by_position) >= 5
+
+
+def runs_of(engine, request):
+    """The tokens of each step."""
+    engine.submit(request)
+    runs = []
+    while engine.busy:
+        runs += [output.token_ids for output in report.outputs] if (report := engine.step()) else []
+    assert engine.load.num_used_pages == 0
+    return runs
+
+
+@slow
+@pytest.mark.parametrize("device", [lambda: None, CardLike], ids=["eager", "graphs"])
+def test_a_budget_a_stop_and_each_limit_may_fall_at_any_place_of_an_accepted_run(subject_of, monkeypatch, device):
+    subject = subject_of("hybrid")
+    monkeypatch.setattr("xpuray_worker.running.structured_output.masks.LEAST_WAIT_WITH_DRAFTS_S", 10)
+    free = subject.expected[1]
+    families = {
+        "budget": [thinking(5 + shift) for shift in range(4)],
+        "stop": [replace(RANDOM, stop_token_ids=(free.token_ids[5 + shift],)) for shift in range(4)],
+        "max_tokens": [replace(RANDOM, max_tokens=6 + shift) for shift in range(4)],
+        "min_tokens": [replace(CASES["min_tokens"][1], min_tokens=5 + shift) for shift in range(4)],
+    }
+    with start_ranks(subject.config) as group:
+        wanted = {name: group.generate([free.request.prompt] * 4, each) for name, each in families.items()}
+    script = Script([], [DRAFTS])
+    script.install(monkeypatch.setattr)
+    with one_thread(), closing(start_engine(subject.drafting("mtp"), device=device())) as engine:
+        for name, completions in wanted.items():
+            for shift, each in enumerate(completions):
+                is_cut_short = name in ("stop", "max_tokens")  # the drafts go on, and are right
+                script.texts = [each.request.prompt + (free if is_cut_short else each).token_ids]
+                runs = runs_of(engine, each.request)
+                assert [*chain(*runs)] == each.token_ids
+                assert [len(run) for run in runs[:3]] == [1, 4, 4 if name == "budget" else 1 + shift], name
+
+
+@slow
+@pytest.mark.parametrize("has_graphs", [False, True])
+def test_masks_that_come_too_late_for_drafts_change_nothing(subject_of, use_graphs, monkeypatch, has_graphs):
+    subject, rng = subject_of("hybrid"), random.Random(0)
+    subject.script([1, DRAFTS, DRAFTS]).install(monkeypatch.setattr)
+    next_mask = Guide._next_mask
+    monkeypatch.setattr(Guide, "_next_mask", lambda guide: time.sleep(rng.choice([0, 0, 0, 0.06])) or next_mask(guide))
+    if has_graphs:
+        use_graphs()
+    with start_ranks(subject.drafting("mtp")) as group:
+        assert_same(converse(group), subject.expected)
+    assert_every_length_was_accepted(group)
+
+
+@slow
+@pytest.mark.parametrize("kind", VARIANTS)
+def test_preempted_and_resumed_sequences_go_on_the_same(subject_of, use_graphs, monkeypatch, kind):
+    subject, method = subject_of(kind), "mtp" if kind == "hybrid" else "draft_model"
+    subject.script().install(monkeypatch.setattr)
+    use_graphs()
+    monkeypatch.setitem(Scheduler.__init__.__kwdefaults__, "lookahead_tokens", 0)
+    with start_ranks(subject.drafting(method, num_gpu_blocks_override=CONTEXT // 8)) as group:
+        assert_same(converse(group), subject.expected)
+    assert group.load.num_preemptions > 0
+    assert_every_length_was_accepted(group)
+    with one_thread(), closing(start_engine(subject.drafting(method))) as engine:
+        for each in subject.expected:
+            half = len(each.token_ids) // 2
+            resumed = Submit(0, each.request.prompt, each.request.sampling, each.token_ids[:half])
+            assert [*chain(*runs_of(engine, resumed))] == each.token_ids[half:]
+
+
+@slow
+@pytest.mark.parametrize("has_graphs", [False, True])
+@pytest.mark.parametrize("kind", VARIANTS)
+def test_adapters_beside_the_base_model_give_the_same(subject_of, use_graphs, monkeypatch, tmp_path, kind, has_graphs):
+    subject, lora = subject_of(kind), {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8}
+    head = {"target_modules": ["q_proj", "down_proj", "lm_head"]} if kind == "dense" else {}
+    modules = {
+        name: make_adapter(tmp_path / name, subject.config.model, seed, **head) for seed, name in enumerate("ab")
+    }
+    settings = parse_settings({"model": subject.config.model, **lora, "lora_modules": modules})
+
+    def generate(config):
+        with start_ranks(config.replace(**lora)) as group:
+            registry = AdapterRegistry(settings, group.spool)
+            digests = [registry.find("b").adapter.digest, None, registry.find("a").adapter.digest] * 2
+            samplings = [replace(each, adapter=digest) for each, digest in zip(SAMPLINGS, digests, strict=False)]
+            return group.generate(PROMPTS[:6], samplings), group
+
+    expected, _ = generate(subject.config)
+    assert expected[0].logprobs[0].chosen != pytest.approx(subject.expected[0].logprobs[0].chosen, abs=1e-3)
+    Subject(subject.config, expected).script().install(monkeypatch.setattr)
+    if has_graphs:
+        use_graphs()
+    completions, group = generate(subject.drafting("mtp" if kind == "hybrid" else "draft_model"))
+    assert_same(completions, expected)
+    assert_every_length_was_accepted(group)
+
+
+@slow
+@pytest.mark.parametrize(("kind", "world_size"), [("hybrid", 2), ("hybrid", 3), ("dense", 2), ("dense", 3)])
+def test_several_ranks_with_drafts_give_what_one_gives_without(subject_of, kind, world_size):
+    subject = subject_of(kind)
+    config = subject.drafting("mtp" if kind == "hybrid" else "draft_model", collective="gloo")
+    with start_ranks(config, world_size, subject.script().install) as group:
+        assert_same(converse(group), subject.expected)
+    assert_every_length_was_accepted(group)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")
+def test_the_mtp_head_under_triton_and_real_graphs_gives_the_cpus_plain_tokens(subject_of):
+    """Even a random head is often right at a high temperature, as it draws with the target's noise."""
+    subject, device = subject_of("hybrid"), torch.accelerator.current_accelerator().type
+    with start_ranks(subject.drafting("mtp", device=device, kernels="triton", block_size=16)) as group:
+        assert group.ready.capacity.graph_buckets and group.ready.capacity.speculation, group.ready.fallbacks
+        assert_same(converse(group), subject.expected)
+    assert sum(group.load.drafts.accepted_by_position) >= 10
