@@ -34,6 +34,10 @@ class SpeculativeConfig(BaseModel):
     prompt_lookup_max: int | None = Field(default=None, ge=1)
     suffix_decoding_max_tree_depth: int | None = Field(default=None, ge=1)
 
+    def without_drafter(self) -> "SpeculativeConfig":
+        """What to run where no trained drafter does. A length that was chosen for one does not suit text matches."""
+        return self if self.model is None and self.method != "mtp" else SpeculativeConfig()
+
 
 class EngineSettings(BaseModel):
     """None, or "auto", leaves a choice to the engine. A field's docstring is its help text."""

@@ -20,6 +20,7 @@ from xpuray.hardware.planning.survey import make_plan
 from xpuray.serve.preflight import find_tokenizer
 from xpuray_worker.config import ConfigError
 from xpuray_worker.loading.checkpoint import locate, read_config
+from xpuray_worker.loading.drafters import search_drafter
 from xpuray_worker.models import read_architecture
 
 # Those of `xpuray serve` that bear on memory, or on where the model's files are.
@@ -28,6 +29,7 @@ SETTINGS = (
     *("kv_cache_dtype", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size"),
     *("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override", "enable_prefix_caching"),
     *("enable_lora", "max_loras", "max_lora_rank", "download_dir", "tokenizer", "skip_tokenizer_init"),
+    "speculative_config",
 )
 _PLANNED = ("tensor_parallel_size", "data_parallel_size", "quantization")
 _SMALLEST_SIZE_BYTES = 1 << 20  # less is a number that has lost its unit
@@ -62,8 +64,10 @@ def run(arguments: argparse.Namespace) -> int:
         )
         given["hf_overrides"] = settings.hf_overrides | overrides
         architecture = read_architecture(read_config(folder, given["hf_overrides"]))
-    plan = make_plan(settings, architecture, hardware, request_len)
-    notes += [*caveats(plan), *_tokenizer_notes(settings)]
+    search = search_drafter(settings.engine_config("cpu").replace(load_format="dummy"), architecture, folder, 1)
+    drafter = search.found.architecture if search.found else None
+    plan = make_plan(settings.replace(speculative_config=search.asked), architecture, hardware, request_len, drafter)
+    notes += [*settings.fallbacks, *search.fallbacks, *caveats(plan), *_tokenizer_notes(settings)]
     command = launch_line(plan, settings.model, given)
     if arguments.json:
         print(msgspec.json.format(msgspec.json.encode(as_data(plan, notes, command))).decode())

@@ -61,6 +61,7 @@ def check_model(settings: Settings, *, fetch_weights: bool, needs_tokenizer: boo
     # Imported late, because the hub's library reads HF_* on import and `--help` has no use for it.
     from xpuray.requests.model_defaults import read_defaults
     from xpuray_worker.loading.checkpoint import locate, read_config
+    from xpuray_worker.loading.drafters import search_drafter
     from xpuray_worker.models import read_architecture
     from xpuray_worker.scheduling.sizing import choose_limits
 
@@ -79,3 +80,5 @@ def check_model(settings: Settings, *, fetch_weights: bool, needs_tokenizer: boo
         find_tokenizer(settings)
     if fetch_weights and settings.load_format != "dummy":
         locate(settings.model, settings.revision, weights=True, download_dir=settings.download_dir)
+        # The ranks search again, and report what they cannot use.
+        search_drafter(settings.engine_config("cpu"), architecture, folder, settings.tensor_parallel_size)

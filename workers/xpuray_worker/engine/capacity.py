@@ -1,4 +1,4 @@
-"""Measures the devices of a group, and from that chooses its dtype, and sizes its batch and its cache."""
+"""Measures the devices of a group, for its dtype, its limits and the room for its cache."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,7 @@ import torch
 
 from xpuray_kernels.ops.delta import DeltaShape
 from xpuray_kernels.ops.interface import CacheShape
-from xpuray_worker.config import EngineConfig, RestartConfig
+from xpuray_worker.config import EngineConfig
 from xpuray_worker.device import Device, choose_dtype
 from xpuray_worker.distributed.interface import Collective
 from xpuray_worker.distributed.numbers import gather_numbers
@@ -14,9 +14,8 @@ from xpuray_worker.host_memory import host_memory_bytes
 from xpuray_worker.layers.model import Model
 from xpuray_worker.models import Architecture
 from xpuray_worker.protocol.messages import Capacity
-from xpuray_worker.running.drafters.interface import Drafter
 from xpuray_worker.scheduling import sizing
-from xpuray_worker.scheduling.resizing import resize_cache
+from xpuray_worker.scheduling.speculation.fitting import Room
 
 
 def dtype_on(device: Device, config: EngineConfig, architecture: Architecture, collective: Collective) -> torch.dtype:
@@ -42,36 +41,33 @@ def limits_on(
     ]
 
 
-def measure_capacity(
+def measure_room(
     config: EngineConfig,
     architecture: Architecture,
     limits: sizing.Limits,
     model: Model,
-    drafter: Drafter | None,
     device: Device,
     collective: Collective,
-) -> tuple[Capacity, list[str]]:
-    """With a sentence for each limit that memory has lowered. Call it with the weights loaded. It sets no graphs."""
-    item_bytes, shapes = model.dtype.itemsize, [*model.cache_shapes, *(drafter.cache_shapes if drafter else ())]
+) -> Room:
+    """Call it with the model's weights loaded."""
+    item_bytes, shapes = model.dtype.itemsize, model.cache_shapes
     own_page = sum(shape.page_bytes(limits.block_size) for shape in shapes if isinstance(shape, CacheShape))
     own_slot = sum(shape.slot_bytes(item_bytes) for shape in shapes if isinstance(shape, DeltaShape))
     # This also waits for the ranks that share the card, whose weights must be in the measurement.
     page_bytes = gather_numbers(max(1, own_page), device, collective)
     slot_bytes = gather_numbers(own_slot, device, collective)
-    memory = None if config.kv_cache_memory_bytes else device.free_and_total_bytes()
+    is_settled = config.kv_cache_memory_bytes and config.speculative_config.method == "none"
+    memory = None if is_settled else device.free_and_total_bytes()
     free, total = (gather_numbers(own, device, collective) for own in memory or (0, host_memory_bytes()))
     ranks = [
         sizing.RankMemory(page_bytes[rank], slot_bytes[rank], total[rank], free[rank] if memory else None)
         for rank in range(collective.world_size)
     ]
-    if not isinstance(config, RestartConfig):
-        capacity = sizing.size_cache(config, architecture, limits, item_bytes, ranks)
-        return capacity, list(_shortfalls(capacity, limits))
-    capacity, losses = resize_cache(config, architecture, limits, item_bytes, ranks)
-    return capacity, losses or list(_shortfalls(capacity, limits))
+    card_bytes = min(gather_numbers(device.memory_bytes, device, collective))
+    return Room(config, architecture, limits, item_bytes, ranks, card_bytes)
 
 
-def _shortfalls(capacity: Capacity, limits: sizing.Limits) -> Iterator[str]:
+def shortfalls(capacity: Capacity, limits: sizing.Limits) -> Iterator[str]:
     """A sentence for each limit that memory has lowered."""
     if capacity.max_model_len < limits.max_model_len:
         yield (

@@ -1,11 +1,9 @@
 """From a config to a runner that has proved itself. Every rank does the same."""
 
-import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
-from msgspec.structs import replace
 
 from xpuray_kernels.autotune.trial.records import Shapes
 from xpuray_kernels.ops.interface import UnsupportedError
@@ -15,7 +13,8 @@ from xpuray_worker.device import Device
 from xpuray_worker.distributed.check import check_collective, check_recording
 from xpuray_worker.distributed.interface import Collective
 from xpuray_worker.distributed.numbers import gather_numbers
-from xpuray_worker.engine.capacity import dtype_on, limits_on, measure_capacity
+from xpuray_worker.engine.capacity import dtype_on, limits_on, measure_room, shortfalls
+from xpuray_worker.engine.drafter_choice import choose_drafter
 from xpuray_worker.engine.kernel_choice import Chosen, choose_kernels
 from xpuray_worker.engine.kernel_shapes import kernel_shapes, with_options
 from xpuray_worker.engine.proving import Proving
@@ -23,16 +22,14 @@ from xpuray_worker.engine.self_check import SelfCheck
 from xpuray_worker.engine.step_check import StepCheck
 from xpuray_worker.layers.model import Model, load_model
 from xpuray_worker.loading.checkpoint import locate, read_config
-from xpuray_worker.loading.drafters import find_drafter
+from xpuray_worker.loading.drafters import search_drafter
 from xpuray_worker.loading.lora.bank import AdapterBank
 from xpuray_worker.models import Architecture, read_architecture
 from xpuray_worker.models.quantization import Scheme, read_scheme
 from xpuray_worker.protocol.messages import Capacity, Loading, Ready
-from xpuray_worker.running.drafters.building import load_drafter
 from xpuray_worker.running.runner import Runner
 from xpuray_worker.running.warm_up import warm_up_plans
 from xpuray_worker.scheduling.sizing import Limits, graph_buckets
-from xpuray_worker.scheduling.speculation.choice import choose_speculation
 from xpuray_worker.scheduling.work import mark_shares
 
 Report = Callable[[Loading], None]
@@ -46,6 +43,7 @@ def start_runner(config: EngineConfig, device: Device, collective: Collective, r
     folder = locate(config.model, config.revision, weights=has_weights, download_dir=config.download_dir)
     architecture = read_architecture(read_config(folder, config.hf_overrides))
     scheme = read_scheme(architecture.quantization_config, config.quantization)
+    search = search_drafter(config, architecture, folder, collective.world_size)
     has_fp8_cache = config.kv_cache_dtype == "fp8"
     if collective.world_size > 1:  # before the first collective, so that a hang in it is put down to this phase
         report(Loading("collectives"))
@@ -56,7 +54,6 @@ def start_runner(config: EngineConfig, device: Device, collective: Collective, r
     obstacle = _graph_obstacle(device, collective)
     if collective.world_size > 1 and not config.enforce_eager:
         obstacle = _try_recording(obstacle, architecture, limits, dtype, device, collective, report)
-    found = find_drafter(config, architecture, folder, scheme)
     own = architecture.shard(collective.rank, collective.world_size)
     shapes = kernel_shapes(architecture, own, dtype, limits.block_size, not obstacle and not config.enforce_eager)
     source = None if config.load_format == "dummy" else folder
@@ -86,21 +83,18 @@ def start_runner(config: EngineConfig, device: Device, collective: Collective, r
 
     with _explaining(_weights_advice(config, device, scheme)):
         model, chosen, shapes = _loading_again_if_refused(load) if config.kernels == "auto" else load()
-        drafter = load_drafter(found, model, device, limits) if found else None
     kernels, graph_problem = chosen.kernels, chosen.graph_problem
     fallbacks += chosen.fallbacks
 
     report(Loading("cache"))
-    capacity, shortfalls = measure_capacity(config, architecture, limits, model, drafter, device, collective)
-    fallbacks += shortfalls
-    card_bytes = min(gather_numbers(device.memory_bytes, device, collective))
-    fitting = dataclasses.replace(limits, max_num_seqs=capacity.max_num_seqs, max_model_len=capacity.max_model_len)
-    speculation = choose_speculation(config.speculative_config, found and found.architecture, fitting, card_bytes)
-    capacity = replace(capacity, speculation=speculation)
+    room = measure_room(config, architecture, limits, model, device, collective)
+    drafter, fit = choose_drafter(search, room, model, device)
+    capacity = fit.capacity
+    fallbacks += [*(fit.losses or shortfalls(capacity, limits)), *fit.fallbacks]
     if not all(gather_numbers(kernels.attention.capturable and not graph_problem, device, collective)):
         obstacle = obstacle or graph_problem or "one of a rank's backends is of no use under a graph"
     with _explaining(_cache_advice(capacity, device)):
-        runner = Runner(model, kernels, collective, device, capacity, drafter if speculation else None)
+        runner = Runner(model, kernels, collective, device, capacity, drafter)
         report(Loading("self-check"))
         model.pin_routes(True)
         check = SelfCheck(runner, capacity, collective, dtype, has_fp8_cache=has_fp8_cache)

@@ -33,12 +33,16 @@ SMALL_FILES = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
+# Where quantizers, and those who put a dropped head back, store one that no index names.
+MTP_FILES = ("mtp*.safetensors", "*[-_.]mtp*.safetensors", "model_extra_tensors.safetensors")
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
 # A file, or a repository and one of its widths as llama.cpp names them: OWNER/NAME-GGUF:Q4_K_M.
 _GGUF_NAME = re.compile(r"(\.gguf|gguf:[\w.-]+|:(ud-)?i?q\d\w*)$", re.IGNORECASE)
 _NEVER_READ = re.compile(r"(model\.)?(language_model\.)*visual\.")
+_MTP = re.compile(r"(model\.|language_model\.)*mtp\.")
 _RENAMES = (
+    (re.compile(rf"^{_MTP.pattern}"), "mtp."),
     (re.compile(r"^(model\.)?language_model\.(?=lm_head)"), ""),
     (re.compile(r"^(model\.(language_model\.)+|language_model\.model\.)"), "model."),
     (re.compile(r"\.block_sparse_moe\."), ".mlp."),
@@ -60,8 +64,13 @@ def explaining_permissions() -> Iterator[None]:
 
 
 @explaining_permissions()
-def locate(model: str, revision: str | None, *, weights: bool, download_dir: str | None = None) -> Path:
-    """The local folder of a model, with its safetensors if `weights`. A whole cached snapshot needs no network."""
+def locate(
+    model: str, revision: str | None, *, weights: bool, download_dir: str | None = None, vocabulary: bool = True
+) -> Path:
+    """The local folder of a model, with its safetensors if `weights`. A whole cached snapshot needs no network.
+
+    A drafter's snapshot is whole without a `vocabulary`.
+    """
     folder = Path(model).expanduser()
     if model and folder.is_dir():
         if revision is not None:
@@ -74,7 +83,7 @@ def locate(model: str, revision: str | None, *, weights: bool, download_dir: str
     elif model.startswith(("/", ".", "~")):
         raise ConfigError(f"There is no folder {model}. Name a model's folder, or a hub model as OWNER/NAME.")
     else:
-        folder = _from_hub(Repository(model, revision, download_dir), weights)
+        folder = _from_hub(Repository(model, revision, download_dir), weights, vocabulary)
     if weights:  # otherwise it may be a tokenizer's repository, which needs no config.json
         read_config(folder)
         tensor_files(folder)
@@ -107,16 +116,21 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> dic
 
 
 @explaining_permissions()
-def tensor_files(folder: Path) -> dict[str, Path]:
-    """The file that holds each tensor, by the files' own headers."""
+def tensor_files(folder: Path, *, with_mtp: bool = False) -> dict[str, Path]:
+    """The file that holds each tensor, by the files' own headers. A model does not need its MTP head's files."""
     files: dict[str, Path] = {}
-    for path in (folder / name for name in _weight_names(folder)):
+    names = _weight_names(folder)
+    if with_mtp:
+        beside = sorted(path.name for pattern in MTP_FILES for path in folder.glob(pattern))
+        names = [*(name for name in _mtp_names(folder) or beside if name not in names), *names]
+    for path in (folder / name for name in names):
         if not path.is_file():
             raise _no_weights(path)
         try:
             path.open("rb").close()  # safetensors reports any file that it cannot open as missing
             with safe_open(path, framework="numpy") as tensors:
-                files |= dict.fromkeys(tensors.keys(), path)
+                stored = tensors.keys()
+                files |= {name: path for name in stored if with_mtp or not _MTP.match(name)}
         except PermissionError:
             raise
         except OSError as error:
@@ -126,6 +140,13 @@ def tensor_files(folder: Path) -> dict[str, Path]:
                 f"{path} is truncated or damaged ({error}). Delete {path.resolve()} and fetch it again."
             ) from None
     return files
+
+
+def fetch_mtp_files(model: str, revision: str | None, download_dir: str | None, folder: Path) -> None:
+    """Into `folder`, which `locate` gave. Where the hub cannot be reached, the snapshot stays as it is."""
+    if not Path(model).expanduser().is_dir():
+        patterns = [*SMALL_FILES, *(_mtp_names(folder) or MTP_FILES)]
+        Repository(model, revision, download_dir).fetch(patterns, lambda _: True, lambda _: None)
 
 
 def canonical_name(stored_name: str) -> str | None:
@@ -151,6 +172,16 @@ def _weight_names(folder: Path) -> list[str]:
         # AutoGPTQ calls its file gptq_model-4bit-128g.safetensors, or the like.
         stem = _side_quantization(folder).get("model_file_base_name")
         return [f"{stem}.safetensors" if isinstance(stem, str) and re.fullmatch(r"[\w.-]+", stem) else SINGLE_FILE]
+    named = _weight_map(folder).items()
+    return sorted({file for tensor, file in named if not (_NEVER_READ.match(tensor) or _MTP.match(tensor))})
+
+
+def _mtp_names(folder: Path) -> list[str]:
+    weight_map = _weight_map(folder) if (folder / INDEX_FILE).is_file() else {}
+    return sorted({file for tensor, file in weight_map.items() if _MTP.match(tensor)})
+
+
+def _weight_map(folder: Path) -> dict[str, str]:
     weight_map = _read_object(folder / INDEX_FILE).get("weight_map")
     weight_map = weight_map if isinstance(weight_map, dict) else {}
     names = list(weight_map.values())
@@ -158,7 +189,7 @@ def _weight_names(folder: Path) -> list[str]:
         raise ConfigError(f"{folder / INDEX_FILE} has no weight_map of safetensors files. Fetch it again.")
     if any(Path(name).name != name for name in names):
         raise ConfigError(f"{folder / INDEX_FILE} names files in other folders. Keep the safetensors beside it.")
-    return sorted({file for tensor, file in weight_map.items() if not _NEVER_READ.match(tensor)})
+    return weight_map
 
 
 def _side_quantization(folder: Path) -> dict[str, Any]:
@@ -195,12 +226,13 @@ def _read_object(path: Path) -> dict[str, Any]:
     return content
 
 
-def _from_hub(repository: Repository, weights: bool) -> Path:
+def _from_hub(repository: Repository, weights: bool, vocabulary: bool) -> Path:
     def check(names: Sequence[str]) -> None:
         _refuse_only_gguf(repository.name, names)
 
     def has_config_and_vocabulary(folder: Path) -> bool:
-        return (folder / "config.json").is_file() and any((folder / name).is_file() for name in VOCABULARY_FILES)
+        has_vocabulary = any((folder / name).is_file() for name in VOCABULARY_FILES)
+        return (folder / "config.json").is_file() and (has_vocabulary or not vocabulary)
 
     def has_weights(folder: Path) -> bool:
         return all((folder / name).is_file() for name in _weight_names(folder))

@@ -1,47 +1,70 @@
-"""Finds the trained drafter that the settings ask for."""
+"""Finds the trained drafter that the settings ask for. A drafter only adds speed, so the server starts without one."""
 
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from xpuray_worker.config import ConfigError, EngineConfig
-from xpuray_worker.loading.checkpoint import find_tensor, locate, read_config
+from xpuray_worker.config import ConfigError, EngineConfig, SpeculativeConfig
+from xpuray_worker.loading.checkpoint import canonical_name, fetch_mtp_files, locate, read_config, tensor_files
 from xpuray_worker.models import Architecture, read_architecture
 from xpuray_worker.models.drafters import DrafterArchitecture
 from xpuray_worker.models.drafters.draft_model import read_draft_model
-from xpuray_worker.models.drafters.mtp import read_mtp
-from xpuray_worker.models.quantization import AT_LOAD, Scheme, read_scheme
+from xpuray_worker.models.drafters.found import FoundDrafter, with_precision
+from xpuray_worker.models.drafters.mtp import PREFIX, read_mtp
 
-_INT4 = AT_LOAD["sym_int4"]
-
-
-class FoundDrafter(NamedTuple):
-    architecture: DrafterArchitecture
-    folder: Path | None  # None for random weights
-    scheme: Scheme | None  # of its checkpoint
-    rounding: Scheme | None = None  # for what that leaves in 16 bits
-    head_scheme: Scheme | None = None  # for its copy of the target's head; None uses the head itself
+_NO_WEIGHTS = "The checkpoint has no weights for it, though config.json declares it. Some quantizers drop them."
 
 
-def find_drafter(
-    config: EngineConfig, target: Architecture, folder: Path, scheme: Scheme | None
-) -> FoundDrafter | None:
-    """`folder` and `scheme` are the target's."""
+class Search(NamedTuple):
+    asked: SpeculativeConfig  # `auto`, if what was asked for cannot run
+    found: FoundDrafter | None
+    fallbacks: list[str]
+
+
+def search_drafter(config: EngineConfig, target: Architecture, folder: Path, world_size: int) -> Search:
+    """`folder` is the target's. It downloads the drafter's weights, unless `config` asks for random ones."""
+    asked = config.speculative_config
+    try:
+        if found := find_drafter(config, target, folder):
+            found.architecture.own.shard(0, world_size)
+    except ConfigError as error:
+        if asked.model is None:
+            return Search(asked.without_drafter(), None, [unusable(asked, error)])
+        usual = search_drafter(config.replace(speculative_config=SpeculativeConfig()), target, folder, world_size)
+        return usual._replace(fallbacks=[unusable(asked, error), *usual.fallbacks])
+    return Search(asked, found, [])
+
+
+def unusable(asked: SpeculativeConfig, cause: object) -> str:
+    name = f"The drafter {asked.model}" if asked.model else "The MTP head"
+    return f"{name} is not used, so decoding is slower. {cause}"
+
+
+def find_drafter(config: EngineConfig, target: Architecture, folder: Path) -> FoundDrafter | None:
     asked, has_weights = config.speculative_config, config.load_format != "dummy"
     if asked.method in ("none", "ngram", "suffix"):
         return None
-    on_card = config.device != "cpu"
-    is_narrow = asked.draft_lm_head_quantization == "int4" if asked.draft_lm_head_quantization else on_card
-    head_scheme = _INT4 if is_narrow else None
-    if asked.model is None:
-        mtp = read_mtp(target)
-        if mtp and (not has_weights or find_tensor(folder, "mtp.norm.weight")):
-            usual = _INT4 if on_card and scheme and scheme.kind == "int4" else None
-            rounding = AT_LOAD.get(asked.quantization) if asked.quantization else usual
-            return FoundDrafter(mtp, folder if has_weights else None, scheme, rounding, head_scheme)
-        if asked.method == "auto":
+    if asked.model is None or (asked.method == "mtp" and asked.model == config.model):
+        return _find_mtp(config, target, folder if has_weights else None)
+    if asked.method == "mtp":
+        raise ConfigError("The method mtp reads the model's own head. Leave the model out of --speculative-config.")
+    fetch = partial(locate, asked.model, asked.revision, download_dir=config.download_dir, vocabulary=False)
+    found = with_precision(config, _read_drafter(fetch(weights=False), target), None)
+    # The weights come last, so that none are fetched for a drafter of another kind.
+    return found._replace(folder=fetch(weights=True)) if has_weights else found
+
+
+def _read_drafter(folder: Path, target: Architecture) -> DrafterArchitecture:
+    return read_draft_model(read_architecture(read_config(folder)), target)
+
+
+def _find_mtp(config: EngineConfig, target: Architecture, folder: Path | None) -> FoundDrafter | None:
+    if (mtp := read_mtp(target)) is None:
+        if config.speculative_config.method == "auto":
             return None
-        raise ConfigError("This checkpoint has no MTP head. Leave --speculative-config out, or name a drafter in it.")
-    folder = locate(asked.model, asked.revision, weights=has_weights, download_dir=config.download_dir)
-    drafter = read_draft_model(read_architecture(read_config(folder)), target)
-    scheme = read_scheme(drafter.own.quantization_config, asked.quantization)
-    return FoundDrafter(drafter, folder if has_weights else None, scheme, None, head_scheme)
+        raise ConfigError("This model has none. Leave --speculative-config out, or name a drafter's model in it.")
+    if folder:
+        fetch_mtp_files(config.model, config.revision, config.download_dir, folder)
+        if not any((canonical_name(name) or "").startswith(PREFIX) for name in tensor_files(folder, with_mtp=True)):
+            raise ConfigError(_NO_WEIGHTS)
+    return with_precision(config, mtp, folder)

@@ -36,6 +36,11 @@ class State(NamedTuple):
         channels = 2 * self.key_heads * self.key_size + values
         return 4 * values * self.key_size + item_bytes * channels * (self.conv_width - 1)
 
+    def logged_bytes(self, item_bytes: int) -> int:
+        """Of one token that may be taken back: its input to the convolution, and its change to the state."""
+        keys, values = self.key_heads * self.key_size, self.value_heads * self.value_size
+        return item_bytes * (2 * keys + values) + 4 * (keys + values + self.value_heads)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Attention:

@@ -5,18 +5,19 @@ Its tests hold it to models that were really built.
 
 import random
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from xpuray_worker.config import EngineConfig
 from xpuray_worker.models import Architecture
 from xpuray_worker.models.blocks import Pages, State
+from xpuray_worker.models.drafters.found import FoundDrafter
 from xpuray_worker.models.quantization import Scheme
 from xpuray_worker.models.quantization.scheme import GROUP_UNIT, stored_groups
 from xpuray_worker.models.sharding import Shard
-from xpuray_worker.models.tensors import Slice, Tensors, padded_lora_rank
+from xpuray_worker.models.tensors import HEAD, Slice, Tensors, padded_lora_rank
 
 # On a card, torch gives a tensor of this size or more a block of its own, which is a multiple of the unit.
 _OWN_BLOCK_BYTES, _BLOCK_UNIT_BYTES = 10 << 20, 2 << 20
@@ -32,6 +33,11 @@ class Footprint:
     token_bytes: int  # of keys and values, over all layers
     slot_bytes: int  # of one state of linear attention, over all layers
 
+    @property
+    def step_bytes(self) -> int:
+        """What a decode step moves. A state is read and written."""
+        return self.read_bytes + 2 * self.slot_bytes
+
 
 class _Held(NamedTuple):
     num_bytes: int
@@ -39,11 +45,35 @@ class _Held(NamedTuple):
 
 
 def footprints(
-    config: EngineConfig, architecture: Architecture, scheme: Scheme | None, world_size: int, item_bytes: int
+    config: EngineConfig,
+    architecture: Architecture,
+    scheme: Scheme | None,
+    world_size: int,
+    item_bytes: int,
+    width: int = 1,
 ) -> list[Footprint]:
-    """One for each rank."""
-    meter = _Meter(config, architecture, scheme, item_bytes)
-    return [meter.footprint(own) for own in architecture.shard(0, world_size).group]
+    """One for each rank. `read_bytes` is for a step of `width` tokens, which choose their experts at random."""
+    meter = _Meter(config, architecture, scheme, item_bytes, width)
+    return [meter.footprint(own, meter.vocabulary(own)) for own in architecture.shard(0, world_size).group]
+
+
+def drafter_footprint(
+    config: EngineConfig, target: Architecture, found: FoundDrafter, own: Shard, item_bytes: int
+) -> Footprint:
+    """What the drafter adds to its target. `read_bytes` is for one pass of it."""
+    drafter = found.architecture
+    meter = _Meter(config.replace(enable_lora=False), drafter.own, found.rounding or found.scheme, item_bytes)
+    if drafter.has_vocabulary:
+        return meter.footprint(own, meter.vocabulary(own))
+    rows, hidden = own.aligned(target.vocab_size), target.hidden_size
+    head = Slice(f"{HEAD}_copy.weight", (target.vocab_size, hidden), rows)
+    copy = replace(meter, scheme=found.head_scheme).tensor_bytes([head])
+    footprint = meter.footprint(own, [*meter.block(drafter.extra), *map(_Held, copy if found.head_scheme else ())])
+    return replace(
+        footprint,
+        read_bytes=footprint.read_bytes + (0 if found.head_scheme else sum(copy)),
+        position_bytes=0 if drafter.method == "mtp" else footprint.position_bytes,  # which shares the target's table
+    )
 
 
 @dataclass(frozen=True)
@@ -52,10 +82,11 @@ class _Meter:
     architecture: Architecture
     scheme: Scheme | None
     item_bytes: int
+    width: int = 1
 
-    def footprint(self, own: Shard) -> Footprint:
+    def footprint(self, own: Shard, around_layers: Iterable[_Held]) -> Footprint:
         architecture = self.architecture
-        held = [*self._vocabulary(own), *(each for block in architecture.tensors(own) for each in self._block(block))]
+        held = [*around_layers, *(each for block in architecture.tensors(own) for each in self.block(block))]
         caches = [layer.mixer.cache(own) for layer in architecture.layers.values()]
         cached = sum(2 * each.num_kv_heads * each.head_size for each in caches if isinstance(each, Pages))
         return Footprint(
@@ -68,7 +99,7 @@ class _Meter:
             slot_bytes=sum(each.num_bytes(self.item_bytes) for each in caches if isinstance(each, State)),
         )
 
-    def _vocabulary(self, own: Shard) -> Iterator[_Held]:
+    def vocabulary(self, own: Shard) -> Iterator[_Held]:
         architecture, hidden, is_split = self.architecture, self.architecture.hidden_size, own.world_size > 1
         widest = max(len(each.aligned(architecture.vocab_size)) for each in own.group)
         rows = widest + is_split
@@ -81,19 +112,20 @@ class _Meter:
         yield self._adapters(hidden + widest)
         yield self._adapters(rows + hidden)
 
-    def _block(self, tensors: Tensors) -> Iterator[_Held]:
+    def block(self, tensors: Tensors) -> Iterator[_Held]:
         for matmul in tensors.matmuls:
-            yield from map(_Held, self._tensor_bytes(matmul.slices))
+            yield from map(_Held, self.tensor_bytes(matmul.slices))
             yield self._plain(matmul.height if matmul.has_bias else 0)
             yield self._adapters(len(matmul.outputs) * len(matmul.slices[0].spans[1]) + matmul.height)
         for plain in tensors.plain.values():
             yield _Held(plain.num_elements * (4 if plain.is_float32 else self.item_bytes))
         for stack in tensors.stacks:
             for slices in stack.matrices:
-                sizes = self._tensor_bytes([part.of_expert(stack.name, 0) for part in slices])
-                yield from (_Held(stack.num_experts * size, stack.per_token / stack.num_experts) for size in sizes)
+                sizes = self.tensor_bytes([part.of_expert(stack.name, 0) for part in slices])
+                share = 1 - (1 - stack.per_token / stack.num_experts) ** self.width
+                yield from (_Held(stack.num_experts * size, share) for size in sizes)
 
-    def _tensor_bytes(self, slices: list[Slice]) -> list[int]:
+    def tensor_bytes(self, slices: list[Slice]) -> list[int]:
         """Of each tensor that holds these slices, which stand one below the other."""
         scheme, width, columns = self.scheme, slices[0].shape[1], slices[0].spans[1]
         rounded = sum(len(part.spans[0]) for part in slices if scheme and scheme.rounds(part.module))

@@ -13,6 +13,7 @@ from xpuray_worker.scheduling.pages import pages_for
 
 HOST_MEMORY_SHARE = 0.1  # for the caches of all CPU ranks together
 SCORED_ROWS = 128  # prompt logprobs are computed this many positions at a time
+LOGIT_COPIES = 6  # in float32, while a step samples
 SLACK_BYTES = 512 << 20  # graphs, library workspaces, fragmentation
 MAX_GRAPH_BUCKET = 512
 LARGE_CARD_BYTES = 70 << 30  # such a card is also fast enough to take a burst of prompts in large steps
@@ -142,7 +143,7 @@ def working_bytes(architecture: Architecture, limits: Limits, world_size: int, i
     per_token = 6 * architecture.hidden_size + sum(max(each.scratch(world_size) for each in own) for _, own in by_kind)
     logits = max(limits.max_num_seqs, SCORED_ROWS) * architecture.vocab_size * 4
     token_table = limits.max_num_seqs * limits.max_model_len * 4
-    return limits.max_num_batched_tokens * per_token * item_bytes + 6 * logits + token_table + SLACK_BYTES
+    return limits.max_num_batched_tokens * per_token * item_bytes + LOGIT_COPIES * logits + token_table + SLACK_BYTES
 
 
 def step_bytes(

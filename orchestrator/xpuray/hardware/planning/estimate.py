@@ -6,15 +6,18 @@ from bisect import bisect_left
 from msgspec import Struct
 from msgspec.structs import replace
 
+from xpuray.hardware.planning.drafts import Drafts, describe_drafts, drafter_on
 from xpuray.hardware.planning.hardware import Product
 from xpuray_worker.config import AUTO_LENGTH, ConfigError, EngineConfig
 from xpuray_worker.dtypes import choose_dtype_name
 from xpuray_worker.models import Architecture
+from xpuray_worker.models.drafters import DrafterArchitecture
 from xpuray_worker.models.quantization import Scheme, read_scheme
 from xpuray_worker.protocol.messages import Capacity
 from xpuray_worker.scheduling import sizing
 from xpuray_worker.scheduling.footprint import Footprint, footprints
 from xpuray_worker.scheduling.pages import pages_for
+from xpuray_worker.scheduling.speculation.fitting import Fit, Room
 
 # An allowance for what a rank holds on its card before any weight: the driver's context, kernels and collectives.
 # An H200 holds 0.60 GiB with no collective. For Intel's driver and for collectives it has not been measured.
@@ -39,6 +42,8 @@ class Estimate(Struct, frozen=True, kw_only=True):
     cache_bytes: int = 0
     concurrent_requests: int = 0  # of `request_len` tokens each
     has_margin: bool = False  # whether the whole context would still fit on a little less memory
+    drafts: Drafts | None = None
+    fallbacks: list[str] = []  # what the engine would say of speculation that does not fit
 
     @property
     def cache_tokens(self) -> int:
@@ -46,7 +51,12 @@ class Estimate(Struct, frozen=True, kw_only=True):
 
 
 def estimate(
-    config: EngineConfig, architecture: Architecture, product: Product, world_size: int, request_len: int
+    config: EngineConfig,
+    architecture: Architecture,
+    product: Product,
+    world_size: int,
+    request_len: int,
+    drafter: DrafterArchitecture | None = None,
 ) -> Estimate:
     """Where no length was asked for and the model's own does not fit, the estimate is for `--max-model-len auto`."""
     dtype = choose_dtype_name(
@@ -56,22 +66,24 @@ def estimate(
     scheme = read_scheme(architecture.quantization_config, config.quantization)
     ranks = footprints(config, architecture, scheme, world_size, item_bytes)
     group = _Group(config, architecture, product, ranks, item_bytes)
-    read_bytes = [rank.read_bytes + 2 * rank.slot_bytes for rank in ranks]  # a state is read and written
-    pace_bytes = sum(read_bytes) if product.kind == "cpu" else max(read_bytes)  # CPU ranks share one memory
     result = Estimate(
         tensor_parallel_size=world_size,
         width=dtype if scheme is None else _width(scheme),
         quantization=config.quantization,
         shards=_shard_sizes(architecture, ranks),
         weight_bytes=max(rank.weight_bytes for rank in ranks),
-        tokens_s_ceiling=product.bandwidth_bytes_s / pace_bytes if product.bandwidth_bytes_s else None,
+        tokens_s_ceiling=product.steps_s([rank.step_bytes for rank in ranks]),
         longest_context=group.longest_context(),
     )
     own_length = None if result.longest_context == architecture.max_context else AUTO_LENGTH
     try:
-        capacity, working_bytes, cache_bytes = group.start(config.max_model_len or own_length)
+        room = group.room(config.max_model_len or own_length)
+        asked, found, fallbacks = drafter_on(config, drafter, world_size)
+        fit = room.fit(asked, found)
+        working_bytes, cache_bytes = group.check(room, fit)
     except ConfigError as refusal:
         return replace(result, problem=str(refusal))
+    capacity = fit.capacity
     num_fitting = capacity.num_pages // pages_for(request_len, capacity.block_size)
     doubt_bytes = 0 if product.kind == "cpu" else max(DOUBT_BYTES, int(DOUBT_SHARE * cache_bytes))
     smaller = dataclasses.replace(product, memory_bytes=product.memory_bytes - doubt_bytes)
@@ -80,6 +92,8 @@ def estimate(
         result,
         has_margin=not dataclasses.replace(group, product=smaller).refuses(context),
         capacity=capacity,
+        drafts=describe_drafts(room, fit, product),
+        fallbacks=[*fallbacks, *fit.fallbacks],
         working_bytes=working_bytes,
         cache_bytes=cache_bytes,
         concurrent_requests=min(capacity.max_num_seqs, num_fitting) if request_len <= capacity.max_model_len else 0,
@@ -102,16 +116,14 @@ class _Group:
         num_fitting = bisect_left(lengths, True, key=self.refuses)
         return lengths[num_fitting - 1] if num_fitting else 0
 
-    def start(self, max_model_len: int | None) -> tuple[Capacity, int, int]:
-        """With the bytes of a step and of the cache. It raises what the engine would."""
+    def room(self, max_model_len: int | None) -> Room:
+        """It raises what the engine would."""
         config, architecture = self.config.replace(max_model_len=max_model_len), self.architecture
         world_size, total_bytes, on_cpu = len(self.ranks), self.product.memory_bytes, self.product.kind == "cpu"
         limits = sizing.choose_limits(config, architecture, 0 if on_cpu else total_bytes)
         if max_bytes := self.product.max_allocation_bytes:
             limits = sizing.fit_allocations(limits, architecture, world_size, self.item_bytes, max_bytes)
-        weights = [rank.weight_bytes + (0 if on_cpu else rank.rounding_bytes) for rank in self.ranks]
-        tables = [rank.position_bytes * limits.max_model_len for rank in self.ranks]
-        held = [RUNTIME_BYTES + sum(own) for own in zip(weights, tables, strict=True)]
+        held = self._held_bytes(limits)
         self._require(held, "The weights and the runtime")
         memories = [
             sizing.RankMemory(
@@ -122,21 +134,38 @@ class _Group:
             )
             for rank, own in zip(self.ranks, held, strict=True)
         ]
-        capacity = sizing.size_cache(config, architecture, limits, self.item_bytes, memories)
-        limits = dataclasses.replace(limits, max_model_len=capacity.max_model_len)
-        steps = [sizing.step_bytes(config, architecture, limits, world_size, self.item_bytes, own) for own in memories]
+        return Room(config, architecture, limits, self.item_bytes, memories, 0 if on_cpu else total_bytes)
+
+    def check(self, room: Room, fit: Fit) -> tuple[int, int]:
+        """The bytes of a step and of the cache.
+
+        A cache whose size was given is not checked by the engine until it runs out of memory.
+        """
+        capacity, world_size = fit.capacity, len(self.ranks)
+        limits = dataclasses.replace(room.limits, max_model_len=capacity.max_model_len)
         pages, slots = capacity.num_pages + 1, capacity.num_state_slots + 1  # with the spare ones
-        caches = [pages * own.page_bytes + slots * own.slot_bytes for own in memories]
-        # A cache whose size was given is not checked by the engine until it runs out of memory.
-        self._require([sum(each) for each in zip(held, steps, caches, strict=True)], "Weights, cache and a step")
-        return capacity, max(steps), max(caches)
+        steps, caches, totals = [], [], []
+        for held, alone, needs in zip(self._held_bytes(room.limits), room.ranks, fit.needs, strict=True):
+            own = needs.taken_from(alone)
+            steps.append(sizing.step_bytes(room.config, self.architecture, limits, world_size, self.item_bytes, own))
+            caches.append(pages * own.page_bytes + slots * own.slot_bytes)
+            totals.append(held + needs.fixed_bytes + steps[-1] + caches[-1])
+        self._require(totals, "Weights, cache and a step")
+        return max(steps), max(caches)
 
     def refuses(self, max_model_len: int) -> bool:
         try:
-            self.start(max_model_len)
+            room = self.room(max_model_len)
+            self.check(room, room.without_speculation())
         except ConfigError:
             return True
         return False
+
+    def _held_bytes(self, limits: sizing.Limits) -> list[int]:
+        on_card = self.product.kind != "cpu"
+        weights = (rank.weight_bytes + on_card * rank.rounding_bytes for rank in self.ranks)
+        tables = (rank.position_bytes * limits.max_model_len for rank in self.ranks)
+        return [RUNTIME_BYTES + sum(own) for own in zip(weights, tables, strict=True)]
 
     def _require(self, rank_bytes: list[int], what: str) -> None:
         needed, place = (sum(rank_bytes), "the host") if self.product.kind == "cpu" else (max(rank_bytes), "a card")

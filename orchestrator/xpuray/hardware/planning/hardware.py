@@ -28,6 +28,11 @@ class Product:
     def max_allocation_bytes(self) -> int | None:
         return MAX_ALLOCATION_BYTES if self.is_alchemist else None
 
+    def steps_s(self, rank_bytes: list[int]) -> float | None:
+        """How often a group could read these bytes in a second. CPU ranks share one memory."""
+        pace_bytes = sum(rank_bytes) if self.kind == "cpu" else max(rank_bytes)
+        return self.bandwidth_bytes_s / pace_bytes if self.bandwidth_bytes_s else None
+
 
 @dataclass(frozen=True)
 class Hardware:

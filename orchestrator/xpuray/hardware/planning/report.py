@@ -24,7 +24,9 @@ def as_text(plan: Plan, model: str, notes: Sequence[str], command: str | None) -
     ]
     ending = [f"Run:\n{command}"] if command else _wrapped(_ways_out(plan))
     blocks = heading, _shard_table(plan), _estimate_table(plan), _wrapped([_legend(plan)]), list(_verdicts(plan))
-    return "\n\n".join("\n".join(block) for block in (*blocks, _wrapped(notes), ending) if block)
+    return "\n\n".join(
+        "\n".join(block) for block in (*blocks, _wrapped([*_speculation(plan), *notes]), ending) if block
+    )
 
 
 def as_data(plan: Plan, notes: Sequence[str], command: str | None) -> dict[str, Any]:
@@ -46,6 +48,7 @@ def caveats(plan: Plan) -> Iterator[str]:
         yield f"The checkpoint mixes widths, and all are counted as {scheme.kind}, so its weights will differ."
     if (chosen := plan.chosen) is None:
         return
+    yield from chosen.fallbacks
     if chosen.width != plan.estimates[0].width:
         yield f"The command rounds the weights to {chosen.width} as they load, which costs some accuracy."
     if plan.max_model_len and not chosen.has_margin:
@@ -98,8 +101,20 @@ def _shares(sizes: list[int]) -> str:
 
 def _estimate_table(plan: Plan) -> list[str]:
     head = [
-        ["", "", "weights", "step", "cache", "cache", "longest", "requests", "tok/s ceiling", ""],
-        ["TP", "width", "GiB", "GiB", "GiB", "tokens", "context", f"of {plan.request_len:,}", "(estimate)", ""],
+        ["", "", "weights", "step", "cache", "cache", "longest", "requests", "tok/s ceiling", "", ""],
+        [
+            "TP",
+            "width",
+            "GiB",
+            "GiB",
+            "GiB",
+            "tokens",
+            "context",
+            f"of {plan.request_len:,}",
+            "(estimate)",
+            "drafts",
+            "",
+        ],
     ]
     return _table([*head, *(_row(each, plan) for each in plan.estimates)])
 
@@ -108,19 +123,37 @@ def _row(each: Estimate, plan: Plan) -> list[str]:
     start = [str(each.tensor_parallel_size), each.width, _gib(each.weight_bytes)]
     longest = f"{each.longest_context:,}" if each.longest_context else "-"
     if each.capacity is None:
-        return [*start, "-", "-", "-", longest, "-", "-", "does not fit"]
+        return [*start, "-", "-", "-", longest, "-", "-", "-", "does not fit"]
     memory = [_gib(each.working_bytes), _gib(each.cache_bytes), f"{each.cache_tokens:,}"]
     ceiling = "-" if each.tokens_s_ceiling is None else f"{each.tokens_s_ceiling:,.0f}"
-    return [*start, *memory, longest, str(each.concurrent_requests), ceiling, "chosen" if each is plan.chosen else ""]
+    drafts = each.drafts.drafter or "text" if each.drafts else "none"
+    verdict = "chosen" if each is plan.chosen else ""
+    return [*start, *memory, longest, str(each.concurrent_requests), ceiling, drafts, verdict]
 
 
 def _legend(plan: Plan) -> str:
     product = plan.hardware.product
     unit = "rank" if product.kind == "cpu" else "card"
-    ceiling = "The ceiling is one request's, from memory bandwidth alone: expect less."
+    ceiling = "The ceiling is one request's, without drafts, from memory bandwidth alone: expect less."
     return (
         f"All figures are estimates. Memory is that of the fullest {unit}, which also keeps {_gib(RUNTIME_BYTES)} GiB "
         f"for the runtime. {ceiling if product.bandwidth_bytes_s else 'A ceiling needs --device-bandwidth.'}"
+    )
+
+
+def _speculation(plan: Plan) -> Iterator[str]:
+    if not (plan.chosen and (drafts := plan.chosen.drafts)):
+        return
+    sources = [f"the {drafts.drafter} drafter"] * bool(drafts.drafter) + ["text matches"] * drafts.matches_text
+    text = f"Speculation (method {drafts.method}) drafts from {' and '.join(sources)}"
+    text += "." if plan.hardware.product.kind == "cpu" else f", and takes {_gib(drafts.memory_bytes)} GiB of a card."
+    if drafts.speed_up is None:
+        yield f"{text} Its gain depends on how much of the output repeats the context."
+        return
+    ceiling = f", to {drafts.tokens_s_ceiling:,.0f} tok/s" if drafts.tokens_s_ceiling else ""
+    yield (
+        f"{text} If {drafts.num_drafts} drafts a step give an acceptance length of {drafts.acceptance_length:.1f}, "
+        f"the ceiling changes by an estimated factor of {drafts.speed_up:.1f}{ceiling}. That length is an assumption."
     )
 
 

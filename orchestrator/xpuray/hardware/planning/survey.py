@@ -7,6 +7,7 @@ from xpuray.hardware.planning.estimate import Estimate, estimate
 from xpuray.hardware.planning.hardware import Hardware
 from xpuray_worker.config import AUTO_LENGTH, ConfigError
 from xpuray_worker.models import Architecture
+from xpuray_worker.models.drafters import DrafterArchitecture
 from xpuray_worker.models.quantization import read_scheme
 from xpuray_worker.scheduling.sizing import choose_limits
 
@@ -28,7 +29,13 @@ class Plan:
     num_replicas: int
 
 
-def make_plan(settings: Settings, architecture: Architecture, hardware: Hardware, request_len: int) -> Plan:
+def make_plan(
+    settings: Settings,
+    architecture: Architecture,
+    hardware: Hardware,
+    request_len: int,
+    drafter: DrafterArchitecture | None = None,
+) -> Plan:
     """A TP size, a width or a number of replicas that `settings` states is kept."""
     if settings.ranks_per_device > 1:
         raise ConfigError("A plan gives each rank a card of its own. Leave ranks_per_device out.")
@@ -38,7 +45,7 @@ def make_plan(settings: Settings, architecture: Architecture, hardware: Hardware
     asked = None if settings.max_model_len == AUTO_LENGTH else settings.max_model_len
     request_len = min(request_len, asked or architecture.max_context)
     estimates = [
-        estimate(config.replace(quantization=width), architecture, hardware.product, size, request_len)
+        estimate(config.replace(quantization=width), architecture, hardware.product, size, request_len, drafter)
         for width in _widths(settings, architecture)
         for size in sizes
     ]
@@ -85,13 +92,17 @@ def _can_split(architecture: Architecture, world_size: int) -> bool:
 def _choose(
     estimates: list[Estimate], asked: int | None, max_context: int, cards: int | None, *, may_replicate: bool
 ) -> Estimate | None:
-    """The most exact width that is of use, in the smallest group that has room to spare, or else with most cache."""
+    """The most exact width that is of use, in the smallest group that has room to spare, or else with most cache.
+
+    Within a width, groups in which the drafter fits come first.
+    """
     starting = [each for each in estimates if each.capacity]
     context = asked or min(max_context, USEFUL_CONTEXT)
     useful = [each for each in starting if each.cache_tokens >= context and each.concurrent_requests]
     if not useful:
         return max(starting, key=lambda each: each.cache_tokens, default=None)
     alike = [each for each in useful if each.width == useful[0].width]
+    alike = [each for each in alike if each.drafts and each.drafts.drafter] or alike
     if cards is None or may_replicate:
         for each in alike:
             assert each.capacity is not None

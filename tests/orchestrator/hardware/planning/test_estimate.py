@@ -11,7 +11,7 @@ from xpuray.hardware.planning.hardware import PRODUCTS, weakest_of
 from xpuray_worker import device as devices
 from xpuray_worker.config import ConfigError, EngineConfig
 from xpuray_worker.distributed.interface import Alone
-from xpuray_worker.engine.capacity import dtype_on, limits_on, measure_capacity
+from xpuray_worker.engine.capacity import dtype_on, limits_on, measure_room
 from xpuray_worker.models import read_architecture
 
 CONFIG = EngineConfig(model="m", device="xpu")
@@ -53,7 +53,8 @@ def engine_capacity(config, architecture, product, world_size):
     def measure(rank):
         card, collective = CountingCard(product, models[rank]), Threads(rank, shared, barrier)
         limits, _ = limits_on(card, config, architecture, collective, dtype)
-        return measure_capacity(config, architecture, limits, models[rank], card, collective)[0]
+        room = measure_room(config, architecture, limits, models[rank], card, collective)
+        return room.fit(config.speculative_config, None).capacity
 
     with ThreadPoolExecutor(world_size) as pool:
         (capacity,) = set(pool.map(measure, range(world_size)))

@@ -8,6 +8,7 @@ from xpuray_worker.loading.weights.dummy import DummyWeights
 from xpuray_worker.loading.weights.interface import Weights
 from xpuray_worker.loading.weights.stored import CheckpointWeights
 from xpuray_worker.models import Architecture
+from xpuray_worker.models.drafters.mtp import PREFIX
 from xpuray_worker.models.quantization import Scheme
 
 __all__ = ["CheckpointWeights", "DummyWeights", "Weights", "open_weights"]
@@ -24,4 +25,5 @@ def open_weights(
     """Without a `folder` they are random. `rounding` quantizes what `scheme` leaves in floating point."""
     if folder is None:
         return DummyWeights(device, dtype, rounding or scheme, norm_offset=architecture.norm_offset)
-    return CheckpointWeights(folder, device, dtype, scheme, rounding)
+    with_mtp = any(name.startswith(PREFIX) for name in architecture.layers)
+    return CheckpointWeights(folder, device, dtype, scheme, rounding, with_mtp=with_mtp)

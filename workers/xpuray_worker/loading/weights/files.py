@@ -61,12 +61,13 @@ class Entry:
 
 
 class TensorFiles:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, with_mtp: bool = False) -> None:
         self.folder = folder
         self._entries: dict[str, Entry] = {}
-        for path in sorted(set(tensor_files(folder).values())):
+        files = tensor_files(folder, with_mtp=with_mtp)
+        for path in sorted(set(files.values())):
             for entry in _read_header(path):
-                if name := canonical_name(entry.stored_name):
+                if files.get(entry.stored_name) == path and (name := canonical_name(entry.stored_name)):
                     self._entries.update(_unfuse(name, entry))
 
     def __contains__(self, name: str) -> bool:

@@ -32,8 +32,10 @@ class CheckpointWeights(Weights):
         dtype: torch.dtype,
         scheme: Scheme | None = None,
         rounding: Scheme | None = None,
+        *,
+        with_mtp: bool = False,
     ) -> None:
-        self._files = TensorFiles(folder)
+        self._files = TensorFiles(folder, with_mtp=with_mtp)
         at_load, self._scheme = (scheme, None) if scheme and scheme.at_load else (None, scheme)
         scales = scale_dtype(scheme, dtype, self._files)
         super().__init__(device, dtype, scale_dtype=scales, rounding=rounding or at_load, searches=True)

@@ -7,6 +7,7 @@ from xpuray_worker.models.blocks import Attention
 from xpuray_worker.models.drafters.architecture import FINAL_HIDDEN, DrafterArchitecture
 from xpuray_worker.models.tensors import Matmul, Slice, Tensors, vector
 
+PREFIX = "mtp."
 NORMS = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
 
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from xpuray_worker.device import Device
 from xpuray_worker.layers.model import Model
-from xpuray_worker.loading.drafters import FoundDrafter
 from xpuray_worker.loading.weights import open_weights
+from xpuray_worker.models.drafters.found import FoundDrafter
 from xpuray_worker.running.drafters.draft_model import DraftModel
 from xpuray_worker.running.drafters.head import draft_head, kernels_for
 from xpuray_worker.running.drafters.interface import Drafter

@@ -1,0 +1,141 @@
+"""Sizes the cache with as much speculation as fits: a trained drafter, or text matches alone, or none. Pure.
+
+What starts without speculation also starts with it, and with the context that was asked for.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from msgspec import structs
+
+from xpuray_worker.config import AUTO_LENGTH, ConfigError, EngineConfig, RestartConfig, SpeculativeConfig
+from xpuray_worker.models import Architecture
+from xpuray_worker.models.blocks import Attention
+from xpuray_worker.models.drafters.found import FoundDrafter
+from xpuray_worker.protocol.messages import Capacity, Speculation
+from xpuray_worker.scheduling.resizing import resize_cache
+from xpuray_worker.scheduling.sizing import Limits, RankMemory, size_cache, step_bytes
+from xpuray_worker.scheduling.speculation.choice import choose_speculation
+from xpuray_worker.scheduling.speculation.memory import Needs, speculation_needs
+
+# The least that is kept of an automatic context, where the method is `auto` and where it was named.
+KEPT_CONTEXT, KEPT_CONTEXT_IF_NAMED = 2 / 3, 1 / 4
+_KEPT_SEQUENCES = 0.5  # in a restart
+
+
+@dataclass(frozen=True)
+class Fit:
+    capacity: Capacity  # without graphs
+    needs: list[Needs]  # of each rank
+    found: FoundDrafter | None = None  # if it is used
+    losses: list[str] = field(default_factory=list)  # of a restart
+    fallbacks: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Room:
+    """A group with the model's weights loaded, and no drafter's."""
+
+    config: EngineConfig
+    architecture: Architecture
+    limits: Limits
+    item_bytes: int
+    ranks: list[RankMemory]
+    card_bytes: int  # of the smallest card
+
+    def fit(self, asked: SpeculativeConfig, found: FoundDrafter | None, measured: list[int] | None = None) -> Fit:
+        """`measured` is what each rank's card lost to loading the drafter, which then replaces the prediction."""
+        plain = self.without_speculation()
+        options = [(asked, found)] * bool(found) + [(asked.without_drafter(), None)]
+        fallbacks = []
+        for option, drafter in options:
+            name = f"The {drafter.architecture.method} drafter" if drafter else "Speculative decoding"
+            if self._speculation(option, drafter, plain.capacity) is None:
+                if option.method not in ("auto", "none") or option.model:
+                    fallbacks.append(f"{name} is off, as the context or --max-num-batched-tokens is too short for it.")
+                continue
+            with suppress(ConfigError):
+                fit = self._with(option, drafter, measured if drafter else None)
+                if self._is_worth_it(option, fit, plain):
+                    return replace(fit, fallbacks=fallbacks)
+            fallbacks.append(
+                f"{name} is off, which is slower, as it does not fit in memory beside a context of "
+                f"{plain.capacity.max_model_len:,} tokens. {self._advice(option, drafter)}"
+            )
+        return replace(plain, fallbacks=fallbacks)
+
+    def without_speculation(self) -> Fit:
+        capacity, losses = self._size(self.limits, self.ranks)
+        return Fit(capacity, [Needs()] * len(self.ranks), losses=losses)
+
+    def _with(self, asked: SpeculativeConfig, found: FoundDrafter | None, measured: list[int] | None) -> Fit:
+        config, limits, shards = self.config, self.limits, self.architecture.shard(0, len(self.ranks)).group
+        widest = self._speculation(asked, found, limits)
+        assert widest is not None
+        needs = [
+            speculation_needs(config, self.architecture, found, widest, limits, own, self.item_bytes) for own in shards
+        ]
+        if measured:
+            shared = config.ranks_per_device
+            needs = [replace(own, weight_bytes=size // shared) for own, size in zip(needs, measured, strict=True)]
+        ranks = [own.taken_from(rank, config.ranks_per_device) for rank, own in zip(self.ranks, needs, strict=True)]
+        if found and limits.max_pages:
+            share = min(1, self._key_elements(self.architecture) / self._key_elements(found.architecture.own))
+            limits = replace(limits, max_pages=int(share * (limits.max_pages + 1)) - 1)
+        capacity, losses = self._size(limits, ranks)
+        if config.kv_cache_memory_bytes or config.num_gpu_blocks_override:
+            self._require_room(capacity, ranks)
+        capacity = structs.replace(capacity, speculation=self._speculation(asked, found, capacity))
+        return Fit(capacity, needs, found, losses)
+
+    def _is_worth_it(self, asked: SpeculativeConfig, fit: Fit, plain: Fit) -> bool:
+        capacity, most = fit.capacity, plain.capacity
+        if capacity.speculation is None:
+            return False
+        if not isinstance(self.config, RestartConfig):
+            kept = KEPT_CONTEXT if asked.method == "auto" and not asked.model else KEPT_CONTEXT_IF_NAMED
+            return self.config.max_model_len != AUTO_LENGTH or capacity.max_model_len >= kept * most.max_model_len
+        earlier = self.config.earlier.speculation
+        if not earlier or (fit.found and not earlier.drafter):  # nothing gives way to what the first group lacked
+            return not fit.losses
+        keeps_sequences = capacity.max_num_seqs >= _KEPT_SEQUENCES * most.max_num_seqs
+        return keeps_sequences and capacity.max_model_len >= most.max_model_len
+
+    def _advice(self, asked: SpeculativeConfig, found: FoundDrafter | None) -> str:
+        if isinstance(self.config, RestartConfig) and self.config.earlier.speculation:
+            return "A restart may have found less memory free. See what else uses the card."
+        if self.config.kv_cache_memory_bytes or self.config.num_gpu_blocks_override:
+            return "Lower --max-model-len, or leave --kv-cache-memory-bytes and --num-gpu-blocks-override out."
+        more = "--kv-cache-dtype fp8, --gpu-memory-utilization or --tensor-parallel-size"
+        with suppress(ConfigError):
+            shorter = replace(self, config=self.config.replace(max_model_len=AUTO_LENGTH))._with(asked, found, None)
+            return f"Lower --max-model-len to {shorter.capacity.max_model_len:,}, or make room with {more}."
+        return f"Make room with {more}."
+
+    def _size(self, limits: Limits, ranks: list[RankMemory]) -> tuple[Capacity, list[str]]:
+        if isinstance(self.config, RestartConfig):
+            return resize_cache(self.config, self.architecture, limits, self.item_bytes, ranks)
+        return size_cache(self.config, self.architecture, limits, self.item_bytes, ranks), []
+
+    def _speculation(
+        self, asked: SpeculativeConfig, found: FoundDrafter | None, within: Limits | Capacity
+    ) -> Speculation | None:
+        return choose_speculation(asked, found.architecture if found else None, _limits(within), self.card_bytes)
+
+    def _require_room(self, capacity: Capacity, ranks: list[RankMemory]) -> None:
+        """A cache whose size was given does not shrink to make room."""
+        for rank in ranks:
+            step = step_bytes(self.config, self.architecture, _limits(capacity), len(ranks), self.item_bytes, rank)
+            cache = (capacity.num_pages + 1) * rank.page_bytes + (capacity.num_state_slots + 1) * rank.slot_bytes
+            if rank.free_bytes is not None and (step + cache) * self.config.ranks_per_device > rank.free_bytes:
+                raise ConfigError("The cache of the given size leaves no room for speculation.")
+
+    def _key_elements(self, architecture: Architecture) -> int:
+        """Of one token, in the layer that has most."""
+        shards = self.architecture.shard(0, len(self.ranks)).group
+        caches = (block.cache(own) for block in architecture.blocks_of(Attention) for own in shards)
+        return max((each.num_kv_heads * each.head_size for each in caches), default=1)
+
+
+def _limits(within: Limits | Capacity) -> Limits:
+    return Limits(within.max_model_len, within.max_num_seqs, within.max_num_batched_tokens, within.block_size)

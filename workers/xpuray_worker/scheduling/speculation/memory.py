@@ -1,0 +1,63 @@
+"""The memory that speculation takes of each rank, beside what the model takes without it. Pure."""
+
+from dataclasses import dataclass
+
+from xpuray_worker.config import EngineConfig
+from xpuray_worker.models import Architecture
+from xpuray_worker.models.blocks import State
+from xpuray_worker.models.drafters.found import FoundDrafter
+from xpuray_worker.models.sharding import Shard
+from xpuray_worker.protocol.messages import Speculation
+from xpuray_worker.scheduling.footprint import drafter_footprint
+from xpuray_worker.scheduling.sizing import DEQUANTIZING_BYTES, LOGIT_COPIES, SCORED_ROWS, Limits, RankMemory
+
+PARTIALS_BYTES = 140 << 20  # the most that split attention holds for the tokens of a step with drafts
+
+
+@dataclass(frozen=True)
+class Needs:
+    weight_bytes: int = 0  # of the drafter, with its copy of the head and its table of rotations
+    buffer_bytes: int = 0  # that stay in place: the delta nets' logs, and the results of a step with drafts
+    step_bytes: int = 0
+    page_bytes: int = 0  # that the drafter adds to each page
+    slot_bytes: int = 0  # and to each state slot
+
+    @property
+    def fixed_bytes(self) -> int:
+        return self.weight_bytes + self.buffer_bytes + self.step_bytes
+
+    def taken_from(self, rank: RankMemory, ranks_per_device: int = 1) -> RankMemory:
+        free = None if rank.free_bytes is None else max(0, rank.free_bytes - ranks_per_device * self.fixed_bytes)
+        return RankMemory(rank.page_bytes + self.page_bytes, rank.slot_bytes + self.slot_bytes, rank.total_bytes, free)
+
+
+def speculation_needs(
+    config: EngineConfig,
+    target: Architecture,
+    found: FoundDrafter | None,
+    speculation: Speculation,
+    limits: Limits,
+    own: Shard,
+    item_bytes: int,
+) -> Needs:
+    tokens = speculation.max_tokens
+    layers = [*target.layers.values(), *(found.architecture.own.layers.values() if found else ())]
+    caches = (layer.mixer.cache(own) for layer in layers)
+    logs = tokens * sum(each.logged_bytes(item_bytes) for each in caches if isinstance(each, State))
+    logits = 4 * max(0, tokens - limits.max_num_seqs) * len(own.aligned(target.vocab_size))
+    sampling = 4 * LOGIT_COPIES * max(0, tokens - max(limits.max_num_seqs, SCORED_ROWS)) * target.vocab_size
+    if found is None:
+        return Needs(buffer_bytes=logs + logits, step_bytes=PARTIALS_BYTES + sampling)
+
+    drafter = drafter_footprint(config, target, found, own, item_bytes)
+    feature_bytes = len(found.architecture.taps) * target.hidden_size * item_bytes  # of one token
+    features = (max(tokens, limits.max_num_seqs) + limits.max_num_seqs + 1) * feature_bytes
+    taps = 2 * limits.max_num_batched_tokens * feature_bytes  # each by itself, and then joined
+    unpacks = (found.rounding or found.scheme) and not (config.quantization or target.quantization_config)
+    return Needs(
+        weight_bytes=drafter.weight_bytes + drafter.rounding_bytes + drafter.position_bytes * limits.max_model_len,
+        buffer_bytes=logs + logits + features,
+        step_bytes=PARTIALS_BYTES + sampling + taps + (DEQUANTIZING_BYTES if unpacks else 0),
+        page_bytes=drafter.token_bytes * limits.block_size,
+        slot_bytes=drafter.slot_bytes,
+    )
