@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.floors import copy_bytes_s
-from benchmarks.shapes import SHAPES, write_shape
+from benchmarks.shapes import RANDOM_WEIGHTS, SHAPES, write_shape
 from xpuray import LLM, SamplingParams
 from xpuray.hardware.cards import resolve_device
 from xpuray_worker.device import open_device
@@ -29,7 +29,7 @@ PROMPT_TOKENS, STEPS = 512, 128
 
 def start(shape: str, folder: Path, max_requests: int, settings: dict[str, Any]) -> LLM:
     limits = {"max_model_len": 704, "max_num_seqs": max_requests, "num_gpu_blocks_override": 11 * max_requests}
-    plain = {"block_size": 64, "load_format": "dummy", "skip_tokenizer_init": True, "enable_prefix_caching": False}
+    plain = {"block_size": 64, **RANDOM_WEIGHTS, "enable_prefix_caching": False}
     return LLM(write_shape(shape, folder), **limits | plain | settings)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, partial
 from unittest.mock import patch
 
 import torch
@@ -22,18 +23,19 @@ class Switch:
     def __init__(self, llm: LLM) -> None:
         self.engine = engine = llm._driver._engine
         self.started_with = engine.capacity.speculation
+        self._planner = cache(partial(DraftPlanner, engine.capacity))
         self._drafting = self._plain = engine._runner.decoder
         if self.started_with:
             self._plain = self._record_plain_decoder()
 
     def use(self, speculation: Speculation | None) -> None:
-        """Within the shapes that the engine recorded. What it has learnt about drafts is forgotten."""
+        """Within the shapes that the engine recorded. Each way keeps what it has learnt, as a server would."""
         engine = self.engine
         engine._runner.decoder = self._drafting if speculation else self._plain
-        engine._scheduler._drafts = DraftPlanner(engine.capacity, speculation) if speculation else None
+        engine._scheduler._drafts = self._planner(speculation) if speculation else None
 
     def counts(self) -> tuple[int, int]:
-        """Runs of drafts that were verified, and the draft tokens that stood, since `use`."""
+        """Runs of drafts that were verified, and the draft tokens that stood, in the present way so far."""
         drafts = self.engine.load.drafts
         return drafts.num_drafts, sum(drafts.accepted_by_position)
 

@@ -1,6 +1,7 @@
 """Is there a cliff when clients fill the batch? Wall time for each request, by the number of clients.
 
-    xpuray serve HuggingFaceTB/SmolLM2-135M-Instruct --max-num-seqs 4 --max-model-len 128 --num-gpu-blocks-override 16
+    xpuray serve HuggingFaceTB/SmolLM2-135M-Instruct --max-num-seqs 4 --max-model-len 128 \\
+        --num-gpu-blocks-override 16 --speculative-config.method none
     python -m benchmarks.full_batch
 
 Each client sends 32 random tokens and asks for 96, so those 16 pages of 32 hold exactly four requests.

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from benchmarks.shapes import SHAPES, write_shape
+from benchmarks.shapes import RANDOM_WEIGHTS, SHAPES, write_shape
 from xpuray import LLM, SamplingParams
 from xpuray_worker.models import read_architecture
 
@@ -75,7 +75,7 @@ def main() -> None:
         figures[case] = statistics.median(runs)
         print(json.dumps({"case": case, "total_tok_s": runs, "of_base": round(figures[case] / figures["base"], 3)}))
 
-    settings = {"load_format": "dummy", "skip_tokenizer_init": True, "enable_prefix_caching": False}
+    settings = {**RANDOM_WEIGHTS, "enable_prefix_caching": False}
     settings |= arguments.settings
     with tempfile.TemporaryDirectory() as folder:
         model = write_shape(arguments.shape, Path(folder))

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.floors import copy_bytes_s, matmul_floors_ms, workload_floors
-from benchmarks.shapes import SHAPES, write_shape
+from benchmarks.shapes import RANDOM_WEIGHTS, SHAPES, write_shape
 from xpuray import LLM, SamplingParams
 from xpuray.hardware.cards import resolve_device
 from xpuray_worker.device import open_device
@@ -81,7 +81,7 @@ def main() -> None:
         ),
         flush=True,
     )
-    settings = {"load_format": "dummy", "skip_tokenizer_init": True, "enable_prefix_caching": False}
+    settings = {**RANDOM_WEIGHTS, "enable_prefix_caching": False}
     with (
         tempfile.TemporaryDirectory() as folder,
         LLM(write_shape(arguments.shape, Path(folder)), **settings | arguments.settings) as llm,

@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.shapes import SHAPES, write_shape
+from benchmarks.shapes import RANDOM_WEIGHTS, SHAPES, write_shape
 from xpuray.config.settings import parse_settings
 from xpuray.hardware.planning.estimate import estimate
 from xpuray.hardware.planning.finding import found_hardware
@@ -27,7 +27,7 @@ TOLERANCE = 0.05
 
 def compare(shape: str, folder: Path, more: dict[str, Any]) -> dict[str, Any]:
     # Graphs are recorded after the cache is sized, so they would only make the start longer.
-    plain = {"load_format": "dummy", "skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": "auto"}
+    plain = {**RANDOM_WEIGHTS, "enforce_eager": True, "max_model_len": "auto"}
     settings = parse_settings({"model": write_shape(shape, folder), **plain, **more})
     product = found_hardware(settings.device, os.environ).product
     architecture = read_architecture(read_config(folder, settings.hf_overrides))

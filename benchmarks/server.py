@@ -19,10 +19,14 @@ STOP_DEADLINE_S = 120
 def serving(
     arguments: Sequence[object], port: int, environ: Mapping[str, str] = os.environ
 ) -> Iterator[tuple[str, int]]:
-    """Gives the server's URL and pid once it is healthy. It takes no API key, and its output goes to stderr."""
+    """Gives the server's URL and pid once it is healthy. It takes no API key, and its output goes to stderr.
+
+    Speculation is off, as the benchmarks' prompts are random or repeat themselves.
+    """
     _require_free(port)
     url = f"http://{HOST}:{port}"
     command = [sys.executable, "-m", "xpuray", "serve", *map(str, arguments), "--port", str(port)]
+    command += ["--speculative-config.method", "none"]
     keyless = {name: value for name, value in environ.items() if name != "VLLM_API_KEY"}
     process = subprocess.Popen(command, stdout=sys.stderr, env=keyless)
     try:

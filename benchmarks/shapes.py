@@ -8,6 +8,8 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
+# Random weights soon repeat themselves, which drafts would turn into a speed that no real model has.
+RANDOM_WEIGHTS = {"load_format": "dummy", "skip_tokenizer_init": True, "speculative_config": {"method": "none"}}
 _LONGEST_STEM = 6
 
 

@@ -14,7 +14,7 @@ from collections import Counter
 from itertools import pairwise
 from pathlib import Path
 
-from benchmarks.shapes import SHAPES, write_shape
+from benchmarks.shapes import RANDOM_WEIGHTS, SHAPES, write_shape
 from xpuray.hardware.cards import resolve_device
 from xpuray_worker.config import EngineConfig
 from xpuray_worker.engine.loop import start_engine
@@ -29,7 +29,7 @@ def main() -> None:
         settings = {"model": arguments.model, "device": resolve_device("auto")}
         if arguments.model in SHAPES:
             model = write_shape(arguments.model, Path(folder))
-            settings |= {"model": model, "load_format": "dummy", "skip_tokenizer_init": True}
+            settings |= {"model": model, **RANDOM_WEIGHTS}
         marks = [("device", time.perf_counter())]
         config = EngineConfig(**settings | arguments.settings)
         ready = start_engine(config, lambda loading: marks.append((loading.phase, time.perf_counter()))).ready
