@@ -161,6 +161,26 @@ def test_a_json_schema_stream_and_a_tool_call_stream_outlive_a_killed_rank_and_s
     assert server.scrape()("xpuray:resumed_requests_total") == before("xpuray:resumed_requests_total") + 2
 
 
+@pytest.mark.slow
+def test_a_stream_drafts_before_and_after_a_killed_rank_and_ends_the_same(server, faults, verdicts):
+    def accepted():
+        return server.scrape()("vllm:spec_decode_num_accepted_tokens_total")
+
+    def strike_once_drafts_stand():
+        wait_until(lambda: accepted() > counts[0], 60, lambda: server.output)
+        faults.strike(server, "SIGKILL", 1)
+        wait_until(lambda: server.get("/health").status_code == 503, 60, lambda: server.output)
+        counts.append(accepted())
+
+    lines = {"regex": "(one two three four five six seven eight nine ten: [0-9]\n){20}"}
+    request = {"prompt": "Count:", "max_tokens": 1000, "seed": 3, "logprobs": 0, "structured_outputs": lines}
+    whole, counts = Transcript().follow(server.url, request), [accepted()]
+    [disturbed] = faults.disturb(server, [request], strike_once_drafts_stand)
+    assert disturbed == whole and disturbed.logprobs[0] == pytest.approx(whole.logprobs[0], abs=1e-3)
+    assert verdicts(1) == [("exit", 1)] and incidents(server)[-1]["requests"][0]["output_tokens"] > 0
+    assert accepted() > counts[1]
+
+
 def test_a_fault_in_the_middle_of_a_prompt_loses_nothing(server, faults, verdicts):
     request = {"prompt": tokens(600, 0), "max_tokens": 4, "temperature": 0}
     faults.plant("SIGKILL", 1, "prefill")
