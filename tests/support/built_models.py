@@ -1,5 +1,7 @@
 """One rank's part of a model, really built by the layers, and the bytes that it then holds."""
 
+from types import FunctionType
+
 import torch
 from torch import Tensor
 
@@ -58,6 +60,8 @@ def storage_sizes(root):
             waiting += each
         elif isinstance(each, dict):
             waiting += each.values()
+        elif isinstance(each, FunctionType):
+            waiting += [cell.cell_contents for cell in each.__closure__ or ()]
         elif type(each).__module__.startswith("xpuray"):
             waiting += getattr(each, "__dict__", {}).values()
     return list(storages.values())

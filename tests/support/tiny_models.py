@@ -192,9 +192,10 @@ def _save_as_published(text_model, folder, max_shard_size):
     model.model.language_model, model.lm_head = text_model.model, text_model.lm_head
     layer = text_model.model.layers[text.layer_types.index("full_attention")]
     head = {f"layers.0.{name}": tensor.flip(0) for name, tensor in layer.state_dict().items()}
-    head["fc.weight"] = torch.ones(text.hidden_size, 2 * text.hidden_size, dtype=text_model.dtype)
-    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
-        head[f"{norm}.weight"] = torch.ones(text.hidden_size, dtype=text_model.dtype)
+    noise = torch.randn(text.hidden_size + 3, 2 * text.hidden_size, generator=torch.Generator().manual_seed(1))
+    head["fc.weight"] = (noise[3:] / text.hidden_size**0.5).to(text_model.dtype)
+    for row, norm in enumerate(("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")):
+        head[f"{norm}.weight"] = (0.3 * noise[row, : text.hidden_size]).to(text_model.dtype)
     tensors = model.state_dict() | {f"mtp.{name}": tensor for name, tensor in head.items()}
     model.save_pretrained(folder, state_dict=tensors, max_shard_size=max_shard_size, save_original_format=False)
 

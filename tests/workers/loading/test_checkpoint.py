@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save
 
+from tests.support.tiny_models import QWEN3_5, SHAPE
 from xpuray_worker.config import ConfigError
 from xpuray_worker.loading.checkpoint import INDEX_FILE, find_tensor, locate, read_config, tensor_files
 
@@ -32,6 +33,9 @@ SHARDS = {"one.safetensors": tensors("a"), "two.safetensors": tensors("b")}
 SHARDED = {**SMALL, **SHARDS, INDEX_FILE: index(a="one.safetensors", b="two.safetensors")}
 UNWANTED = {"consolidated.safetensors": tensors("x"), "original/model.safetensors": tensors("y"), "model.bin": b"z"}
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": 1}
+HEAD = tensors("mtp.norm.weight")
+HYBRID = json.dumps(SHAPE | QWEN3_5 | {"mtp_num_hidden_layers": 1}).encode()
+HEADED = SMALL | SHARDS | {"config.json": HYBRID, "head.safetensors": HEAD}
 REPOSITORIES = {
     "chatty": SHARDED | {"generation_config.json": b"{}", "hf_quant_config.json": b"{}"},
     "llamacpp": {"config.json": b"{}", "Q4_K_M/model-00001-of-00002.gguf": b"GGUF"},
@@ -41,6 +45,9 @@ REPOSITORIES = {
     "single": SMALL | UNWANTED | {"model.safetensors": tensors("a")},
     "pickled": SMALL | {"pytorch_model.bin": b"z"},
     "gated": SMALL,
+    "headed": HEADED | {INDEX_FILE: index(a="one.safetensors", **{"mtp.norm.weight": "head.safetensors"})},
+    "head-put-back": HEADED | {INDEX_FILE: index(a="one.safetensors"), "model-mtp.safetensors": HEAD},
+    "small": {"config.json": json.dumps(LLAMA).encode(), "model.safetensors": tensors("a")},
     "tokenizer": {"tokenizer.json": b"{}"},
 }
 
@@ -299,3 +306,30 @@ def test_what_the_hub_cannot_give_is_refused_with_the_cause(hub, model, options,
     answer = hub.locate(model, **options)
     assert answer.startswith("refused:")
     assert cause in answer
+
+
+def test_a_drafters_files_are_downloaded_with_the_model_and_only_if_it_is_used(hub, tmp_path):
+    cases = {
+        "indexed": {"model": "acme/headed"},
+        "beside": {"model": "acme/head-put-back"},
+        "off": {"model": "acme/headed", "spec_method": "ngram"},
+        "named": {"model": "acme/wordless", "speculative_model": "acme/small"},
+        "unlike": {"model": "acme/head-put-back", "speculative_model": "acme/small"},
+    }
+    printed = hub.run(f"""
+from xpuray.serve.preflight import check_model
+from xpuray.config.settings import parse_settings
+for name, values in {cases}.items():
+    settings = parse_settings(values | dict(download_dir="{tmp_path}/" + name))
+    check_model(settings, fetch_weights=True, needs_tokenizer=False)
+print("done")
+""")
+    assert printed.endswith("done\n"), printed
+
+    def fetched(case):
+        paths = tmp_path.glob(f"{case}/*/snapshots/*/*.safetensors")
+        return {f"{path.parts[-4].removeprefix('models--acme--')}/{path.stem}" for path in paths}
+
+    assert fetched("indexed") == {"headed/one", "headed/head"} and fetched("off") == {"headed/one"}
+    assert fetched("beside") == fetched("unlike") == {"head-put-back/one", "head-put-back/model-mtp"}
+    assert fetched("named") == {"wordless/model", "small/model"}

@@ -153,7 +153,7 @@ def test_tied_embeddings_are_one_matrix_however_they_were_saved(tmp_path, monkey
     assert (head.data_ptr() == model._vocabulary._table.data_ptr()) == (stored != "two that differ")
 
 
-def test_a_step_makes_two_all_reduces_a_layer_one_for_the_embedding_and_one_gather(tmp_path):
+def test_a_step_makes_two_all_reduces_a_layer_and_one_for_the_embedding(tmp_path):
     calls = []
 
     class Counting(Alone):
@@ -169,8 +169,8 @@ def test_a_step_makes_two_all_reduces_a_layer_one_for_the_embedding_and_one_gath
 
     model = load(make_checkpoint(tmp_path), collective=Counting())
     assert calls == []
-    assert logits_of(model).shape == (len(PROMPT), VOCAB_SIZE)
-    assert calls == ["reduce"] * 7 + ["gather"]
+    assert logits_of(model).shape == (len(PROMPT), 256)  # its own shard
+    assert calls == ["reduce"] * 7
 
 
 def test_a_dummy_slice_is_that_part_of_the_whole_dummy_tensor():

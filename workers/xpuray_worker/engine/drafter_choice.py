@@ -1,6 +1,7 @@
 """Loads the drafter on every rank or on none, and only if it fits."""
 
 import zlib
+from collections.abc import Callable
 from dataclasses import replace
 
 from xpuray_kernels.ops.interface import UnsupportedError
@@ -11,6 +12,7 @@ from xpuray_worker.distributed.numbers import gather_numbers
 from xpuray_worker.layers.model import Model
 from xpuray_worker.loading.drafters import Search, unusable
 from xpuray_worker.models.drafters.found import FoundDrafter
+from xpuray_worker.protocol.messages import Loading
 from xpuray_worker.running.drafters.building import load_drafter
 from xpuray_worker.running.drafters.interface import Drafter
 from xpuray_worker.scheduling.sizing import Limits
@@ -19,7 +21,9 @@ from xpuray_worker.scheduling.speculation.fitting import Fit, Room
 _ELSEWHERE = "The ranks did not all find and load it. Check its files on each host."
 
 
-def choose_drafter(search: Search, room: Room, model: Model, device: Device) -> tuple[Drafter | None, Fit]:
+def choose_drafter(
+    search: Search, room: Room, model: Model, device: Device, report: Callable[[Loading], None]
+) -> tuple[Drafter | None, Fit]:
     """The fit has a sentence for whatever was left out."""
     (asked, found, fallbacks), collective = search, model.parts.collective
     outcome = f"{asked.method} {asked.model is None} {found and found.architecture.method}"
@@ -28,7 +32,9 @@ def choose_drafter(search: Search, room: Room, model: Model, device: Device) -> 
         fallbacks = fallbacks or [unusable(room.config.speculative_config, _ELSEWHERE)]
     drafter, fit = None, room.fit(asked, found)
     if fit.found:
+        report(Loading("weights"))
         drafter, problem = _load(fit.found, model, device, room.limits)
+        report(Loading("cache"))
         # This also waits for the ranks that share the card.
         if any(gather_numbers(problem is not None, device, collective)):
             fit = room.fit(asked.without_drafter(), None)

@@ -88,7 +88,7 @@ def start_runner(config: EngineConfig, device: Device, collective: Collective, r
 
     report(Loading("cache"))
     room = measure_room(config, architecture, limits, model, device, collective)
-    drafter, fit = choose_drafter(search, room, model, device)
+    drafter, fit = choose_drafter(search, room, model, device, report)
     capacity = fit.capacity
     fallbacks += [*(fit.losses or shortfalls(capacity, limits)), *fit.fallbacks]
     if not all(gather_numbers(kernels.attention.capturable and not graph_problem, device, collective)):

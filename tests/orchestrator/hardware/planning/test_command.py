@@ -160,7 +160,8 @@ def test_flags_and_a_settings_file_are_planned_for_and_kept_in_the_command(shape
 def test_a_context_that_only_just_fits_is_pointed_out(shape, plan):
     flags = "--cards B60 -q None"
     longest = plan(shape("llama-3.1-8b"), flags)["chosen"]["longest_context"]
-    assert "only just fits" in plan(shape("llama-3.1-8b"), f"{flags} --max-model-len {longest}")["notes"][0]
+    notes = plan(shape("llama-3.1-8b"), f"{flags} --max-model-len {longest}")["notes"]
+    assert "Speculative decoding is off" in notes[0] and "only just fits" in notes[1]
     assert not plan(shape("llama-3.1-8b"), f"{flags} --max-model-len {longest // 2} --skip-tokenizer-init")["notes"]
 
 
@@ -241,3 +242,25 @@ def test_the_printed_command_starts_a_server_with_the_planned_capacity(shape, pl
         started, planned = server.replica()["capacity"], data["chosen"]["capacity"]
         assert all(started[name] == planned[name] for name in ("num_pages", "max_model_len", "max_num_seqs"))
         assert server.complete([1, 2, 3])["usage"]["completion_tokens"] == 4
+
+
+def test_a_plan_shows_the_drafter_its_memory_and_a_speed_that_names_its_assumption(shape, plan, capsys):
+    folder = shape("qwen3.5-27b")
+    flags = """--cards 2xB70 -q sym_int4 -tp 2 --max-model-len 32768 --hf-overrides '{"mtp_num_hidden_layers": 1}'"""
+    data, plain = plan(folder, flags), plan(folder, f"{flags} --speculative-config.method none")
+    drafts = data["chosen"]["drafts"]
+    assert (drafts["drafter"], drafts["num_drafts"], round(drafts["acceptance_length"], 1)) == ("mtp", 4, 3.2)
+    assert 2 < drafts["speed_up"] < 3.2
+    assert drafts["tokens_s_ceiling"] == pytest.approx(drafts["speed_up"] * plain["chosen"]["tokens_s_ceiling"])
+    assert 0 < plain["chosen"]["cache_bytes"] - data["chosen"]["cache_bytes"] < drafts["memory_bytes"]
+    assert plain["chosen"]["drafts"] is None and served(plain).speculative_config.method == "none"
+    main(["plan", folder, *shlex.split(flags)])
+    assert "4 drafts a step give an acceptance length of 3.2" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_plan_counts_a_draft_model_and_says_when_one_cannot_be_used(shape, plan):
+    flags = "--cards 2xB70 -tp 2 --max-model-len 4096 --speculative-model"
+    drafted = plan(shape("llama-3.1-8b"), f"{flags} '{shape('llama-3.1-8b')}'")["chosen"]
+    assert drafted["drafts"]["memory_bytes"] > drafted["weight_bytes"] and drafted["drafts"]["speed_up"] < 1
+    refused = plan(shape("llama-3.1-8b"), f"{flags} '{shape('llama-2-7b')}'")
+    assert refused["chosen"]["drafts"]["drafter"] is None and "the same tokenizer" in refused["notes"][0]

@@ -9,7 +9,7 @@ from tests.support.built_models import build_rank, storage_sizes
 from xpuray.hardware.planning.estimate import RUNTIME_BYTES, estimate
 from xpuray.hardware.planning.hardware import PRODUCTS, weakest_of
 from xpuray_worker import device as devices
-from xpuray_worker.config import ConfigError, EngineConfig
+from xpuray_worker.config import ConfigError, EngineConfig, SpeculativeConfig
 from xpuray_worker.distributed.interface import Alone
 from xpuray_worker.engine.capacity import dtype_on, limits_on, measure_room
 from xpuray_worker.models import read_architecture
@@ -90,6 +90,7 @@ def test_the_engine_takes_the_longest_context_and_refuses_one_token_more():
 @pytest.mark.parametrize(("shape", "world_size"), [("llama-3.1-8b", 1), ("qwen3.5-27b", 4)])
 def test_an_automatic_context_is_the_longest_but_for_the_table_of_rotations_that_was_loaded(shape, world_size):
     architecture, config = read_architecture(SHAPES[shape]), CONFIG.replace(gpu_memory_utilization=0.85)
+    config = config.replace(speculative_config=SpeculativeConfig(method="none"))
     planned = estimate(config, architecture, B60, world_size, 4096)
     unused_table = 4 * architecture.ropes[0].size * architecture.max_context
     token_bytes = planned.cache_bytes / planned.cache_tokens if world_size == 1 else 16 * 2 * 256 * 2

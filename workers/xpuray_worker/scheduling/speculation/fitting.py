@@ -98,8 +98,8 @@ class Room:
         earlier = self.config.earlier.speculation
         if not earlier or (fit.found and not earlier.drafter):  # nothing gives way to what the first group lacked
             return not fit.losses
-        keeps_sequences = capacity.max_num_seqs >= _KEPT_SEQUENCES * most.max_num_seqs
-        return keeps_sequences and capacity.max_model_len >= most.max_model_len
+        sequences = min(most.max_num_seqs, self.config.earlier.max_num_seqs)
+        return capacity.max_num_seqs >= _KEPT_SEQUENCES * sequences and capacity.max_model_len >= most.max_model_len
 
     def _advice(self, asked: SpeculativeConfig, found: FoundDrafter | None) -> str:
         if isinstance(self.config, RestartConfig) and self.config.earlier.speculation:
