@@ -13,11 +13,16 @@ from tests.support.drafter_logits import record_passes
 from tests.support.ranks import start_ranks
 from tests.support.tiny_models import edit_config, make_checkpoint, random_prompt
 from tests.workers.loading.quantization import hand_packed
+from xpuray_kernels.backends.reference import ReferenceBackend
+from xpuray_kernels.ops.interface import UnsupportedError
 from xpuray_worker.config import ConfigError, EngineConfig, SpeculativeConfig
 from xpuray_worker.device import Device
 from xpuray_worker.engine import drafter_choice
 from xpuray_worker.engine.loop import start_engine
-from xpuray_worker.loading.checkpoint import INDEX_FILE
+from xpuray_worker.loading.checkpoint import INDEX_FILE, read_config
+from xpuray_worker.loading.drafters import find_drafter
+from xpuray_worker.loading.weights import open_weights
+from xpuray_worker.models import read_architecture
 from xpuray_worker.protocol.messages import Sampling
 from xpuray_worker.running.drafters.mtp import MTPDrafter
 
@@ -113,8 +118,34 @@ def test_each_tensor_of_a_head_may_be_quantized_or_not(original, tmp_path, pack,
     packed, floats = (rewritten(original, tmp_path / str(each), partial(with_packed, each)) for each in (False, True))
     edit_config(packed, quantization_config=quantization)
     assert (first_logits(packed) - first_logits(floats)).abs().max() < 1e-3
-    rounded = first_logits(packed, MTP.model_copy(update={"quantization": "sym_int4"})) if packed_part else None
-    assert rounded is None or torch.cosine_similarity(rounded, first_logits(floats)).min() > 0.8
+
+
+def test_rounding_a_head_leaves_what_is_stored_quantized_as_it_is(original, tmp_path):
+    join = hand_packed.gptq((96, 192), bits=8, group=32)
+
+    def with_packed_join(head):
+        return {name: each for name, each in head.items() if ".fc." not in name} | renamed("mtp.fc.", join.tensors)
+
+    folder = rewritten(original, tmp_path / "model", with_packed_join)
+    edit_config(folder, quantization_config=hand_packed.gptq_config(group_size=32))
+    target = read_architecture(read_config(folder))
+    found = find_drafter(EngineConfig(model=str(folder), device="xpu"), target, folder)
+    own = found.architecture.own
+    weights = open_weights(own, folder, torch.device("cpu"), torch.float32, found.scheme, found.rounding)
+    (stored,) = weights.load_matrix(*found.architecture.extra.matmuls[0].slices)
+    assert stored.kind == "int8" and torch.allclose(stored.dequantize(torch.float32), join.matrix.float())
+    attention, mixture, _ = own.tensors()
+    rounded = [*weights.load_matrix(*attention.matmuls[0].slices), *weights.load_experts(*mixture.stacks)]
+    assert {each.kind for each in rounded} == {"int4"}
+
+
+def test_a_kernel_that_refuses_the_copy_of_the_head_leaves_the_head_itself(original, monkeypatch):
+    def refuse(*_):
+        raise UnsupportedError("its rows are not whole tiles")
+
+    monkeypatch.setattr(ReferenceBackend, "pack_quantized", refuse)
+    speculation, fallbacks = started(original, SpeculativeConfig(draft_lm_head_quantization="int4"))
+    assert speculation.drafter == "mtp" and "own head, which is slower, as its rows are not whole tiles" in fallbacks
 
 
 def started(folder, asked=None, world_size=1, prepare=None):

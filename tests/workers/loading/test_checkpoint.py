@@ -308,6 +308,7 @@ def test_what_the_hub_cannot_give_is_refused_with_the_cause(hub, model, options,
     assert cause in answer
 
 
+@pytest.mark.slow
 def test_a_drafters_files_are_downloaded_with_the_model_and_only_if_it_is_used(hub, tmp_path):
     cases = {
         "indexed": {"model": "acme/headed"},

@@ -45,6 +45,8 @@ def choose_drafter(
         if not fit.found:
             drafter = None
             device.release_memory()
+        else:
+            fallbacks = [*fallbacks, *model.parts.fallbacks]
     return drafter, replace(fit, fallbacks=[*fallbacks, *fit.fallbacks])
 
 

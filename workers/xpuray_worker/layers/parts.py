@@ -1,6 +1,6 @@
 """What every layer is built from, and the norm that all of them use."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ class Parts:
     cache_dtype: torch.dtype
     adapters: AdapterBank | None = None
     scheme: Scheme | None = None  # what the kernels were chosen for
+    fallbacks: list[str] = field(default_factory=list)  # a sentence for each thing that was built in a lesser way
 
     def load(self, plain: Plain) -> Tensor:
         dtype = torch.float32 if plain.is_float32 else None

@@ -259,7 +259,7 @@ def test_a_plan_shows_the_drafter_its_memory_and_a_speed_that_names_its_assumpti
 
 
 def test_a_plan_counts_a_draft_model_and_says_when_one_cannot_be_used(shape, plan):
-    flags = "--cards 2xB70 -tp 2 --max-model-len 4096 --speculative-model"
+    flags = "--cards 2xB70 -tp 2 --max-model-len 4096 --speculative-config.model"
     drafted = plan(shape("llama-3.1-8b"), f"{flags} '{shape('llama-3.1-8b')}'")["chosen"]
     assert drafted["drafts"]["memory_bytes"] > drafted["weight_bytes"] and drafted["drafts"]["speed_up"] < 1
     refused = plan(shape("llama-3.1-8b"), f"{flags} '{shape('llama-2-7b')}'")

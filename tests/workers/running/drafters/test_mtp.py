@@ -34,7 +34,9 @@ class HeadOracle:
         return self._model.lm_head(hidden[0, -len(drafts) :])
 
 
-@pytest.mark.parametrize("variant", ["qwen3.5-published", "qwen3.5-moe-published"])
+@pytest.mark.parametrize(
+    "variant", ["qwen3.5-published", pytest.param("qwen3.5-moe-published", marks=pytest.mark.slow)]
+)
 def test_each_pass_matches_transformers_after_chunks_prefix_hits_and_partly_accepted_steps(
     tmp_path, monkeypatch, variant
 ):

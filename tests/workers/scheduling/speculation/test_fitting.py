@@ -87,5 +87,5 @@ def test_a_restart_with_less_memory_gives_up_the_head_and_text_matches_before_an
         assert fit.capacity.max_model_len == first.max_model_len or step_of(fit) == "none"
         assert len(fit.fallbacks) == STEPS.index(step_of(fit))
         seen.append(step_of(fit))
-    assert seen == sorted(seen, key=STEPS.index) and set(seen) == set(STEPS)
+    assert list(dict.fromkeys(seen)) == STEPS and "mtp" not in seen[seen.index("text") :]
     assert fit.capacity.max_model_len < first.max_model_len

@@ -1,6 +1,5 @@
 """A narrow copy of the target's head. Each draft reads all of a head, which is most of what it costs."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,23 +11,22 @@ from xpuray_kernels.ops.quantized import QuantizedWeight
 from xpuray_worker.layers.model import Model
 from xpuray_worker.models.quantization import Scheme
 
-logger = logging.getLogger(__name__)
-
 
 def draft_head(target: Model, scheme: Scheme | None) -> Callable[[Tensor], Tensor]:
     """Like `Model.logits`, which it is without a `scheme`, or where no kernel would gain from one."""
-    backend, weights = kernels_for(scheme, target).quantized, target.parts.weights
     if scheme is None:
         return target.logits
-    if backend.name == "reference" and weights.device.type != "cpu":
-        logger.warning("Drafts use the model's own head, which is slower, as no kernel here takes a 4-bit one.")
-        return target.logits
-    matrix = weights.load_rounded(target.head_rows, scheme)
-    assert isinstance(matrix, QuantizedWeight)
+    backend, weights = kernels_for(scheme, target).quantized, target.parts.weights
     try:
+        if backend.name == "reference" and weights.device.type != "cpu":
+            raise UnsupportedError("none of the chosen kernels is fast with 4 bits")
+        matrix = weights.load_rounded(target.head_rows, scheme)
+        assert isinstance(matrix, QuantizedWeight)
         packed = backend.pack_quantized(matrix, None)
     except UnsupportedError as error:
-        logger.warning("Drafts use the model's own head, which is slower, as %s.", error)
+        target.parts.fallbacks.append(
+            f"Drafts go through the model's own head, which is slower, as {error}. Try --kernels triton."
+        )
         return target.logits
     return lambda hidden: backend.quantized_linear(hidden, packed)
 
