@@ -45,6 +45,7 @@ _RENAMES = (
     (re.compile(rf"^{_MTP.pattern}"), "mtp."),
     (re.compile(r"^(model\.)?language_model\.(?=lm_head)"), ""),
     (re.compile(r"^(model\.(language_model\.)+|language_model\.model\.)"), "model."),
+    (re.compile(r"^midlayer\."), "layers.0."),  # EAGLE-3's
     (re.compile(r"\.block_sparse_moe\."), ".mlp."),
     (re.compile(r"(?<=\d)\.w1\."), ".gate_proj."),
     (re.compile(r"(?<=\d)\.w3\."), ".up_proj."),

@@ -7,8 +7,10 @@ from typing import NamedTuple
 from xpuray_worker.config import ConfigError, EngineConfig, SpeculativeConfig
 from xpuray_worker.loading.checkpoint import canonical_name, fetch_mtp_files, locate, read_config, tensor_files
 from xpuray_worker.models import Architecture, read_architecture
-from xpuray_worker.models.drafters import DrafterArchitecture
+from xpuray_worker.models.drafters import DrafterArchitecture, formats
+from xpuray_worker.models.drafters.dflash import read_dflash
 from xpuray_worker.models.drafters.draft_model import read_draft_model
+from xpuray_worker.models.drafters.eagle3 import read_eagle3
 from xpuray_worker.models.drafters.found import FoundDrafter, with_precision
 from xpuray_worker.models.drafters.mtp import PREFIX, read_mtp
 
@@ -49,13 +51,21 @@ def find_drafter(config: EngineConfig, target: Architecture, folder: Path) -> Fo
     if asked.method == "mtp":
         raise ConfigError("The method mtp reads the model's own head. Leave the model out of --speculative-config.")
     fetch = partial(locate, asked.model, asked.revision, download_dir=config.download_dir, vocabulary=False)
-    found = with_precision(config, _read_drafter(fetch(weights=False), target), None)
+    found = with_precision(config, _read_drafter(fetch(weights=False), asked.method, target), None)
     # The weights come last, so that none are fetched for a drafter of another kind.
     return found._replace(folder=fetch(weights=True)) if has_weights else found
 
 
-def _read_drafter(folder: Path, target: Architecture) -> DrafterArchitecture:
-    return read_draft_model(read_architecture(read_config(folder)), target)
+def _read_drafter(folder: Path, asked: str, target: Architecture) -> DrafterArchitecture:
+    config = read_config(folder)
+    method = formats.method_of(config)
+    if asked not in ("auto", method):
+        raise ConfigError(
+            f"--speculative-config asks for the method {asked}, and its model is for {method}. Leave the method out."
+        )
+    if method == "draft_model":
+        return read_draft_model(read_architecture(config), target)
+    return read_dflash(config, target) if method == "dflash" else read_eagle3(config, target)
 
 
 def _find_mtp(config: EngineConfig, target: Architecture, folder: Path | None) -> FoundDrafter | None:

@@ -56,6 +56,7 @@ class Attention:
     is_gated: bool = False  # the query's projection gives each head, then a sigmoid gate for that head's output
     modules: tuple[str, str, str] = ("q_proj", "k_proj", "v_proj")  # a name that is repeated is a fused module
     name: str = "self_attn"
+    input_size: int | None = None  # where it reads more than the hidden state
     operations = ("rope", "attention")
 
     def heads(self, shard: Shard) -> tuple[range, range]:
@@ -65,9 +66,8 @@ class Attention:
         (heads, kv_heads), size = self.heads(shard), self.head_size
         query, key, value = (f"{name}.{module}.weight" for module in self.modules)
         rows, kv = size * (1 + self.is_gated), (self.num_kv_heads * size, scaled(kv_heads, size))
-        qkv = row_slices(
-            (self.hidden_size,), (query, self.num_heads * rows, scaled(heads, rows)), (key, *kv), (value, *kv)
-        )
+        inputs = self.input_size or self.hidden_size
+        qkv = row_slices((inputs,), (query, self.num_heads * rows, scaled(heads, rows)), (key, *kv), (value, *kv))
         output = Slice(f"{name}.o_proj.weight", (self.hidden_size, self.num_heads * size), columns=scaled(heads, size))
         norms = {norm: vector(f"{name}.{norm}", size) for norm in ("q_norm", "k_norm") if self.qk_norm}
         return Tensors([Matmul(qkv, self.qkv_bias), Matmul([output], self.output_bias and shard.adds_bias)], norms)

@@ -41,7 +41,8 @@ class InputBatch:
         self._filters = zeros(torch.float32, 3, num_rows)  # temperature, top_p, min_p
         self._integers = zeros(torch.int64, 2, num_rows)  # top_k, seed
         self._state_slots = zeros(torch.int64, num_rows) if capacity.num_state_slots else None
-        most = max(num_rows, capacity.speculation.max_tokens if capacity.speculation else 0)
+        speculation = capacity.speculation
+        most = max(num_rows, speculation.max_tokens, speculation.drafter_reach) if speculation else num_rows
         self._counting = torch.arange(most + 1, dtype=torch.int32, device=device.torch_device)
         self.sampling = [Sampling(max_tokens=0)] * num_rows
         self.prompt_lens = [0] * num_rows

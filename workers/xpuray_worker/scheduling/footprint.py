@@ -71,7 +71,7 @@ def drafter_footprint(
     footprint = meter.footprint(own, [*meter.block(drafter.extra), *map(_Held, copy if found.head_scheme else ())])
     return replace(
         footprint,
-        read_bytes=footprint.read_bytes + (0 if found.head_scheme else sum(copy)),
+        read_bytes=footprint.read_bytes + (0 if found.head_scheme or drafter.has_head else sum(copy)),
         position_bytes=0 if drafter.method == "mtp" else footprint.position_bytes,  # which shares the target's table
     )
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from xpuray_worker.config import MAX_DRAFTS
 from xpuray_worker.models.architecture import Architecture
-from xpuray_worker.models.tensors import Tensors
+from xpuray_worker.models.tensors import HEAD, Matmul, Tensors
 
 FINAL_HIDDEN = -1  # as a tap: the target's output after its final norm
 
@@ -19,3 +19,11 @@ class DrafterArchitecture:
     max_drafts: int = 7  # where the length is adaptive
     max_fixed_drafts: int = MAX_DRAFTS
     reach: int = 0  # positions that it writes in its cache for any number of drafts, if it drafts a block at once
+
+    @property
+    def has_head(self) -> bool:
+        """Of its own in `extra`, beside the target's embedding."""
+        return any(HEAD in each.outputs for each in self.extra.matmuls)
+
+    def matmul(self, module: str) -> Matmul:
+        return next(each for each in self.extra.matmuls if module in each.outputs)

@@ -22,7 +22,7 @@ def with_precision(config: EngineConfig, drafter: DrafterArchitecture, folder: P
     """On a card a draft costs the bytes that it reads, and a wrong one costs only time. So narrow weights pay."""
     asked, on_card = config.speculative_config, config.device != "cpu"
     is_narrow = asked.draft_lm_head_quantization == "int4" if asked.draft_lm_head_quantization else on_card
-    head_scheme = _INT4 if is_narrow and not drafter.has_vocabulary else None
+    head_scheme = _INT4 if is_narrow and not (drafter.has_vocabulary or drafter.has_head) else None
     if drafter.method != "mtp":
         scheme = read_scheme(drafter.own.quantization_config, asked.quantization)
         return FoundDrafter(drafter, folder, scheme, None, head_scheme)
