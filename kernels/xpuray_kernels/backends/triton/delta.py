@@ -103,7 +103,7 @@ def _decodes(
         slots, lengths, weights.eps, projected.stride(0), states.recurrent.stride(0),
         shape.key_heads, shape.value_heads, shape.key_size, shape.value_size, key_pad, value_pad,
         num_warps=count_tiles(tiles.step_warps * min(key_pad * value_pad, _FULL_STATE), _FULL_STATE),
-        **registers, **at_most(tiles.step_registers),
+        **registers, **_at_most(tiles.step_registers),
     )  # fmt: skip
 
 
@@ -134,7 +134,7 @@ def _prompts(
     kernels.delta_solve[(len(fades) * heads,)](
         projected, mixed, triangles, fades, weights.decay_rates, weights.decay_biases, starts,
         decodes, sequences, stride, *sizes, key_pad, chunk.tokens, chunk.tokens.bit_length() - 1,
-        num_warps=chunk.solve_warps, num_stages=1, **registers, **at_most(chunk.solve_registers),
+        num_warps=chunk.solve_warps, num_stages=1, **registers, **_at_most(chunk.solve_registers),
     )  # fmt: skip
 
     columns = min(chunk.columns, value_pad)
@@ -151,6 +151,6 @@ def _prompts(
     )  # fmt: skip
 
 
-def at_most(registers: int | None) -> dict[str, int]:
+def _at_most(registers: int | None) -> dict[str, int]:
     """Only NVIDIA's Triton has this option."""
     return {"maxnreg": registers} if registers else {}

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from xpuray_kernels.backends.triton.delta import at_most
 from xpuray_kernels.backends.triton.jit import delta_tentative as kernels
 from xpuray_kernels.backends.triton.tiles import count_tiles, padded, register_options
 from xpuray_kernels.ops.delta import Accepted, DeltaWeights, States
@@ -22,11 +21,10 @@ class TentativeTiles:
     prepare_warps: int = 1
     norm_tokens: int = 8
     window_channels: int = 256
-    registers: int | None = None  # NVIDIA only: the most for a thread of the step
     large_registers: bool = False  # Intel only
 
 
-_CUDA = TentativeTiles(columns=128, warps=8, accept=(64, 64, 4), accept_tokens=5, copies=8, registers=128)
+_CUDA = TentativeTiles(columns=16, warps=1, accept=(64, 64, 4), accept_tokens=5, copies=8)
 # Chosen so that nothing spills registers (`make arc`), and not timed. A program for each head already fills the card.
 _BATTLEMAGE = TentativeTiles(columns=256, warps=32, accept=(64, 64, 16), accept_tokens=3, prepare_warps=4)
 
@@ -63,7 +61,7 @@ def delta_net(
     kernels.delta_tentative[(heads * count_tiles(shape.value_size, columns), sequences)](
         mixed, gates, betas, arrivals, reads, states.logged_updates, states.recurrent, output, slots, lengths,
         width, weights.eps, states.recurrent.stride(0), *sizes, key_pad, value_pad, columns, tiles.norm_tokens,
-        tiles.copies, is_transposed, num_warps=tiles.warps, num_stages=1, **registers, **at_most(tiles.registers),
+        tiles.copies, is_transposed, num_warps=tiles.warps, num_stages=1, **registers,
     )  # fmt: skip
     return output
 

@@ -83,13 +83,15 @@ _CUDA = Tiles(
     wide_decode=AttentionTile(rows=16, keys=32, warps=4, stages=1),
     broad_prefill=AttentionTile(rows=128, keys=64, warps=8, stages=3),
     broad_decode=growing(
-        AttentionTile(rows=16, keys=32, warps=4, stages=5),
-        AttentionTile(rows=64, keys=32, warps=4, stages=5),
-        AttentionTile(rows=128, keys=64, warps=8, stages=3),
+        AttentionTile(rows=16, keys=64, warps=4, stages=3),
+        AttentionTile(rows=32, keys=64, warps=4, stages=3),
+        AttentionTile(rows=64, keys=32, warps=4, stages=3),
+        AttentionTile(rows=128, keys=32, warps=8, stages=5),
     ),
     has_fp8=True,
     decode_programs=1056,
     max_splits=132,
+    split_keys=128,
 )
 # Chosen so that nothing spills registers (`make arc`), and not timed. On the matrix engines a warp takes 8 rows and a
 # whole tile of keys, which at head size 128 is half of the large register file.
