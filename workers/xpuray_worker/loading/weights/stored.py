@@ -36,7 +36,8 @@ class CheckpointWeights(Weights):
         with_mtp: bool = False,
     ) -> None:
         self._files = TensorFiles(folder, with_mtp=with_mtp)
-        at_load, self._scheme = (scheme, None) if scheme and scheme.at_load else (None, scheme)
+        at_load = scheme if scheme and scheme.at_load else None
+        self._scheme = None if at_load else scheme
         scales = scale_dtype(scheme, dtype, self._files)
         super().__init__(device, dtype, scale_dtype=scales, rounding=rounding or at_load, searches=True)
 
