@@ -11,6 +11,7 @@ from xpuray_kernels.ops.quantized import Format
 from xpuray_worker.loading.weights.files import TensorFiles, scale_dtype
 from xpuray_worker.models import Architecture
 from xpuray_worker.models.blocks import MLP, Attention, DeltaNet, Mixture
+from xpuray_worker.models.drafters import DrafterArchitecture
 from xpuray_worker.models.quantization import Scheme
 from xpuray_worker.models.sharding import Shard
 
@@ -35,6 +36,12 @@ def kernel_shapes(architecture: Architecture, own: Shard, dtype: torch.dtype, bl
         experts=next((ExpertShapes(each.count, each.per_token, len(each.columns(own))) for each in mixtures), None),
         delta=DeltaShape(*nets[0].cache(own)) if nets else None,
     )
+
+
+def with_drafter(shapes: Shapes, drafter: DrafterArchitecture | None) -> Shapes:
+    if not (drafter and drafter.reach):
+        return shapes
+    return replace(shapes, block_windows=tuple(dict.fromkeys(each.window for each in drafter.own.blocks_of(Attention))))
 
 
 def with_options(

@@ -16,7 +16,7 @@ from xpuray_worker.distributed.numbers import gather_numbers
 from xpuray_worker.engine.capacity import dtype_on, limits_on, measure_room, shortfalls
 from xpuray_worker.engine.drafter_choice import choose_drafter
 from xpuray_worker.engine.kernel_choice import Chosen, choose_kernels
-from xpuray_worker.engine.kernel_shapes import kernel_shapes, with_options
+from xpuray_worker.engine.kernel_shapes import kernel_shapes, with_drafter, with_options
 from xpuray_worker.engine.proving import Proving
 from xpuray_worker.engine.self_check import SelfCheck
 from xpuray_worker.engine.step_check import StepCheck
@@ -56,6 +56,7 @@ def start_runner(config: EngineConfig, device: Device, collective: Collective, r
         obstacle = _try_recording(obstacle, architecture, limits, dtype, device, collective, report)
     own = architecture.shard(collective.rank, collective.world_size)
     shapes = kernel_shapes(architecture, own, dtype, limits.block_size, not obstacle and not config.enforce_eager)
+    shapes = with_drafter(shapes, search.found.architecture if search.found else None)
     source = None if config.load_format == "dummy" else folder
 
     def load(refusal: str | None = None) -> Loaded:

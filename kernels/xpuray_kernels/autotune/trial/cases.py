@@ -96,7 +96,8 @@ class Cases:
             for name, step in steps.items():
                 yield self._attention_case(name, step, window)
             yield self._attention_case("drafts", drafts, window, _DRAFT_WIDTH)
-        yield self._attention_case("block", block, None, _BLOCK_WIDTH, is_causal=False)
+        for window in (each and min(each, context // 2) for each in self.shapes.block_windows):
+            yield self._attention_case("block", block, window, _BLOCK_WIDTH, is_causal=False)
 
     def linear(self) -> Iterator[Case]:
         shapes, backend = self.shapes, self.kernels.linear

@@ -25,6 +25,7 @@ class Shapes(Struct, frozen=True, kw_only=True):
     vocab_size: int
     block_size: int
     windows: tuple[int | None, ...] = (None,)
+    block_windows: tuple[int | None, ...] = (None,)  # of a drafter that drafts a block at once
     graphs: bool = False
     lora_rank: int = 0  # 0 without adapters
     weight_format: Format | None = None  # of dense layers and experts alike

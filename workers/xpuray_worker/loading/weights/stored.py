@@ -37,7 +37,7 @@ class CheckpointWeights(Weights):
     ) -> None:
         self._files = TensorFiles(folder, with_mtp=with_mtp)
         at_load = scheme if scheme and scheme.at_load else None
-        self._scheme = None if at_load else scheme
+        self._scheme: Scheme | None = None if at_load else scheme
         scales = scale_dtype(scheme, dtype, self._files)
         super().__init__(device, dtype, scale_dtype=scales, rounding=rounding or at_load, searches=True)
 

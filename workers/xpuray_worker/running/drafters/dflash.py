@@ -123,7 +123,7 @@ class _Attention:
         self._kernels.rope_and_write_cache(spent if query is None else query, key, value, self._cos_sin, cache, batch)
 
     def _heads(self, linear: Linear, x: Tensor) -> Tensor:
-        return linear.forward(x, None).unflatten(1, (-1, self._block.head_size))
+        return torch.unflatten(linear.forward(x, None), 1, (-1, self._block.head_size))
 
 
 class _Convolution:
