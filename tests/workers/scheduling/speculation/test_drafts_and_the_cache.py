@@ -29,11 +29,12 @@ def cached_in_each_turn(capacity, depth, seed):
 @pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 600), marks=pytest.mark.slow)])
 @pytest.mark.parametrize("num_state_slots", [0, 12])
 def test_the_next_turn_finds_every_page_that_it_would_find_without_drafts(seeds, num_state_slots):
+    """Steps are large, as a chunk that their limit happened to cut at a page's end would leave one more snapshot."""
     num_accepted = 0
     for seed in seeds:
         rng = random.Random(seed)
         plain = replace(
-            capacity_of(tokens=32, block_size=rng.choice([8, 16]), pages=128), num_state_slots=num_state_slots
+            capacity_of(tokens=512, block_size=rng.choice([8, 16]), pages=128), num_state_slots=num_state_slots
         )
         drafting, depth = replace(plain, speculation=random_speculation(rng, 32)), rng.choice([1, 2])
         (expected, _), (found, load) = (cached_in_each_turn(each, depth, seed) for each in (plain, drafting))
