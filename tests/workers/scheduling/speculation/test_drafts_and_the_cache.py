@@ -1,7 +1,7 @@
 """Drafts cost no prefix hit and no preemption. The oracle is the same workload without them."""
 
 import random
-from itertools import product
+from itertools import cycle, product
 
 import pytest
 from msgspec.structs import replace
@@ -61,11 +61,13 @@ def test_a_cache_that_just_holds_the_batch_preempts_nothing_for_drafts(seeds):
 
 
 def test_drafts_in_flight_near_the_end_of_one_sequence_do_not_take_the_last_page_of_another():
-    for first_len, second_len, width in product(range(1, 9), range(1, 9), (5, 8)):
-        capacity = replace(capacity_of(tokens=32, block_size=8, pages=4), speculation=speculation_of(width))
-        bench = Bench(capacity, num_right=lambda _: 0)
+    """No draft of the first is right, and all of the second's are."""
+    for first_len, second_len, width in product(range(7, 15), range(1, 9), (3, 5)):
+        capacity = replace(capacity_of(tokens=32, block_size=8, pages=5), speculation=speculation_of(width))
+        script = cycle([0, width])
+        bench = Bench(capacity, num_right=lambda _, script=script: next(script))
         bench.scheduler.submit(Submit(0, [0] * first_len, Sampling(max_tokens=17 - first_len)))
-        bench.scheduler.submit(Submit(1, [1] * second_len, Sampling(max_tokens=17 - second_len)))
+        bench.scheduler.submit(Submit(1, [1] * second_len, Sampling(max_tokens=25 - second_len)))
         bench.finish()
         assert bench.scheduler.load.num_preemptions == 0 < bench.scheduler.load.drafts.num_drafts
 
