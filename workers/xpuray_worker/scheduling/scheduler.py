@@ -252,12 +252,16 @@ class Scheduler:
         if not self._in_flight:
             return False
         has_graph = is_decodes_alone and bucket_for(len(decodes), self._capacity.graph_buckets) is not None
-        is_plain, longest = drafts.shape.width == 1, self._capacity.max_model_len
+        is_plain = drafts.shape.width == 1
         return any(
-            (each.is_held and is_plain)
-            or (each.slack and (not has_graph or each.num_known_tokens + each.slack > longest))
+            (each.is_held and is_plain) or (each.slack and (not has_graph or (is_plain and self._may_overrun(each))))
             for each, _ in decodes
         )
+
+    def _may_overrun(self, sequence: Sequence) -> bool:
+        """Whether the drafts in flight could put its next token past the context, or on a page that it is not owed."""
+        owed = pages_for(sequence.max_len - 1, self._block_size) * self._block_size
+        return sequence.num_known_tokens + sequence.slack > min(owed, self._capacity.max_model_len)
 
     def _longest_chunk(self, decodes: Portions) -> int:
         return (self._capacity.max_chunk_beside_decodes if decodes else 0) or self._capacity.max_num_batched_tokens
