@@ -37,8 +37,10 @@ def test_the_next_turn_finds_every_page_that_it_would_find_without_drafts(seeds,
             capacity_of(tokens=512, block_size=rng.choice([8, 16]), pages=128), num_state_slots=num_state_slots
         )
         drafting, depth = replace(plain, speculation=random_speculation(rng, 32)), rng.choice([1, 2])
-        (expected, _), (found, load) = (cached_in_each_turn(each, depth, seed) for each in (plain, drafting))
-        assert all(map(int.__ge__, found, expected)), seed  # a run may also have computed the last token
+        (expected, _), (found, load) = cached_in_each_turn(plain, 1, seed), cached_in_each_turn(drafting, depth, seed)
+        assert all(map(int.__ge__, found, expected)), (
+            seed
+        )  # a run, or a step in flight, may also compute the last token
         num_accepted += sum(load.drafts.accepted_by_position)
     assert num_accepted > 10 * len(seeds)
 
