@@ -7,6 +7,7 @@ import torch
 from scripts.arc import delta, experts, quantized
 from xpuray_kernels.backends.triton.backend import TritonBackend
 from xpuray_kernels.backends.triton.tiles import TILES
+from xpuray_kernels.ops.candidates import MAX_CANDIDATES, Place
 from xpuray_kernels.ops.interface import Batch, CacheShape, SamplingInputs
 from xpuray_kernels.ops.lora import LoraWeights, decode_routing
 
@@ -68,5 +69,7 @@ def launch_everything(
     backend.lora_expand(empty(1, tokens, 16), embedding, routing, empty(tokens, 4096))
     for operation in (quantized, experts, delta):
         operation.launch(backend, batch, empty, dtype)
-    backend.sample(logits, None)
-    backend.sample(logits, SamplingInputs(numbers, numbers, lengths, numbers, ids, ids))
+    for inputs in (None, SamplingInputs(numbers, numbers, lengths, numbers, ids, ids)):
+        backend.sample(logits, inputs)
+        for size in (2, MAX_CANDIDATES):
+            backend.pick_candidate(backend.find_candidates(logits, inputs, Place(VOCABULARY, 1, 2), size), inputs)

@@ -67,7 +67,7 @@ CHECKS = [
     Check("attention", "head 256, planted wrong tile", plant=_halve_tile, spoils=("prompt",)),
     Check("lora", changes={"lora_rank": 16, "num_heads": 2, "num_kv_heads": 1, "head_size": 192, "mlp_width": 384}),
     Check("attention", "head 256, no splits, window", {"windows": (100,)}, tiles={"decode_programs": 1}),
-    Check("sample"),
+    Check("sample", changes={"is_sharded": True}),
     Check("norm"),
     Check("linear"),
     Check("rope"),

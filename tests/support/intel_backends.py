@@ -33,10 +33,6 @@ class _OverOneCCL(dist.ProcessGroup):
         assert options.reduceOp == dist.ReduceOp.SUM
         return self._finish("allreduce", tensor, self._of_all_ranks(tensor).sum(0))
 
-    def broadcast(self, tensors, options):
-        [tensor] = tensors
-        return self._finish("broadcast", tensor, self._of_all_ranks(tensor)[options.rootRank])
-
     def _allgather_base(self, output, tensor, options):
         if output.dtype != tensor.dtype or output.numel() != len(self.ranks) * tensor.numel():
             raise ValueError("the output must have the input's type, and world_size times its size")

@@ -13,6 +13,7 @@ from typing import Any, Protocol, cast, get_type_hints, runtime_checkable
 import torch
 from torch import Tensor
 
+from xpuray_kernels.ops.candidates import Place
 from xpuray_kernels.ops.delta import Accepted, DeltaWeights, States
 from xpuray_kernels.ops.experts import Experts
 from xpuray_kernels.ops.lora import LoraWeights, Routing
@@ -286,6 +287,12 @@ class Sampler(Backend, Protocol):
 
         A row that holds NaN or +inf, or nothing but -inf, gives -1. `logits` is left as it was.
         """
+
+    def find_candidates(self, logits: Tensor, inputs: SamplingInputs | None, place: Place, size: int) -> Tensor:
+        """A shard's part of the table in `ops/candidates.py`. `size` is a power of two, from 2 to MAX_CANDIDATES."""
+
+    def pick_candidate(self, table: Tensor, inputs: SamplingInputs | None) -> Tensor:
+        """From the sum of all shards' tables. It equals `sample` for rows with no filter, or a top_k under `size`."""
 
 
 class EveryOperation(

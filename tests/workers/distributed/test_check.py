@@ -32,9 +32,6 @@ class Threads(Alone):
     def all_gather(self, tensor):
         return self.spoil.get("all_gather", torch.clone)(self.exchange(tensor))
 
-    def broadcast(self, tensor):
-        return self.exchange(tensor)[self.spoil.get("root", 0)]
-
 
 def errors_of(world_size, dtype=torch.bfloat16, **spoil):
     slots, barrier = [None] * world_size, threading.Barrier(world_size, timeout=60)
@@ -55,7 +52,7 @@ def test_a_sound_library_passes_in_every_type(dtype):
         ({"all_reduce": lambda parts: sum(parts[:-1])}, "an all-reduce of 1 x 64"),
         ({"all_reduce": lambda parts: sum(parts).roll(1, 0)}, "an all-reduce of 40 x 64"),
         ({"all_gather": lambda parts: parts.flip(0)}, "a gather"),
-        ({"root": 1}, "a broadcast"),
+        ({"all_reduce": lambda parts: sum(parts).float().to(parts.dtype)}, "an all-reduce of int32"),
     ],
 )
 def test_a_wrong_value_on_one_rank_stops_every_rank(spoil, call):
@@ -98,6 +95,14 @@ def test_sound_replays_pass():
 
 def test_every_rank_learns_of_a_replay_that_ignores_new_inputs():
     assert recording_outcomes(Frozen) == ["threads gave rank 1 wrong values in a replayed all-reduce of 8 x 64"] * 3
+
+
+def test_every_rank_learns_of_a_replay_that_rounds_integers():
+    def spoil(device):
+        return lambda parts: sum(parts) if parts.shape[2] == 64 else sum(parts).float().to(parts.dtype)
+
+    problem = "threads gave rank 1 wrong values in a replayed all-reduce of 8 x 771 int32"
+    assert recording_outcomes(spoil=spoil) == [problem] * 3
 
 
 def test_every_rank_stops_if_a_replay_spoils_a_later_eager_sum():

@@ -1,17 +1,13 @@
 """Two real ranks over a stand-in for xccl that has the faults which owners of Arc cards report."""
 
 import pytest
-import torch
-import torch.distributed as dist
 
 from tests.support import ranks
 from tests.support.oracle import Oracle
 from tests.support.planted import fake_arc
 from tests.support.tiny_models import make_checkpoint
 from xpuray_worker.config import EngineConfig
-from xpuray_worker.distributed import intel
 from xpuray_worker.protocol.messages import Sampling
-from xpuray_worker.protocol.progress import ProgressPage
 
 PROMPT = list(range(3, 90))
 
@@ -65,20 +61,3 @@ def test_wrong_replays_on_one_rank_leave_the_group_right_and_eager(group, folder
 def test_a_group_whose_eager_sums_a_replay_has_spoilt_does_not_serve(group, fault, error):
     with pytest.raises(ranks.RankFailedError, match=error), group(fault):
         pass
-
-
-@pytest.mark.parametrize("rank", [0, 1])
-@pytest.mark.parametrize("ids", [[-1, 0, 248_319, 2**24 + 1, 2**31, -(2**63), 2**63 - 1], [7]], ids=["many", "one"])
-def test_any_token_id_is_shared_exactly_as_a_sum_of_int32(monkeypatch, rank, ids):
-    token_ids = torch.tensor(ids)
-    given = []
-
-    def all_reduce(tensor):
-        given.append(tensor.dtype)
-        tensor += token_ids.view(torch.int32) if rank else 0
-
-    monkeypatch.setattr(dist, "all_reduce", all_reduce)
-    collective = object.__new__(intel.IntelCollective)
-    vars(collective).update(rank=rank, world_size=2, progress=ProgressPage(), _buffer=None)
-    own = torch.full_like(token_ids, 77) if rank else token_ids[:, None].repeat(1, 5)[:, 0]
-    assert collective.broadcast(own).tolist() == token_ids.tolist() and given == [torch.int32]

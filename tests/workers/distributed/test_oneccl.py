@@ -30,7 +30,7 @@ collective = open_collective(name, join_store(f"file:{folder}/store", size), wir
 check_collective(collective, Device(), (512, 1024), torch.float16)
 before = collective.progress.collectives_entered
 own = torch.load(f"{folder}/inputs")[rank]
-results = [collective.all_reduce(own.clone()), collective.all_gather(own.T), collective.broadcast(own.clone())]
+results = [collective.all_reduce(own.clone()), collective.all_gather(own.T), collective.all_reduce(own.int() << 20)]
 torch.save(results, f"{folder}/results-{rank}")
 print(json.dumps([name, collective.progress.collectives_entered - before]), flush=True)
 sys.stdin.read()
@@ -71,6 +71,6 @@ def test_ranks_that_outnumber_cores_round_sums_once_stay_on_loopback_and_leave_n
     assert addresses and addresses <= {"127.0.0.1", "::1"}
     assert not [path for path in mapped if Path(path).exists()]
     for rank in range(WORLD_SIZE):
-        total, gathered, first = torch.load(tmp_path / f"results-{rank}")
+        total, gathered, words = torch.load(tmp_path / f"results-{rank}")
         torch.testing.assert_close(total, inputs.double().sum(0).bfloat16(), rtol=0, atol=0)
-        assert torch.equal(gathered, inputs.transpose(1, 2)) and torch.equal(first, inputs[0])
+        assert torch.equal(gathered, inputs.transpose(1, 2)) and torch.equal(words, (inputs.int() << 20).sum(0).int())

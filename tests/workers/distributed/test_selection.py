@@ -39,7 +39,7 @@ def test_an_intel_group_is_set_up_on_loopback_and_sums_in_the_models_own_type(mo
         own = torch.arange(6, dtype=torch.bfloat16).view(2, 3)
         assert collective.all_reduce(own.clone()).tolist() == [[4, 5, 6], [7, 8, 9]]
         assert collective.all_gather(own.T).tolist() == [[[1, 1]] * 3, [[0, 3], [1, 4], [2, 5]], [[3, 3]] * 3]
-        assert collective.broadcast(torch.tensor([7, 8], dtype=torch.int32)).tolist() == [1 + 3, 1 + 3]
+        assert collective.all_reduce(torch.tensor([7, 8], dtype=torch.int32)).tolist() == [11, 12]
         group = dist.group.WORLD
     assert group.calls == [("allreduce", torch.bfloat16), ("allgather", torch.bfloat16), ("allreduce", torch.int32)]
     assert (group.environ["CCL_LOCAL_RANK"], group.environ["CCL_LOCAL_SIZE"]) == ("1", "3")

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from xpuray_kernels.ops.candidates import MAX_CANDIDATES, candidate_words
 from xpuray_worker.device import Device, Replay
 from xpuray_worker.distributed.interface import Collective, CollectiveError
 
@@ -28,11 +29,25 @@ class _Patterns:
         return self._fill(self._patterns[self._rank], shape)
 
     def total(self, shape: Shape) -> Tensor:
-        return self._fill(self._patterns.sum(0), shape)
+        return self._fill(self._patterns.sum(0, dtype=self._patterns.dtype), shape)
 
     def _fill(self, pattern: Tensor, shape: Shape) -> Tensor:
         count = shape[0] * shape[1]
         return pattern.repeat(count // _PERIOD + 1)[:count].view(shape)
+
+
+class _Words(_Patterns):
+    """Like the sampler's tables: any 32 bits from one rank and zeros from the others, or counts from all."""
+
+    def __init__(self, collective: Collective, device: Device, seed: int) -> None:
+        generator, ranks = torch.Generator().manual_seed(seed), collective.world_size
+        bits = torch.randint(-(2**31), 2**31, (ranks, _PERIOD), generator=generator)
+        owners = torch.arange(_PERIOD) % (ranks + 1)
+        patterns = torch.where(
+            owners == ranks, bits.abs() // (2 * ranks), bits * (owners == torch.arange(ranks)[:, None])
+        )
+        self._patterns = patterns.to(device.torch_device, torch.int32)
+        self._rank = collective.rank
 
 
 def check_collective(collective: Collective, device: Device, largest: Shape, dtype: torch.dtype) -> None:
@@ -51,17 +66,25 @@ def check_collective(collective: Collective, device: Device, largest: Shape, dty
     }
     everyones = patterns.of_all(smallest)
     results["a gather"] = torch.equal(collective.all_gather(patterns.own(smallest)), everyones)
-    token_ids = everyones.long() * 123_457 - 1  # beyond 16 bits, and with the -1 of a row that failed
-    results["a broadcast"] = torch.equal(collective.broadcast(token_ids[collective.rank].clone()), token_ids[0])
+    words = _Words(collective, device, 0)
+    results["an all-reduce of int32"] = torch.equal(collective.all_reduce(words.own(smallest)), words.total(smallest))
     if problem := _first_problem(results, collective, device):
         raise CollectiveError(problem)
 
 
 def check_recording(
-    collective: Collective, device: Device, largest: Shape, dtype: torch.dtype, *, max_rows: int, num_sums: int
+    collective: Collective,
+    device: Device,
+    largest: Shape,
+    dtype: torch.dtype,
+    *,
+    max_rows: int,
+    num_sums: int,
+    max_sampled: int = 1,
 ) -> str | None:
     """Records as many all-reduces as a decode step has. Returns, on every rank, why their replays cannot be trusted.
 
+    It also records the sampler's, of which a step with drafts has up to `max_sampled` rows.
     It raises if recording does, or if eager calls are wrong afterwards. The group is then of no further use.
     """
     results = {}
@@ -77,6 +100,9 @@ def check_recording(
             expected = total * (num_sums - num_sums // 2) - total.flip(1) * (num_sums // 2)
             matches.append(torch.equal(replay(), expected))
         results[f"a replayed all-reduce of {rows:,} x {shape[1]:,}"] = all(matches)
+    for shape in _sampled_shapes(collective.world_size, max(max_rows, max_sampled)):
+        call = f"a replayed all-reduce of {shape[0]:,} x {shape[1]:,} int32"
+        results[call] = _are_words_replayed(collective, device, shape)
     try:
         check_collective(collective, device, largest, dtype)
     except CollectiveError as error:
@@ -97,6 +123,23 @@ def _record_sums(collective: Collective, device: Device, inputs: Tensor, num_sum
 
     _recorded.append(replay := device.capture(compute))
     return replay
+
+
+def _sampled_shapes(world_size: int, max_rows: int) -> list[Shape]:
+    """The sampler's largest exchange, that of one random row, and that of one greedy row."""
+    width = world_size * candidate_words(MAX_CANDIDATES)
+    return [(max_rows, width), (1, width), (1, 2 * world_size)]
+
+
+def _are_words_replayed(collective: Collective, device: Device, shape: Shape) -> bool:
+    inputs = _Words(collective, device, 0).own(shape)
+    _recorded.append(replay := device.capture(lambda: collective.all_reduce(inputs.clone())))
+    matches = []
+    for seed in range(1, 1 + _REPLAYS):
+        words = _Words(collective, device, seed)
+        inputs.copy_(words.own(shape))
+        matches.append(torch.equal(replay(), words.total(shape)))
+    return all(matches)
 
 
 def _first_problem(results: dict[str, bool], collective: Collective, device: Device) -> str | None:

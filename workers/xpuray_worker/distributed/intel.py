@@ -81,11 +81,6 @@ class IntelCollective(TorchCollective):
                 place.copy_(received.view(place.shape))
         return gathered.view(tensor.dtype).view(self.world_size, *tensor.shape)
 
-    def broadcast(self, tensor: Tensor) -> Tensor:
-        """As a sum in which the other ranks give zeros, since oneCCL's own broadcast can block the host."""
-        own = tensor if self.rank == 0 else tensor.zero_()
-        return self.all_reduce(_as_words(own)).view(tensor.dtype).view(tensor.shape)
-
     def _buffer_for(self, tensor: Tensor) -> Tensor:
         if self._buffer is None:
             with torch.inference_mode(False):  # so that it can be written in either mode

@@ -29,10 +29,6 @@ class Collective(ABC):
         """Every rank's tensor, stacked: [world_size, *tensor.shape]."""
 
     @abstractmethod
-    def broadcast(self, tensor: Tensor) -> Tensor:
-        """Rank 0's tensor. It may overwrite `tensor`."""
-
-    @abstractmethod
     def close(self) -> None: ...
 
 
@@ -52,9 +48,6 @@ class Alone(Collective):
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         return tensor.unsqueeze(0)
-
-    def broadcast(self, tensor: Tensor) -> Tensor:
-        return tensor
 
     def close(self) -> None:
         """There is nothing to release."""

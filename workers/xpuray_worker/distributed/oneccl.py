@@ -43,7 +43,6 @@ _SIGNATURES = {
     "onecclCommInitRank": (POINTER(c_void_p), c_size_t, _UniqueId, c_int),
     "onecclAllReduce": (c_void_p, c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p),
     "onecclAllGather": (c_void_p, c_void_p, c_size_t, c_int, c_void_p, c_void_p),
-    "onecclBroadcast": (c_void_p, c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p),
     "onecclCommDestroy": (c_void_p,),
 }
 
@@ -98,11 +97,6 @@ class OneCCLCollective(Collective):
         gathered = own.new_empty(self.world_size, *own.shape)
         self._call("onecclAllGather", own.data_ptr(), gathered.data_ptr(), own.nbytes, _BYTE, self._communicator, None)
         return gathered
-
-    def broadcast(self, tensor: Tensor) -> Tensor:
-        own = tensor.contiguous()
-        self._call("onecclBroadcast", own.data_ptr(), own.data_ptr(), own.nbytes, _BYTE, 0, self._communicator, None)
-        return own
 
     def close(self) -> None:
         self._check("onecclCommDestroy", self._communicator)

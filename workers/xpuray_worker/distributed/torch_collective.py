@@ -44,12 +44,6 @@ class TorchCollective(Collective):
                 gather_into(gathered.view(-1), staged)
         return gathered.view(self.world_size, *tensor.shape).to(tensor)
 
-    def broadcast(self, tensor: Tensor) -> Tensor:
-        staged = self._stage(tensor)
-        with self._counted():
-            dist.broadcast(staged, 0)
-        return staged.to(tensor)
-
     def close(self) -> None:
         dist.destroy_process_group()
 

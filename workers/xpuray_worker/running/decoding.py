@@ -43,6 +43,7 @@ class DecodeStep:
     size: int  # sequences, with padding
     width: int
     is_random: bool
+    needs_floors: bool  # as `Sampler.pick` takes it, and never on one rank
     rows: Tensor
     starts: Tensor
     limits: Tensor  # the most drafts that may stand; with -1 not even a token is sampled
@@ -101,6 +102,8 @@ class Decoder:
                 step = replace(step, is_random=is_random)
                 self.draft(step, structs.replace(plan, draft_passes=passes[0], guesses=guesses))
                 self.accept(step)
+            if self._sampler.is_sharded:
+                self.accept(replace(step, is_random=True, needs_floors=True))
         finally:
             self.graphs.is_recording = False
 
@@ -124,9 +127,12 @@ class Decoder:
         if plan.slacks:
             torch.where(starts == _ON_THE_DEVICE, self._batch.next_starts[rows], starts, out=starts)
         is_random = not self._batch.random.isdisjoint(plan.rows)
+        needs_floors = self._sampler.is_sharded and not self._batch.needing_floors.isdisjoint(plan.rows)
         on_host = (segments, plan.starts) if plan.bucket is None else (None, None)
         routing = inputs[columns.size :]
-        return DecodeStep(plan.bucket, size, width, is_random, rows, starts, limits, save_slots, routing, *on_host)
+        return DecodeStep(
+            plan.bucket, size, width, is_random, needs_floors, rows, starts, limits, save_slots, routing, *on_host
+        )
 
     def draft(self, step: DecodeStep, plan: StepPlan) -> None:
         """Puts the drafts after each sequence's last token. A guess that still holds replaces the drafter's."""
@@ -150,7 +156,8 @@ class Decoder:
 
     def accept(self, step: DecodeStep) -> Tensor:
         """[size, width]: the tokens. With drafts, one more column says how many of them stand."""
-        return self.graphs.run(step.key("accept", step.width, step.is_random), partial(self._accept, step))
+        key = step.key("accept", step.width, step.is_random, step.needs_floors)
+        return self.graphs.run(key, partial(self._accept, step))
 
     def _draft(self, step: DecodeStep, count: int) -> Tensor:
         assert self.drafter is not None
@@ -175,7 +182,7 @@ class Decoder:
         nexts = batch.positions(step.starts, width) + 1
         rows = step.rows[:, None].expand_as(nexts)
         inputs = batch.sampling_inputs(rows.flatten(), nexts.flatten()) if step.is_random else None
-        picks = self._sampler.pick(self.logits[: nexts.numel()], inputs).view_as(nexts)
+        picks = self._sampler.pick(self.logits[: nexts.numel()], inputs, step.needs_floors).view_as(nexts)
         sampled, counts, accepted = picks, None, None
         if width > 1:
             drafts = batch.tokens[rows, nexts]

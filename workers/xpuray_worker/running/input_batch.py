@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xpuray_kernels.ops.candidates import are_candidates_enough
 from xpuray_kernels.ops.interface import Batch, SamplingInputs
 from xpuray_kernels.ops.lora import Routing, decode_routing, encode_routing, find_segments
 from xpuray_worker.device import Device
@@ -49,6 +50,7 @@ class InputBatch:
         # The rows that want more than the likeliest token, so that a step need not ask each one.
         self.adjusted: set[int] = set()  # by a bias, a penalty or a minimum length
         self.random: set[int] = set()  # with a temperature
+        self.needing_floors: set[int] = set()  # of those, with filters for which a shard's candidates are not enough
         self.scored: set[int] = set()  # with logprobs
 
     def update(self, plan: StepPlan) -> None:
@@ -138,8 +140,10 @@ class InputBatch:
     def _note(self, row: int, sampling: Sampling) -> None:
         self.sampling[row] = sampling
         is_adjusted = bool(sampling.logit_bias or sampling.min_tokens) or sampling.penalties != NO_PENALTIES
-        wants = is_adjusted, sampling.temperature > 0, sampling.logprobs is not None
-        for rows, is_wanted in zip((self.adjusted, self.random, self.scored), wants, strict=True):
+        is_random = sampling.temperature > 0
+        needs_floors = is_random and not are_candidates_enough(sampling.top_k, sampling.top_p, sampling.min_p)
+        wants = is_adjusted, is_random, needs_floors, sampling.logprobs is not None
+        for rows, is_wanted in zip((self.adjusted, self.random, self.needing_floors, self.scored), wants, strict=True):
             (rows.add if is_wanted else rows.discard)(row)
 
     def _slots(self, rows: Tensor, positions: Tensor) -> Tensor:

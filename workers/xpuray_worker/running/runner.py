@@ -156,7 +156,7 @@ class Runner:
         if masks or not batch.adjusted.isdisjoint(host_rows):
             adjust(logits, self._sampler.span, Places(host_rows, positions, max(lengths)), batch, self._device, masks)
         inputs = None if batch.random.isdisjoint(host_rows) else batch.sampling_inputs(rows, positions)
-        token_ids = self._sampler.pick(logits, inputs)
+        token_ids = self._sampler.pick(logits, inputs, not batch.needing_floors.isdisjoint(host_rows))
         batch.store(rows, positions, token_ids)
         self._hand_over(token_ids[:, None], unadjusted, launched)
 

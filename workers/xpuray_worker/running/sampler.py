@@ -1,13 +1,19 @@
 """Picks tokens and scores them, from logits of which each rank has its own shard of the vocabulary."""
 
+import math
+from dataclasses import replace
+
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from xpuray_kernels.ops.candidates import MAX_CANDIDATES, Place
 from xpuray_kernels.ops.interface import Kernels, SamplingInputs
 from xpuray_worker.device import Device
 from xpuray_worker.distributed.interface import Collective
 from xpuray_worker.models.sharding import Shard
 from xpuray_worker.protocol.messages import Logprobs
+from xpuray_worker.running.floors import apply_filters
 
 
 class Scores:
@@ -24,29 +30,57 @@ class Scores:
 
 
 class Sampler:
-    """Every rank makes the same calls and gets the same results. Logits are [rows, len(span)]."""
+    """Every rank makes the same calls and gets the same tokens. Logits are [rows, len(span)], and stay on their rank.
+
+    Ranks exchange only sums of int32, which are exact. A graph can record the picks.
+    """
 
     def __init__(self, kernels: Kernels, collective: Collective, device: Device, vocab_size: int) -> None:
         self._kernels = kernels
         self._collective = collective
         self._device = device
-        own = Shard(collective.rank, collective.world_size)
-        self.span = own.aligned(vocab_size)
-        self._widths = [len(each.aligned(vocab_size)) for each in own.group]
+        self._vocab_size = vocab_size
+        self.span = Shard(collective.rank, collective.world_size).aligned(vocab_size)
+        self.is_sharded = collective.world_size > 1
 
-    def pick(self, logits: Tensor, inputs: SamplingInputs | None) -> Tensor:
-        """As the kernels' `sample`. A graph can record it."""
-        return self._collective.broadcast(self._kernels.sample.sample(self._whole(logits), inputs))
+    def pick(self, logits: Tensor, inputs: SamplingInputs | None, needs_floors: bool = True) -> Tensor:
+        """As the kernels' `sample`. It takes one exchange, or nine if candidates are not enough for some random row."""
+        if not self.is_sharded or inputs is None or not needs_floors:
+            return self._pick(logits, inputs, MAX_CANDIDATES)
+        zeros = torch.zeros_like(inputs.min_p)
+        unfiltered = replace(inputs, top_k=zeros.int(), top_p=zeros + 1, min_p=zeros)
+        return self._pick(apply_filters(logits, inputs, self._collective), unfiltered, 2)
+
+    def pick_draft(self, logits: Tensor, inputs: SamplingInputs | None) -> Tensor:
+        """In one exchange. Where candidates are not enough, it equals `pick` often but not always."""
+        return self._pick(logits, inputs, MAX_CANDIDATES)
 
     def score(self, logits: Tensor, chosen: Tensor, widths: list[int]) -> Scores:
-        logprobs = self._whole(logits).float().log_softmax(-1)
-        top = logprobs.topk(min(max(widths), logprobs.shape[1]))
-        own = logprobs.gather(1, chosen.long().clamp(min=0)[:, None])[:, 0]
-        return Scores(own, top.indices, top.values, widths, self._device)
+        width, chosen = min(max(widths), self._vocab_size), chosen.long().clamp(min=0)[:, None]
+        if self.is_sharded:
+            return Scores(*self._score_shards(logits.float(), chosen, width), widths, self._device)
+        logprobs = logits.float().log_softmax(-1)
+        top = logprobs.topk(width)
+        return Scores(logprobs.gather(1, chosen)[:, 0], top.indices, top.values, widths, self._device)
 
-    def _whole(self, logits: Tensor) -> Tensor:
-        if self._collective.world_size == 1:
-            return logits
-        padded = torch.nn.functional.pad(logits, (0, max(self._widths) - logits.shape[1])).contiguous()
-        parts = zip(self._collective.all_gather(padded).unbind(), self._widths, strict=True)
-        return torch.cat([part[:, :width] for part, width in parts], dim=1)
+    def _pick(self, logits: Tensor, inputs: SamplingInputs | None, num_candidates: int) -> Tensor:
+        kernels, collective = self._kernels.sample, self._collective
+        if not self.is_sharded:
+            return kernels.sample(logits, inputs)
+        place = Place(self.span.start, collective.rank, collective.world_size)
+        table = collective.all_reduce(kernels.find_candidates(logits, inputs, place, num_candidates))
+        return kernels.pick_candidate(table, inputs)
+
+    def _score_shards(self, logits: Tensor, chosen: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
+        span, collective = self.span, self._collective
+        columns = (chosen - span.start).clamp_(0, len(span) - 1)
+        own = torch.where(columns + span.start == chosen, logits.gather(1, columns), -math.inf)
+        top = (pad(logits, (0, width - len(span)), value=-math.inf) if width > len(span) else logits).topk(width)
+        floats = torch.cat((logits.logsumexp(1, keepdim=True), own, top.values), dim=1)
+        table = floats.new_zeros((len(logits), collective.world_size, 2 + 2 * width), dtype=torch.int32)
+        table[:, collective.rank] = torch.cat((floats.view(torch.int32), top.indices.int() + span.start), dim=1)
+        table = collective.all_reduce(table)
+        floats, ids = table[..., : 2 + width].view(torch.float32), table[..., 2 + width :].flatten(1)
+        logprobs = floats[..., 1:] - floats[..., :1].logsumexp(1, keepdim=True)
+        top = logprobs[..., 1:].flatten(1).topk(width)
+        return logprobs[..., 0].amax(1), ids.gather(1, top.indices), top.values

@@ -11,6 +11,7 @@ from torch import Tensor
 from xpuray_kernels.autotune.trial.quantized import random_weight
 from xpuray_kernels.autotune.trial.records import Shapes
 from xpuray_kernels.backends.reference import ReferenceBackend
+from xpuray_kernels.ops.candidates import MAX_CANDIDATES, Place
 from xpuray_kernels.ops.delta import Accepted, DeltaShape, DeltaWeights, States
 from xpuray_kernels.ops.experts import Experts
 from xpuray_kernels.ops.interface import Backend, Batch, CacheShape, Kernels, SamplingInputs
@@ -209,6 +210,17 @@ class Cases:
         inputs = SamplingInputs(column(0.7, 0.7, 1, 1), *filters, counting, counting + 9)
         yield Case("one", _one(self.kernels.sample.sample, logits[:1], None))
         yield Case("batch", _one(self.kernels.sample.sample, logits, inputs))
+        if self.shapes.is_sharded:
+            yield Case("greedy shard", _one(self._pick_from_shard, logits, None, 2))
+            for size in (2, MAX_CANDIDATES):
+                yield Case(f"{size} candidates", _one(self._pick_from_shard, logits, inputs, size))
+
+    def _pick_from_shard(self, logits: Tensor, inputs: SamplingInputs | None, size: int) -> Tensor:
+        kernels = self.kernels.sample
+        tables = (
+            kernels.find_candidates(logits, inputs, Place(rank * logits.shape[1], rank, 2), size) for rank in (0, 1)
+        )
+        return kernels.pick_candidate(torch.add(*tables), inputs)
 
     def _attention_case(
         self, name: str, step: list[tuple[int, int]], window: int | None, decode_width: int = 1, is_causal: bool = True

@@ -32,6 +32,7 @@ class Shapes(Struct, frozen=True, kw_only=True):
     experts: ExpertShapes | None = None
     delta: DeltaShape | None = None
     has_fp8_cache: bool = False
+    is_sharded: bool = False  # other ranks have the rest of the vocabulary
 
     @property
     def operations(self) -> tuple[str, ...]:

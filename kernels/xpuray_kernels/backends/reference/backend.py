@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from xpuray_kernels.backends.reference import attention, delta, experts, lora, quantized, sampling
+from xpuray_kernels.backends.reference import attention, candidates, delta, experts, lora, quantized, sampling
 from xpuray_kernels.ops.interface import Batch, CacheShape, EveryOperation, KVCache
 from xpuray_kernels.ops.quantized import QuantizedWeight
 
@@ -66,6 +66,8 @@ class ReferenceBackend(EveryOperation):
     lora_shrink = staticmethod(lora.shrink)
     lora_expand = staticmethod(lora.expand)
     sample = staticmethod(sampling.sample)
+    find_candidates = staticmethod(candidates.find_candidates)
+    pick_candidate = staticmethod(candidates.pick_candidate)
 
 
 def rotate_step(query: Tensor, key: Tensor, cos_sin: Tensor, batch: Batch) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from xpuray_kernels.ops.interface import SamplingInputs
 
 # Dividing by less could overflow, and sampling is as good as greedy long before.
-_MIN_TEMPERATURE = 1e-20
+MIN_TEMPERATURE = 1e-20
 
 
 def sample(logits: Tensor, inputs: SamplingInputs | None) -> Tensor:
@@ -22,7 +22,7 @@ def sample(logits: Tensor, inputs: SamplingInputs | None) -> Tensor:
 def sample_at_once(logits: Tensor, peaks: Tensor, inputs: SamplingInputs) -> Tensor:
     """Reads no value on the host, at the price of a sort."""
     vocabulary = logits.shape[1]
-    scaled = (logits.float() - peaks[:, None]) / inputs.temperature.clamp(min=_MIN_TEMPERATURE)[:, None]
+    scaled = (logits.float() - peaks[:, None]) / inputs.temperature.clamp(min=MIN_TEMPERATURE)[:, None]
     ordered = scaled.sort(dim=-1, descending=True).values
     top_k = torch.where(inputs.top_k > 0, inputs.top_k, vocabulary).clamp_(max=vocabulary).long()[:, None]
     floor = torch.maximum(inputs.min_p.log()[:, None], ordered.gather(1, top_k - 1))
@@ -31,27 +31,27 @@ def sample_at_once(logits: Tensor, peaks: Tensor, inputs: SamplingInputs) -> Ten
     last = (mass < top_p * mass[:, -1:]).sum(dim=-1, keepdim=True).clamp_(max=vocabulary - 1)
     floor = torch.where(top_p < 1, torch.maximum(floor, ordered.gather(1, last)), floor)
     ids = torch.arange(vocabulary, dtype=torch.int32, device=logits.device)
-    scores = _gumbel(_row_keys(inputs.seeds, inputs.positions), ids).add_(scaled)
+    scores = gumbel(row_keys(inputs.seeds, inputs.positions), ids).add_(scaled)
     return scores.masked_fill_(scaled < floor, -math.inf).argmax(dim=-1)
 
 
 def _sample_row_by_row(logits: Tensor, peaks: Tensor, inputs: SamplingInputs) -> Tensor:
     """On a CPU the settings are at hand, so each row pays only for its own filters and for the tokens they keep."""
-    keys = _row_keys(inputs.seeds, inputs.positions)
+    keys = row_keys(inputs.seeds, inputs.positions)
     every_id = torch.arange(logits.shape[1], dtype=torch.int32)
     columns = (peaks, inputs.temperature, inputs.min_p, inputs.top_k, inputs.top_p)
     tokens = [0] * len(logits)
     for row, (peak, temperature, min_p, top_k, top_p) in enumerate(zip(*(c.tolist() for c in columns), strict=True)):
         if temperature == 0 or not math.isfinite(peak):
             continue
-        ids, scaled = every_id, (logits[row].float() - peak).div_(max(temperature, _MIN_TEMPERATURE))
+        ids, scaled = every_id, (logits[row].float() - peak).div_(max(temperature, MIN_TEMPERATURE))
         if min_p > 0:
             ids, scaled = _keep(ids, scaled, math.log(min_p))
         if 0 < top_k < len(ids):
             ids, scaled = _keep(ids, scaled, float(scaled.topk(top_k).values[-1]))
         if top_p < 1:
             ids, scaled = _keep(ids, scaled, _nucleus_floor(scaled, top_p))
-        tokens[row] = int(ids[_gumbel(keys[row], ids).add_(scaled).argmax()])
+        tokens[row] = int(ids[gumbel(keys[row], ids).add_(scaled).argmax()])
     return torch.tensor(tokens, dtype=torch.int64)
 
 
@@ -71,7 +71,7 @@ def _nucleus_floor(scaled: Tensor, top_p: float) -> float:
     return -math.inf
 
 
-def _row_keys(seeds: Tensor, positions: Tensor) -> Tensor:
+def row_keys(seeds: Tensor, positions: Tensor) -> Tensor:
     """Two int32 hashes of each row's seed and position, as [rows, 2, 1]."""
     low, high, position = seeds.int(), (seeds >> 32).int(), positions.int()
     seed = _mix(low + 0x3C6EF372)
@@ -79,7 +79,7 @@ def _row_keys(seeds: Tensor, positions: Tensor) -> Tensor:
     return _mix(keys).unsqueeze(2)
 
 
-def _gumbel(keys: Tensor, token_ids: Tensor) -> Tensor:
+def gumbel(keys: Tensor, token_ids: Tensor) -> Tensor:
     """Noise for int32 ids, under one row's keys or those of all rows. The Triton kernels compute the same bits."""
     first, second = keys.unbind(-2)
     bits = _mix(_mix(token_ids + first).bitwise_xor_(second)).bitwise_and_(0x7FFFFFFF)

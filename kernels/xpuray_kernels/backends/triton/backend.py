@@ -8,11 +8,12 @@ import triton
 from torch import Tensor
 
 from xpuray_kernels.alchemist import is_alchemist
-from xpuray_kernels.backends.triton import attention, delta, delta_tentative, experts, quantized, sampling
+from xpuray_kernels.backends.triton import attention, candidates, delta, delta_tentative, experts, quantized, sampling
 from xpuray_kernels.backends.triton.experts_tiles import TILES as EXPERT_TILES
 from xpuray_kernels.backends.triton.jit import elementwise, lora, matvec, rotary
 from xpuray_kernels.backends.triton.quantized_tiles import TILES as QUANTIZED_TILES
 from xpuray_kernels.backends.triton.tiles import MIN_DOT_SIZE, TILES, Tiles, count_tiles, padded, register_options
+from xpuray_kernels.ops.candidates import Place
 from xpuray_kernels.ops.delta import Accepted, DeltaWeights, States
 from xpuray_kernels.ops.interface import Batch, CacheShape, EveryOperation, KVCache, SamplingInputs
 from xpuray_kernels.ops.lora import RUN_TOKENS, LoraWeights, Routing
@@ -181,6 +182,12 @@ class TritonBackend(EveryOperation):
 
     def sample(self, logits: Tensor, inputs: SamplingInputs | None) -> Tensor:
         return sampling.sample(logits, inputs, self.tiles)
+
+    def find_candidates(self, logits: Tensor, inputs: SamplingInputs | None, place: Place, size: int) -> Tensor:
+        return candidates.find_candidates(logits, inputs, place, size, self.tiles)
+
+    def pick_candidate(self, table: Tensor, inputs: SamplingInputs | None) -> Tensor:
+        return candidates.pick_candidate(table, inputs, self.tiles)
 
     def _prepare_product(self, x: Tensor) -> None:
         _refuse_interpreted_bfloat16(x)

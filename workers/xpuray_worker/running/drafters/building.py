@@ -36,7 +36,7 @@ def load_drafter(found: FoundDrafter, target: Model, device: Device, limits: Lim
     parts = replace(target.parts, architecture=own, shard=shard, weights=weights, kernels=kernels, adapters=None)
     if parts.cache_dtype == target.dtype:
         parts = replace(parts, cache_dtype=dtype)
-    pick = Sampler(parts.kernels, collective, device, own.vocab_size).pick
+    pick = Sampler(parts.kernels, collective, device, own.vocab_size).pick_draft
     head = target.logits if architecture.has_vocabulary else draft_head(target, found.head_scheme)
     if architecture.has_head:
         head = OwnHead(parts, architecture.matmul(HEAD), found.folder).logits
