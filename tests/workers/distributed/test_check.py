@@ -101,7 +101,7 @@ def test_every_rank_learns_of_a_replay_that_rounds_integers():
     def spoil(device):
         return lambda parts: sum(parts) if parts.shape[2] == 64 else sum(parts).float().to(parts.dtype)
 
-    problem = "threads gave rank 1 wrong values in a replayed all-reduce of 8 x 771 int32"
+    problem = "threads gave rank 1 wrong values in a replayed all-reduce of 256 x 771 int32"
     assert recording_outcomes(spoil=spoil) == [problem] * 3
 
 

@@ -11,6 +11,7 @@ Shape = tuple[int, int]  # [tokens, hidden]
 
 _PERIOD = 1021  # a prime, so a chunk that lands in the wrong place shows
 _REPLAYS = 3
+_ROWS_WITH_DRAFTS = 256  # a step with drafts samples more rows than it has sequences
 
 
 class _Patterns:
@@ -73,19 +74,12 @@ def check_collective(collective: Collective, device: Device, largest: Shape, dty
 
 
 def check_recording(
-    collective: Collective,
-    device: Device,
-    largest: Shape,
-    dtype: torch.dtype,
-    *,
-    max_rows: int,
-    num_sums: int,
-    max_sampled: int = 1,
+    collective: Collective, device: Device, largest: Shape, dtype: torch.dtype, *, max_rows: int, num_sums: int
 ) -> str | None:
     """Records as many all-reduces as a decode step has. Returns, on every rank, why their replays cannot be trusted.
 
-    It also records the sampler's, of which a step with drafts has up to `max_sampled` rows.
-    It raises if recording does, or if eager calls are wrong afterwards. The group is then of no further use.
+    Those of the sampler are among them. It raises if recording does, or if eager calls are wrong afterwards. The group
+    is then of no further use.
     """
     results = {}
     for rows in sorted({1, max_rows}, reverse=True):
@@ -100,7 +94,7 @@ def check_recording(
             expected = total * (num_sums - num_sums // 2) - total.flip(1) * (num_sums // 2)
             matches.append(torch.equal(replay(), expected))
         results[f"a replayed all-reduce of {rows:,} x {shape[1]:,}"] = all(matches)
-    for shape in _sampled_shapes(collective.world_size, max(max_rows, max_sampled)):
+    for shape in _sampled_shapes(collective.world_size, max(max_rows, _ROWS_WITH_DRAFTS)):
         call = f"a replayed all-reduce of {shape[0]:,} x {shape[1]:,} int32"
         results[call] = _are_words_replayed(collective, device, shape)
     try:

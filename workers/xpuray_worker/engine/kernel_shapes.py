@@ -33,6 +33,7 @@ def kernel_shapes(architecture: Architecture, own: Shard, dtype: torch.dtype, bl
         block_size=block_size,
         windows=tuple(dict.fromkeys(each.window for each in attentions)),
         graphs=graphs,
+        is_sharded=own.world_size > 1,
         experts=next((ExpertShapes(each.count, each.per_token, len(each.columns(own))) for each in mixtures), None),
         delta=DeltaShape(*nets[0].cache(own)) if nets else None,
     )

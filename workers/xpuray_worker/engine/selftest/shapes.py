@@ -28,6 +28,7 @@ _CARD = Shapes(
     head_size=256,
     mlp_width=8704,
     vocab_size=248320,
+    is_sharded=True,
     block_size=64,
     experts=ExpertShapes(count=256, per_token=8, width=256),
     delta=DeltaShape(key_heads=8, value_heads=24, key_size=128, value_size=128, conv_width=4),
