@@ -7,7 +7,7 @@ Each part of a shard has candidates of its own, and the shard's are the candidat
 import triton
 import triton.language as tl
 
-from xpuray_kernels.backends.triton.jit.sampling import best_of, best_of_parts, gumbel, midpoint, row_keys
+from xpuray_kernels.backends.triton.jit.sampling import _best, _best_of_parts, _gumbel, _midpoint, _row_keys
 from xpuray_kernels.ops import candidates
 
 _UNITS_PER_NAT = tl.constexpr(candidates.UNITS_PER_NAT)
@@ -34,7 +34,7 @@ def _floor(keys, amounts, wanted):
     """The highest key at and above which the amounts come to `wanted`, or else the lowest key."""
     low, high = tl.min(keys, 0), tl.max(keys, 0)
     while low < high:
-        pivot = midpoint(low, high)
+        pivot = _midpoint(low, high)
         enough = tl.sum(tl.where(keys > pivot, amounts, 0), 0).to(tl.float32) >= wanted
         low = tl.where(enough, pivot + 1, low)
         high = tl.where(enough, high, pivot)
@@ -103,11 +103,11 @@ def _condense(table, bits, noise, ids, counts, temperatures, top_ks, rank, RANKS
     _store(own + tl.cumsum(is_above, 0) - 1, bits, noise, ids, counts, keys > floor, SIZE)
     _store(own + places, _MINUS_INF_BITS, 0, 0, 0, (places >= tl.sum(is_above, 0)) & (places < SIZE - 2), SIZE)
 
-    luck, token = best_of(tl.where(keys == floor, noise, _LOWEST), ids)
+    luck, token = _best(tl.where(keys == floor, noise, _LOWEST), ids)
     _store(own + SIZE - 2, _bits(floor), luck, token, tl.sum(tl.where(keys == floor, counts, 0), 0), None, SIZE)
 
     depths, is_rest = _depths(bits, tl.max(keys, 0), scale), (keys < floor) & (counts > 0)
-    score, token = best_of(tl.where(is_rest, noise - depths, _LOWEST), ids)
+    score, token = _best(tl.where(is_rest, noise - depths, _LOWEST), ids)
     is_winner = is_rest & (ids == token)
     depth = tl.sum(tl.where(is_winner, depths, 0), 0)
     masses = counts.to(tl.float32) * tl.exp2((depth - depths).to(tl.float32) * (1.0 / 16777216.0))
@@ -120,7 +120,7 @@ def place_peak(
     peaks, peak_ids, table, first_id, rank,
     PARTS: tl.constexpr, PARTS_PAD: tl.constexpr, RANKS: tl.constexpr, RANKS_PAD: tl.constexpr,
 ):  # fmt: skip
-    peak, token = best_of_parts(peaks, peak_ids, PARTS, PARTS_PAD)
+    peak, token = _best_of_parts(peaks, peak_ids, PARTS, PARTS_PAD)
     ranks = tl.arange(0, RANKS_PAD)
     at = table + tl.program_id(0) * RANKS + ranks
     tl.store(at, tl.where(ranks == rank, peak.to(tl.int32, bitcast=True), 0), ranks < RANKS)
@@ -132,7 +132,7 @@ def pick_peak(table, tokens, RANKS: tl.constexpr, RANKS_PAD: tl.constexpr):
     ranks = tl.arange(0, RANKS_PAD)
     at = table + tl.program_id(0) * RANKS + ranks
     keys = _keys(tl.load(at, ranks < RANKS, _MINUS_INF_BITS))
-    peak, token = best_of(keys, tl.load(at + tl.num_programs(0) * RANKS, ranks < RANKS, 0))
+    peak, token = _best(keys, tl.load(at + tl.num_programs(0) * RANKS, ranks < RANKS, 0))
     tl.store(tokens + tl.program_id(0), tl.where(tl.abs(peak) < _INF, token, -1))
 
 
@@ -145,10 +145,10 @@ def find_candidates(
     row = logits + tl.program_id(0).to(tl.int64) * row_stride
     values = tl.load(row + columns, columns < WIDTH, float("-inf")).to(tl.float32)
     bits = tl.where(values == values, values.to(tl.int32, bitcast=True), _INF)
-    first_key, second_key = row_keys(seeds, positions)
+    first_key, second_key = _row_keys(seeds, positions)
     units = tl.where(tl.load(temperatures + tl.program_id(0)) > 0, _UNITS_PER_NAT, 0.0)
     ids = columns + first_id
-    noise = (gumbel(ids, first_key, second_key) * units).to(tl.int32)
+    noise = (_gumbel(ids, first_key, second_key) * units).to(tl.int32)
     _condense(table, bits, noise, ids, (bits != _MINUS_INF_BITS).to(tl.int32), temperatures, top_ks, 0, 1, SIZE)
 
 
@@ -180,5 +180,5 @@ def pick_candidate(
     if top_p < 1:
         masses = tl.where(is_kept, weights * counts, 0)
         is_kept &= keys >= _floor(keys, masses, tl.maximum(top_p * tl.sum(masses, 0).to(tl.float32), 1.0))
-    _, token = best_of(tl.where(is_kept, noise - depths, _LOWEST), ids)
+    _, token = _best(tl.where(is_kept, noise - depths, _LOWEST), ids)
     tl.store(tokens + index, tl.where(tl.abs(peak) < _INF, token, -1))

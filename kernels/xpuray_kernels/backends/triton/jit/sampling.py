@@ -15,16 +15,16 @@ def _load(row, ids, vocabulary):
 
 
 @triton.jit
-def best_of(scores, ids):
+def _best(scores, ids):
     best = tl.max(scores, 0)
     return best, tl.min(tl.where(scores == best, ids, 0x7FFFFFFF), 0)
 
 
 @triton.jit
-def best_of_parts(scores, ids, PARTS: tl.constexpr, PARTS_PAD: tl.constexpr):
+def _best_of_parts(scores, ids, PARTS: tl.constexpr, PARTS_PAD: tl.constexpr):
     parts = tl.arange(0, PARTS_PAD)
     offsets = tl.program_id(0) * PARTS + parts
-    return best_of(tl.load(scores + offsets, parts < PARTS, float("-inf")), tl.load(ids + offsets, parts < PARTS, 0))
+    return _best(tl.load(scores + offsets, parts < PARTS, float("-inf")), tl.load(ids + offsets, parts < PARTS, 0))
 
 
 @triton.jit
@@ -35,7 +35,7 @@ def _mix(x):
 
 
 @triton.jit
-def row_keys(seeds, positions):
+def _row_keys(seeds, positions):
     whole = tl.load(seeds + tl.program_id(0))
     position = tl.load(positions + tl.program_id(0)).to(tl.uint32)
     seed = _mix(whole.to(tl.uint32) + 0x3C6EF372)
@@ -43,7 +43,7 @@ def row_keys(seeds, positions):
 
 
 @triton.jit
-def gumbel(ids, first_key, second_key):
+def _gumbel(ids, first_key, second_key):
     """The noise of the reference backend."""
     bits = _mix(_mix(ids.to(tl.uint32) + first_key) ^ second_key) & 0x7FFFFFFF
     uniform = tl.minimum((bits.to(tl.float32) + 0.5) * (1.0 / 2147483648.0), 1.0 - 1.0 / 16777216.0)
@@ -55,7 +55,7 @@ def gumbel(ids, first_key, second_key):
 @triton.jit
 def _scores(logits, ids, floor, peak, temperature, first_key, second_key):
     """Scaled logits plus the noise, and -inf under the floor."""
-    scores = (logits - peak) * (1.0 / temperature) + gumbel(ids, first_key, second_key)
+    scores = (logits - peak) * (1.0 / temperature) + _gumbel(ids, first_key, second_key)
     return tl.where(logits >= floor, scores, float("-inf"))
 
 
@@ -77,7 +77,7 @@ def _rank(logits):
 
 
 @triton.jit
-def midpoint(low, high):
+def _midpoint(low, high):
     return (low >> 1) + (high >> 1) + (low & high & 1)
 
 
@@ -92,7 +92,7 @@ def _kth_largest(row, vocabulary, k, peak, TILE: tl.constexpr):
     low = _rank(tl.full([], float("-inf"), tl.float32))
     high = _rank(peak)
     while low < high:
-        pivot = midpoint(low, high)
+        pivot = _midpoint(low, high)
         enough = tl.sum((lane_ranks > pivot).to(tl.int32), 0) >= k
         low = tl.where(enough, pivot + 1, low)
         high = tl.where(enough, high, pivot)
@@ -101,7 +101,7 @@ def _kth_largest(row, vocabulary, k, peak, TILE: tl.constexpr):
     high = _rank(peak)
     passes = 0
     while low < high:
-        pivot = tl.where(passes < 3, low, midpoint(low, high))
+        pivot = tl.where(passes < 3, low, _midpoint(low, high))
         counts = tl.zeros([TILE], tl.int32)
         next_up = tl.zeros([TILE], tl.int32) + high
         next_down = tl.zeros([TILE], tl.int32) + low
@@ -141,7 +141,7 @@ def _winner(row, vocabulary, floor, peak, temperature, first_key, second_key, TI
         scores = _scores(_load(row, ids, vocabulary), ids, floor, peak, temperature, first_key, second_key)
         best_ids = tl.where(scores > best, ids, best_ids)
         best = tl.maximum(best, scores)
-    _, token = best_of(best, best_ids)
+    _, token = _best(best, best_ids)
     return token
 
 
@@ -150,7 +150,7 @@ def find_peaks(logits, peaks, peak_ids, row_stride, VOCABULARY: tl.constexpr, PA
     ids = tl.program_id(1) * PART + tl.arange(0, PART)
     values = _load(logits + tl.program_id(0).to(tl.int64) * row_stride, ids, VOCABULARY)
     # A maximum may drop a NaN, so it travels as +inf, which spoils the row all the same.
-    peak, token = best_of(tl.where(values == values, values, float("inf")), ids)
+    peak, token = _best(tl.where(values == values, values, float("inf")), ids)
     part = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     tl.store(peaks + part, peak)
     tl.store(peak_ids + part, token)
@@ -158,7 +158,7 @@ def find_peaks(logits, peaks, peak_ids, row_stride, VOCABULARY: tl.constexpr, PA
 
 @triton.jit
 def pick_greedy(peaks, peak_ids, tokens, PARTS: tl.constexpr, PARTS_PAD: tl.constexpr):
-    peak, token = best_of_parts(peaks, peak_ids, PARTS, PARTS_PAD)
+    peak, token = _best_of_parts(peaks, peak_ids, PARTS, PARTS_PAD)
     tl.store(tokens + tl.program_id(0), tl.where(tl.abs(peak) < float("inf"), token, -1))
 
 
@@ -170,10 +170,10 @@ def find_winners(
     """Each part's winner under min_p alone."""
     ids = tl.program_id(1) * PART + tl.arange(0, PART)
     values = _load(logits + tl.program_id(0).to(tl.int64) * row_stride, ids, VOCABULARY)
-    peak, _ = best_of_parts(peaks, peak_ids, PARTS, PARTS_PAD)
+    peak, _ = _best_of_parts(peaks, peak_ids, PARTS, PARTS_PAD)
     temperature, floor = _temperature_and_floor(temperatures, min_ps, peak)
-    first_key, second_key = row_keys(seeds, positions)
-    score, token = best_of(_scores(values, ids, floor, peak, temperature, first_key, second_key), ids)
+    first_key, second_key = _row_keys(seeds, positions)
+    score, token = _best(_scores(values, ids, floor, peak, temperature, first_key, second_key), ids)
     part = tl.program_id(0) * PARTS + tl.program_id(1)
     tl.store(winners + part, score)
     tl.store(winner_ids + part, token)
@@ -189,14 +189,14 @@ def pick_drawn(
 ):  # fmt: skip
     """Takes the row's winner, and while top_k or top_p rejects it, raises the floor and finds the next."""
     index = tl.program_id(0)
-    peak, token = best_of_parts(peaks, peak_ids, PARTS, PARTS_PAD)
+    peak, token = _best_of_parts(peaks, peak_ids, PARTS, PARTS_PAD)
     sound = tl.abs(peak) < float("inf")
     if sound & (tl.load(temperatures + index) > 0):
         row = logits + index.to(tl.int64) * row_stride
         top_k, top_p = tl.load(top_ks + index), tl.load(top_ps + index)
         temperature, floor = _temperature_and_floor(temperatures, min_ps, peak)
-        first_key, second_key = row_keys(seeds, positions)
-        _score, token = best_of_parts(winners, winner_ids, PARTS, PARTS_PAD)
+        first_key, second_key = _row_keys(seeds, positions)
+        _score, token = _best_of_parts(winners, winner_ids, PARTS, PARTS_PAD)
         logit = _load(row, token, VOCABULARY)
         # No filter rejects the peak, and the floor only rises towards it, so the loop ends.
         pending = logit < peak
