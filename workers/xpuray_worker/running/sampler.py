@@ -69,7 +69,8 @@ class Sampler:
             return kernels.sample(logits, inputs)
         place = Place(self.span.start, collective.rank, collective.world_size)
         table = collective.all_reduce(kernels.find_candidates(logits, inputs, place, num_candidates))
-        return kernels.pick_candidate(table, inputs)
+        # Start-up tries replays that may give wrong sums, and an id beyond the vocabulary would crash the next step.
+        return kernels.pick_candidate(table, inputs).clamp_(-1, self._vocab_size - 1)
 
     def _score_shards(self, logits: Tensor, chosen: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
         span, collective = self.span, self._collective
