@@ -65,7 +65,7 @@ def with_drafter(config, folder, **asked):
 
 
 def spy(texts, folder, put=setattr):
-    picks, pick = [], Sampler.pick
+    picks, pick = [], Sampler.pick_draft
 
     def noting_pick(self, logits, inputs):
         picks.append((self.span.start, logits.clone()))
@@ -88,7 +88,7 @@ def spy(texts, folder, put=setattr):
 
         return noting_draft
 
-    put(Sampler, "pick", noting_pick)
+    put(Sampler, "pick_draft", noting_pick)
     for drafter in (DFlashDrafter, Eagle3Drafter):
         put(drafter, "draft", noting(drafter.draft))
 
