@@ -6,7 +6,7 @@ dimension is contiguous, and the others have any stride.
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol, cast, get_type_hints, runtime_checkable
 
@@ -55,6 +55,7 @@ class KVCache:
     keys: Tensor
     values: Tensor
     block_size: int
+    group: int = 0  # whose page table names them
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ class Batch:
     host_context_lens: list[int] | None
     routing: Routing | None = None  # if any token has an adapter
     state_slots: Tensor | None = None  # [sequences] int64, if the model has states; all padding shares one
+    other_groups: tuple[tuple[Tensor, Tensor], ...] = ()  # `slots` and `page_tables` of the cache groups from 1 on
     decode_width: int = 1
     is_tentative: bool = False  # states stay as they are until `accept_tokens`; only decodes with earlier context
     is_causal: bool = True  # otherwise each of a decode's new tokens sees all of them
@@ -87,6 +89,16 @@ class Batch:
     def lasting_scratch(self) -> dict[Any, Any]:
         """Under a graph nothing is kept: work remembered from a warm-up run would be missing from the recording."""
         return {} if self.host_context_lens is None else self.scratch
+
+    def of_group(self, group: int) -> "Batch":
+        """As the layers of one cache group see it. Backends get only such batches."""
+        if not group:
+            return self
+        if (entry := ("group", group, self.is_causal)) not in self.scratch:
+            slots, tables = self.other_groups[group - 1]
+            self.scratch[entry] = replace(self, slots=slots, page_tables=tables, other_groups=(), scratch={})
+        own: Batch = self.scratch[entry]
+        return own
 
     def token_by_token(self) -> "Batch":
         """For attention that takes one token for each decode: each new token as a sequence of its own.
@@ -180,7 +192,10 @@ class Attention(Backend, Protocol):
     capturable: bool = True  # whether it is of use under a graph
 
     def allocate_cache(self, shape: CacheShape, num_pages: int, block_size: int, device: torch.device) -> KVCache:
-        """Raises `UnsupportedError` for a cache that `attend` could not read."""
+        """Raises `UnsupportedError` for a cache that `attend` could not read.
+
+        Keys and values are each contiguous, page after page. The engine lays out its own memory like them.
+        """
 
     def write_cache(self, key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
         """Stores [tokens, kv_heads, head_size].

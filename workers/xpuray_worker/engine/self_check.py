@@ -10,8 +10,7 @@ from torch import Tensor
 from xpuray_worker.distributed.interface import Collective
 from xpuray_worker.protocol.messages import Capacity, Sampling
 from xpuray_worker.running.runner import Runner
-from xpuray_worker.scheduling.pages import pages_for
-from xpuray_worker.scheduling.plan import Admission, StepPlan, decode_plan, prefill_plan
+from xpuray_worker.scheduling.plan import Admission, StepPlan, decode_plan, made_up_pages, prefill_plan
 
 # Of a token's final hidden state, relative to its length. Rounding stays well under these, and gibberish is near 1.
 _TOLERANCES = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.3}
@@ -40,6 +39,7 @@ class SelfCheck:
         self._runner = runner
         self._capacity = capacity
         self._collective = collective
+        self._snapshot_slot = capacity.max_num_seqs + 1 if capacity.num_state_slots else 0
         self._has_fp8_cache = has_fp8_cache
         self._tolerance = _FP8_TOLERANCE if has_fp8_cache else _TOLERANCES[dtype]
         self._num_decodes = _FP8_DECODES if has_fp8_cache else 2
@@ -77,7 +77,7 @@ class SelfCheck:
         for num_slots in self._slot_counts:
             self._num_slots = num_slots
             self._admit(self._text, buckets[-1])
-            saves = [(1, self._capacity.num_state_slots)] if self._capacity.num_state_slots else []
+            saves = [(1, self._snapshot_slot)] if self._snapshot_slot else []
             self._compute(replace(prefill_plan(0, 0, self._length), state_saves=saves))
             for bucket in buckets:
                 # All rows share the text's pages, each at a place of its own, and the last is padding.
@@ -115,16 +115,15 @@ class SelfCheck:
         return torch.cat(chunks + [self._decode([position], bucket) for position in range(prompt, self._length)])
 
     def _admit(self, text: list[int], num_rows: int) -> None:
-        places = range(pages_for(self._length, self._capacity.block_size))
         self._admissions = [Admission(row, text, [], Sampling(max_tokens=1), 1 + row) for row in range(num_rows)]
-        self._new_pages = [(row, place, len(places) - place) for row in range(num_rows) for place in places]
+        self._new_pages = made_up_pages(self._capacity, range(num_rows), self._length)
 
     def _prefill(self, start: int, end: int) -> Tensor:
         return self._compute(prefill_plan(0, start, end - start))
 
     def _decode(self, positions: list[int], bucket: int | None, *, from_snapshot: bool = False) -> Tensor:
         plan = decode_plan(list(range(len(positions))), positions, [bucket] if bucket else [])
-        if from_snapshot and (last := self._capacity.num_state_slots):  # a decode cannot be repeated on its own state
+        if from_snapshot and (last := self._snapshot_slot):  # a decode cannot be repeated on its own state
             plan = replace(plan, state_restores=[(last, 1 + row) for row in plan.rows])
         return self._compute(plan)
 

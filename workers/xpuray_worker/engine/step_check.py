@@ -14,8 +14,16 @@ from xpuray_worker.device import Device
 from xpuray_worker.distributed.interface import Collective
 from xpuray_worker.protocol.messages import Capacity, Sampling
 from xpuray_worker.running.runner import Runner
-from xpuray_worker.scheduling.pages import pages_for
-from xpuray_worker.scheduling.plan import Admission, Guess, StepMasks, StepPlan, StepResult, decode_plan, prefill_plan
+from xpuray_worker.scheduling.plan import (
+    Admission,
+    Guess,
+    StepMasks,
+    StepPlan,
+    StepResult,
+    decode_plan,
+    made_up_pages,
+    prefill_plan,
+)
 
 # In nats, of the mean over some tokens. Rounding stays well under these, and another text's logprobs differ by over 1.
 _TOLERANCES = {torch.float32: 0.02, torch.float16: 0.2, torch.bfloat16: 0.5}
@@ -41,6 +49,7 @@ class StepCheck:
         self._capacity = capacity
         self._collective = collective
         self._device = device
+        self._snapshot_slot = capacity.max_num_seqs + 1 if capacity.num_state_slots else 0
         self._tolerance = _FP8_TOLERANCE if has_fp8_cache else _TOLERANCES[dtype]
         self._start = min(_PROMPT_LEN, capacity.max_num_batched_tokens, capacity.max_model_len // 4)
         self._text = random.Random(1).choices(range(min(capacity.vocab_size, 2000)), k=min(capacity.max_model_len, 200))
@@ -65,7 +74,7 @@ class StepCheck:
 
     def _plain(self, count: int) -> list[float]:
         """The logprobs of the tokens after the prompt. The state at its end stays in the last slot."""
-        last = self._capacity.num_state_slots
+        last = self._snapshot_slot
         prompt = replace(prefill_plan(0, 0, self._start), state_saves=[(1, last)] if last else [])
         self._run(self._admitted(prompt, self._start, 0.0))
         steps = (self._run(decode_plan([0], [self._start + offset], ())) for offset in range(count))
@@ -74,7 +83,7 @@ class StepCheck:
     def _error(self, size: int, width: int, expected: list[float], *, uses_graphs: bool) -> float:
         """Of a greedy step whose last draft is wrong, and then of a random one in which only the first is right."""
         rows = list(range(max(1, size - 1) if uses_graphs else size))  # under a graph the last is padding
-        speculation, last, start = self._capacity.speculation, self._capacity.num_state_slots, self._start
+        speculation, last, start = self._capacity.speculation, self._snapshot_slot, self._start
         lengths = speculation.draft_lengths if speculation else ()
         passes = max((length for length in lengths if length < width), default=0)
         gaps: list[float] = []
@@ -98,11 +107,10 @@ class StepCheck:
 
     def _admitted(self, plan: StepPlan, length: int, temperature: float) -> StepPlan:
         sampling = Sampling(max_tokens=1, temperature=temperature, logprobs=0)
-        pages = range(pages_for(len(self._text), self._capacity.block_size))
         return replace(
             plan,
             admissions=[Admission(row, self._text[:length], [], sampling, 1 + row) for row in plan.rows],
-            new_pages=[(row, place, 1 + place) for row in plan.rows for place in pages],
+            new_pages=made_up_pages(self._capacity, plan.rows, len(self._text)),
         )
 
     def _run(self, plan: StepPlan) -> StepResult:

@@ -7,8 +7,7 @@ from itertools import cycle, islice
 from msgspec.structs import replace
 
 from xpuray_worker.protocol.messages import Capacity, Sampling, Speculation
-from xpuray_worker.scheduling.pages import pages_for
-from xpuray_worker.scheduling.plan import Admission, StepPlan, decode_plan, prefill_plan
+from xpuray_worker.scheduling.plan import Admission, StepPlan, decode_plan, made_up_pages, prefill_plan
 
 _GROWTH = 4
 _CLEARLY_SLOWER = 1.5
@@ -75,7 +74,6 @@ def _plan(capacity: Capacity, starts: list[int], count: int) -> StepPlan:
         Admission(row, [*islice(cycle(range(capacity.vocab_size)), row, row + length)], [], sampling, 1 + row)
         for row in rows
     ]
-    places = range(pages_for(length, capacity.block_size))
-    new_pages = [(row, place, 1 + (row + place) % capacity.num_pages) for row in rows for place in places]
+    new_pages = made_up_pages(capacity, rows, length, are_shared=False)
     plan = decode_plan(rows, starts, capacity.graph_buckets) if count == 1 else prefill_plan(0, starts[0], count)
     return replace(plan, admissions=admissions, new_pages=new_pages)

@@ -27,15 +27,15 @@ class PagedAttention:
 
     def forward(self, x: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         query, gate = self.write(x, batch, cache)
-        attended = self._kernels.attention.attend(query, cache, batch, self._scale, self._window)
+        attended = self._kernels.attention.attend(query, cache, batch.of_group(cache.group), self._scale, self._window)
         if gate is not None:
             attended *= gate.sigmoid()
         return self._output.forward(attended.flatten(1), batch.routing)
 
     def write(self, x: Tensor, batch: Batch, cache: KVCache) -> tuple[Tensor, Tensor | None]:
         """Fills the batch's slots, and returns the queries and their gates."""
-        kernels, gate = self._kernels, None
-        qkv = self._qkv.forward(x, batch.routing).view(self._qkv_shape)
+        kernels, gate, routing, batch = self._kernels, None, batch.routing, batch.of_group(cache.group)
+        qkv = self._qkv.forward(x, routing).view(self._qkv_shape)
         query, key, value = qkv.split_with_sizes(self._head_counts, 1)
         if self._is_gated:
             query, gate = query[:, 0::2], query[:, 1::2]

@@ -246,6 +246,13 @@ class Speculation(Struct, frozen=True, kw_only=True):
     drafter_reach: int = 0  # positions that it may write in the cache beyond a step's own, from the step's start
 
 
+class CacheGroup(Struct, frozen=True):
+    """Layers whose keys and values are alike, and which share a page table."""
+
+    window: int | None = None
+    pages_per_slab: int = 1
+
+
 class Capacity(Struct, frozen=True, kw_only=True):
     """The limits that a started group works within, the same on every rank."""
 
@@ -253,14 +260,19 @@ class Capacity(Struct, frozen=True, kw_only=True):
     max_num_seqs: int
     max_num_batched_tokens: int
     block_size: int
-    num_pages: int  # usable ones: page 0 is a spare that takes the writes of padding
+    num_pages: int  # of the first group, were all the cache its own; page 0 is a spare for the writes of padding
     vocab_size: int
     max_chunk_beside_decodes: int = 0  # tokens of one prompt; 0 is no limit
     graph_buckets: tuple[int, ...] = ()
     max_loras: int = 0  # device slots
     max_cpu_loras: int = 0
-    num_state_slots: int = 0  # usable ones, as with pages; more than max_num_seqs, if the model has states
+    num_state_slots: int = 0  # likewise: the slabs, of which there are more than max_num_seqs, if the model has states
+    groups: tuple[CacheGroup, ...] = (CacheGroup(),)
     speculation: Speculation | None = None
+
+    @property
+    def num_slabs(self) -> int:
+        return self.num_pages // self.groups[0].pages_per_slab
 
 
 class Ready(Struct, frozen=True, tag=True, kw_only=True):

@@ -1,9 +1,11 @@
 """The state of the running sequences, which stays on the device from admission to the end."""
 
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from xpuray_kernels.ops.candidates import are_candidates_enough
@@ -11,8 +13,9 @@ from xpuray_kernels.ops.interface import Batch, SamplingInputs
 from xpuray_kernels.ops.lora import Routing, decode_routing, encode_routing, find_segments
 from xpuray_worker.device import Device
 from xpuray_worker.protocol.messages import NO_PENALTIES, Capacity, Sampling
+from xpuray_worker.scheduling.layout import Layout
 from xpuray_worker.scheduling.pages import pages_for
-from xpuray_worker.scheduling.plan import StepPlan
+from xpuray_worker.scheduling.plan import NewPages, StepPlan
 
 
 class Inputs(NamedTuple):
@@ -25,7 +28,8 @@ class Inputs(NamedTuple):
 class InputBatch:
     """A step reads its input tokens here and writes the sampled ones back, so the next need not wait for the host."""
 
-    def __init__(self, capacity: Capacity, device: Device) -> None:
+    def __init__(self, capacity: Capacity, layout: Layout, device: Device) -> None:
+        self._layout = layout
         self._device = device
         self._block_size = capacity.block_size
         self.vocab_size = capacity.vocab_size
@@ -38,7 +42,7 @@ class InputBatch:
 
         self.tokens = zeros(torch.int32, num_rows, capacity.max_model_len + 1)
         self.next_starts = zeros(torch.int64, num_rows)  # after a step with drafts, the host learns these a step late
-        self._page_tables = zeros(torch.int32, num_rows, num_pages)
+        self._page_tables = zeros(torch.int32, len(layout.groups), num_rows, num_pages)
         self._filters = zeros(torch.float32, 3, num_rows)  # temperature, top_p, min_p
         self._integers = zeros(torch.int64, 2, num_rows)  # top_k, seed
         self._state_slots = zeros(torch.int64, num_rows) if capacity.num_state_slots else None
@@ -70,8 +74,8 @@ class InputBatch:
             if self._state_slots is not None:
                 self._state_slots[rows] = upload([admission.state_slot for admission in plan.admissions])
         if plan.new_pages:
-            rows, places, pages = upload(plan.new_pages).T
-            self._page_tables[rows, places] = pages.int()
+            cells, entries = upload(self._table_entries(plan.new_pages))
+            self._page_tables.view(-1)[cells] = entries.int()
 
     def inputs(self, plan: StepPlan) -> Inputs:
         """Of a step with prompt tokens."""
@@ -83,8 +87,7 @@ class InputBatch:
         sequence_rows, token_rows, positions = upload(rows), upload(rows.repeat(counts)), upload(host_positions)
         batch = Batch(
             positions=positions,
-            slots=self._slots(token_rows, positions),
-            page_tables=self._page_tables.index_select(0, sequence_rows),
+            **self._tables(sequence_rows, token_rows, positions),
             query_starts=upload(query_starts, np.int32),
             context_lens=upload(context_lens, np.int32),
             num_decodes=plan.num_decodes,
@@ -107,8 +110,7 @@ class InputBatch:
         positions, query_starts = self.positions(starts, width), self._counting[: len(rows) + 1]
         return Batch(
             positions=positions.flatten(),
-            slots=self._slots(rows[:, None], positions).flatten(),
-            page_tables=self._page_tables.index_select(0, rows),
+            **self._tables(rows, rows[:, None], positions),
             query_starts=query_starts if width == 1 else query_starts * width,
             context_lens=(starts + width).int(),
             num_decodes=len(rows),
@@ -146,6 +148,22 @@ class InputBatch:
         for rows, is_wanted in zip((self.adjusted, self.random, self.needing_floors, self.scored), wants, strict=True):
             (rows.add if is_wanted else rows.discard)(row)
 
-    def _slots(self, rows: Tensor, positions: Tensor) -> Tensor:
-        pages = self._page_tables[rows, positions // self._block_size]
-        return torch.add(positions % self._block_size, pages, alpha=self._block_size)
+    def _table_entries(self, new_pages: list[NewPages]) -> NDArray[np.int64]:
+        """Their cells in the tables of all groups, and each page's number among those of a layer's tensor."""
+        _, num_rows, width = self._page_tables.shape
+        layout, parts = self._layout, []
+        for group, own in enumerate(layout.group_layouts):
+            if runs := [each for each in new_pages if each.group == group]:
+                pages = np.fromiter(chain.from_iterable(each.pages for each in runs), np.int64)
+                counts = np.array([len(each.pages) for each in runs])
+                firsts = np.array([(group * num_rows + each.row) * width + each.first for each in runs])
+                cells = np.arange(len(pages)) + (firsts - counts.cumsum() + counts).repeat(counts)
+                parts.append(np.stack((cells, (layout.page_offset(group, pages) - own.offset) // own.tensor_bytes)))
+        return np.concatenate(parts, axis=1)
+
+    def _tables(self, rows: Tensor, token_rows: Tensor, positions: Tensor) -> dict[str, Any]:
+        """The fields of a batch that each cache group has its own of."""
+        pages = self._page_tables[:, token_rows, positions // self._block_size]
+        slots = torch.add(positions % self._block_size, pages, alpha=self._block_size).flatten(1)
+        (own_slots, own_tables), *others = zip(slots, self._page_tables.index_select(1, rows), strict=True)
+        return {"slots": own_slots, "page_tables": own_tables, "other_groups": tuple(others)}

@@ -22,6 +22,7 @@ from xpuray_worker.running.launched import Launched
 from xpuray_worker.running.penalties import Places, adjust
 from xpuray_worker.running.sampler import Sampler, Scores
 from xpuray_worker.running.storage import Storage
+from xpuray_worker.scheduling.layout import Layout
 from xpuray_worker.scheduling.plan import Staging, StepMasks, StepPlan
 from xpuray_worker.scheduling.sizing import SCORED_ROWS
 
@@ -36,15 +37,19 @@ class Runner:
         collective: Collective,
         device: Device,
         capacity: Capacity,
+        layout: Layout,
         drafter: Drafter | None = None,
     ) -> None:
         self._model = model
         self._device = device
         drafter_shapes = drafter.cache_shapes if drafter else ()
-        self._storage = storage = Storage(model.cache_shapes, drafter_shapes, model.dtype, kernels, device, capacity)
+        shapes = [*model.cache_shapes, *drafter_shapes]
+        self.storage = storage = Storage(
+            shapes, len(model.cache_shapes), model.dtype, kernels, device, capacity, layout
+        )
         self.progress = collective.progress
         self.mark: Callable[[], None] = lambda: None  # leaves a sign of progress inside a step with prompt tokens
-        self._batch = batch = InputBatch(capacity, device)
+        self._batch = batch = InputBatch(capacity, layout, device)
         self._sampler = Sampler(kernels, collective, device, capacity.vocab_size)
         self.decoder = Decoder(model, self._forward, drafter, self._sampler, batch, storage, device, capacity)
         self._unsampled: tuple[Launched, Callable[[StepMasks | None], None]] | None = None
@@ -69,7 +74,7 @@ class Runner:
         assert self._unsampled is not None
         (launched, sample), self._unsampled = self._unsampled, None
         sample(masks)
-        self._storage.copy_states(launched.plan.state_saves)
+        self.storage.copy_states(launched.plan.state_saves)
         launched.done = self._device.mark()
         self.progress.launched(launched.plan.step)
         return launched
@@ -82,7 +87,7 @@ class Runner:
         else:
             inputs = self._batch.inputs(plan)
             hidden = self._forward(inputs.token_ids, inputs.batch, None, Taps())
-        self._storage.copy_states(plan.state_saves)
+        self.storage.copy_states(plan.state_saves)
         return hidden
 
     def _prepare(self, plan: StepPlan) -> None:
@@ -90,13 +95,13 @@ class Runner:
         for slot, adapter in plan.adapter_loads:
             assert self._model.adapters is not None
             self._model.adapters.load(slot, adapter)
-        self._storage.copy_states(plan.state_restores)
+        self.storage.copy_states(plan.state_restores)
 
     def _forward(self, token_ids: Tensor, batch: Batch, kept: Kept | None, taps: Taps) -> Tensor:
         """A rank that missed a sum would pair each later one with the wrong partner, and nothing else would tell."""
         before = self.progress.collectives_entered
         on_layer = self.mark if batch.num_decodes < len(batch.host_query_lens) else lambda: None
-        hidden = self._model.forward(token_ids, batch, self._storage.layers, kept, taps, on_layer)
+        hidden = self._model.forward(token_ids, batch, self.storage.layers, kept, taps, on_layer)
         if (made := self.progress.collectives_entered - before) != self._model.num_collectives:
             raise RuntimeError(f"This rank made {made} collectives in a pass that has {self._model.num_collectives}")
         return hidden
@@ -165,7 +170,7 @@ class Runner:
         following = self._batch.token_ids(inputs.token_rows, batch.positions + 1)
         counts = batch.query_starts.diff().long()
         computed = Computed(inputs.rows, batch, inputs.token_ids, following, features, counts, None)
-        drafter.observe(computed, self._storage.drafter_layers)
+        drafter.observe(computed, self.storage.drafter_layers)
 
     def _keep_for_scores(self, logits: Tensor, rows: list[int]) -> Unadjusted | None:
         """Logprobs are the model's own, before penalties and masks."""

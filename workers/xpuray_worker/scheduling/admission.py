@@ -1,9 +1,8 @@
-"""The queue: whether a sequence may join it, in which order they wait, and how many pages one needs to leave it."""
+"""The queue: whether a sequence may join it, and in which order they wait."""
 
 from collections.abc import Iterator
 
 from xpuray_worker.protocol.messages import Capacity, Submit
-from xpuray_worker.scheduling.pages import pages_for
 from xpuray_worker.scheduling.sequence import Sequence
 
 # Chat clients leave max_tokens at the whole context and use little of it, so setting aside all that a sequence may
@@ -21,16 +20,9 @@ def refusal(request: Submit, capacity: Capacity) -> str | None:
     if request.sampling.adapter is not None and not capacity.max_loras:
         return "Adapters are switched off. Pass --enable-lora."
     wanted = len(request.prompt) + request.sampling.max_tokens
-    limit = min(capacity.max_model_len, capacity.num_pages * capacity.block_size)
-    if wanted > limit:
+    if wanted > (limit := capacity.max_model_len):  # the cache holds that many
         return f"Prompt and output need {wanted:,} tokens, and {limit:,} fit. Shorten the prompt or lower max_tokens."
     return None
-
-
-def pages_owed(sequence: Sequence, block_size: int, lookahead_tokens: int) -> int:
-    """The pages that a sequence is promised beyond those it holds. Its last token is never computed."""
-    horizon = min(sequence.num_known_tokens + lookahead_tokens, sequence.max_len - 1)
-    return max(0, pages_for(horizon, block_size) - len(sequence.pages))
 
 
 class Queue:
@@ -39,6 +31,7 @@ class Queue:
     def __init__(self) -> None:
         self._sequences: dict[int, Sequence] = {}
         self._is_sorted = True
+        self.num_changes = 0
 
     def __len__(self) -> int:
         return len(self._sequences)
@@ -53,9 +46,11 @@ class Queue:
         if self._sequences and _turn(sequence) < _turn(next(reversed(self._sequences.values()))):
             self._is_sorted = False
         self._sequences[sequence.id] = sequence
+        self.num_changes += 1
 
     def discard(self, sequence_id: int) -> None:
         self._sequences.pop(sequence_id, None)
+        self.num_changes += 1
 
 
 def _turn(sequence: Sequence) -> tuple[int, int]:

@@ -15,9 +15,9 @@ class LayerCosts(NamedTuple):
 
 
 class StepBudget:
-    def __init__(self, num_tokens: int, costs: LayerCosts, block_size: int) -> None:
+    def __init__(self, num_tokens: int, costs: LayerCosts, block_size: int, share: float = 1.0) -> None:
         self._num_tokens = num_tokens
-        self._left_s = LONGEST_LAYER_S
+        self._left_s = share * LONGEST_LAYER_S
         self._costs = costs
         self._block_size = block_size
 

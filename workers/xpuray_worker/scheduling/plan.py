@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from xpuray_worker.protocol.messages import AdapterPart, Logprobs, Sampling
+from xpuray_worker.protocol.messages import AdapterPart, Capacity, Logprobs, Sampling
 from xpuray_worker.protocol.tokens import Tokens, WithPrompt
+from xpuray_worker.scheduling.pages import pages_for
 
 
 class Admission(WithPrompt, frozen=True, array_like=True):
@@ -18,6 +19,15 @@ class Admission(WithPrompt, frozen=True, array_like=True):
     output: list[int]
     sampling: Sampling
     state_slot: int = 0
+
+
+class NewPages(Struct, frozen=True, array_like=True):
+    """Entries of one row's page table in one cache group, from place `first` on."""
+
+    group: int
+    row: int
+    first: int
+    pages: list[int]
 
 
 class Staging(Struct, frozen=True, tag=True):
@@ -53,7 +63,7 @@ class StepPlan(Struct, frozen=True, tag=True, kw_only=True):
 
     step: int = 0
     admissions: list[Admission] = []
-    new_pages: list[tuple[int, int, int]] = []  # row, place in the row's page table, page
+    new_pages: list[NewPages] = []
     rows: list[int]
     starts: list[int]
     counts: list[int]
@@ -75,6 +85,27 @@ class StepPlan(Struct, frozen=True, tag=True, kw_only=True):
     @property
     def all_sampled(self) -> list[int]:
         return [*range(self.num_decodes), *self.sampled]
+
+
+def made_up_pages(
+    capacity: Capacity, rows: Sequence[int], num_tokens: int, *, are_shared: bool = True
+) -> list[NewPages]:
+    """For the steps that no scheduler plans. They lie in the last slabs, and so leave the first for states.
+
+    Where a group has too few pages, or rows are not to share theirs, the same ones come round again.
+    """
+    count, new_pages = pages_for(num_tokens, capacity.block_size), []
+    end, num_states = capacity.num_slabs, min(capacity.num_state_slots, capacity.max_num_seqs + 1)
+    room = max(len(capacity.groups), end - num_states)
+    for index, group in enumerate(capacity.groups):
+        per_slab, later = group.pages_per_slab, len(capacity.groups) - 1 - index
+        slabs = min(room - later, -(-count // per_slab) if are_shared else room // (1 + later))
+        pool = range(end * per_slab, (end - slabs) * per_slab, -1)
+        for row in rows:
+            first = 0 if are_shared else row * count
+            new_pages.append(NewPages(index, row, 0, [pool[(first + place) % len(pool)] for place in range(count)]))
+        end, room = end - slabs, room - slabs
+    return new_pages
 
 
 def bucket_for(num_decodes: int, buckets: Sequence[int]) -> int | None:

@@ -2,9 +2,9 @@
 
 from array import array
 from collections import deque
-from collections.abc import Iterator
 from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 from xpuray_worker.protocol.messages import (
     AdapterPart,
@@ -19,15 +19,16 @@ from xpuray_worker.protocol.messages import (
     Submit,
 )
 from xpuray_worker.scheduling.adapters import AdapterPlaces
-from xpuray_worker.scheduling.admission import LOOKAHEAD_TOKENS, Queue, pages_owed, refusal
+from xpuray_worker.scheduling.admission import LOOKAHEAD_TOKENS, Queue, refusal
+from xpuray_worker.scheduling.admitting import Admitter
 from xpuray_worker.scheduling.budget import LayerCosts, StepBudget
+from xpuray_worker.scheduling.cache import Cache, Hit
 from xpuray_worker.scheduling.canary import CanarySteps
-from xpuray_worker.scheduling.pages import PagePool, pages_for
+from xpuray_worker.scheduling.pages import pages_for
 from xpuray_worker.scheduling.plan import Admission, Guess, Staging, StepPlan, StepResult, bucket_for
-from xpuray_worker.scheduling.prefixes import PrefixIndex
 from xpuray_worker.scheduling.sequence import NO_ROW, Sequence
 from xpuray_worker.scheduling.speculation.planner import NO_DRAFTS, DraftPlanner, Drafts
-from xpuray_worker.scheduling.states import SPARE_SLOT, StateSlots
+from xpuray_worker.scheduling.states import SPARE_SLOT
 
 NOT_FINITE = (
     "The model's logits were not finite (NaN or infinity), so no token was sampled. "
@@ -36,7 +37,21 @@ NOT_FINITE = (
 ADAPTER_LOST = "The adapter's weights could not be read back from their temporary file. Load it again."
 
 Portions = list[tuple[Sequence, int]]  # sequences, each with the number of tokens to compute
-NewPages = list[tuple[int, int, int]]  # as `StepPlan.new_pages`
+
+# Beside a long prompt a stream would get one token for each chunk. So steps of decodes alone come in between.
+_DECODE_TIME_A_CHUNK = 1 / 3
+_LONG_PROMPT_STEPS = 2  # a prompt is long while it needs more whole steps than this
+_SHORT_PROMPT_SHARE = 4  # one is short, and passes, if the prompt under way has this many times as much left
+
+
+class _Shares(NamedTuple):
+    """What the running sequences compute in a step, and what is left of it for those that wait."""
+
+    decodes: Portions
+    chunks: Portions
+    budget: StepBudget
+    reserved: StepBudget  # for short prompts alone
+    short: int  # the most new tokens of such a prompt
 
 
 class Scheduler:
@@ -53,14 +68,14 @@ class Scheduler:
         self._layer_costs = layer_costs or LayerCosts()
         self._capacity = capacity
         self._block_size = capacity.block_size
-        self._lookahead_tokens = lookahead_tokens
-        self._pool = PagePool(capacity.num_pages)
-        self._prefixes = PrefixIndex(self._pool, capacity.block_size, is_enabled=prefix_caching)
-        self._states = StateSlots(capacity.num_state_slots, capacity.block_size, takes_snapshots=prefix_caching)
+        self._cache = Cache(capacity, prefix_caching=prefix_caching)
+        self._states = self._cache.states
         self._free_rows = list(reversed(range(capacity.max_num_seqs)))
         self._waiting = Queue()
         self._running: dict[int, Sequence] = {}  # in order of admission
         self._adapters = AdapterPlaces(capacity.max_loras, capacity.max_cpu_loras)
+        self._admitter = Admitter(capacity, self._cache, self._adapters, self._waiting, self._running, lookahead_tokens)
+        self._decode_credit_s = 0.0
         self._drafts = DraftPlanner(capacity, capacity.speculation) if capacity.speculation else None
         self._num_arrivals = 0
         self._in_flight: deque[tuple[StepPlan, list[Sequence]]] = deque()
@@ -78,10 +93,10 @@ class Scheduler:
         return Load(
             len(self._running),
             len(self._waiting),
-            self._pool.num_pages - self._pool.num_free,
+            self._cache.num_used_pages,
             self._num_preemptions,
-            self._prefixes.num_queries,
-            self._prefixes.num_hits,
+            self._cache.num_queries,
+            self._cache.num_hits,
             self._drafts.counts if self._drafts else DraftCounts(),
         )
 
@@ -146,6 +161,7 @@ class Scheduler:
         if not part.count:
             for sequence in [each for each in self._waiting if each.sampling.adapter == part.adapter]:
                 self.fail(sequence.id, ADAPTER_LOST)
+        self._admitter.look_again()
         return self._adapters.receive(part)
 
     def plan(self) -> StepPlan | None:
@@ -154,32 +170,32 @@ class Scheduler:
             self._num_steps += 1
             self._in_flight.append((plan, []))
             return plan
-        decodes, chunks, budget = self._continue_running()
-        while not self._has_pages_for(decodes, chunks):
+        self._cache.slide_windows(self._running.values())
+        shares = self._continue_running()
+        while not self._has_pages_for(shares):
             if self._in_flight:
                 return None  # retiring may free enough, and a victim must have all its tokens on the host
             self._preempt_youngest()
-            decodes, chunks, budget = self._continue_running()
+            shares = self._continue_running()
 
-        may_draft = self._drafts is not None and not chunks and not next(self._admissible(budget, chunks), None)
+        decodes, chunks = shares.decodes, shares.chunks
+        may_draft = self._drafts is not None and not chunks and not self._would_admit(shares)
         drafts = self._choose_drafts(decodes) if may_draft else NO_DRAFTS
         if self._must_wait(decodes, drafts, is_decodes_alone=may_draft):
             return None
-        new_pages: NewPages = []
         width, reach = drafts.shape.width, self._drafts.reach(drafts.shape) if self._drafts else 1
         for sequence, _ in decodes:
             if reach == 1 and not sequence.slack and sequence.num_computed_tokens % self._block_size:  # as most often
                 sequence.num_computed_tokens += 1
-                sequence.num_steps_in_flight += 1
             else:
-                self._advance(sequence, 1, new_pages, sequence.slack + reach - 1)
+                self._cache.advance(sequence, 1, sequence.slack + reach - 1)
                 sequence.slack += width - 1
         for sequence, count in chunks:
-            self._advance(sequence, count, new_pages)
-        admissions = [] if may_draft else self._admit(budget, self._longest_chunk(decodes), chunks, new_pages)
+            self._cache.advance(sequence, count)
+        admissions = [] if may_draft else self._admit(shares)
         if not decodes and not chunks:
             return None
-        return self._record(decodes, chunks, admissions, new_pages, drafts)
+        return self._record(decodes, chunks, admissions, drafts)
 
     def retire(self, result: StepResult, took_s: float = 0.0) -> list[Output]:
         plan, sequences = self._in_flight.popleft()
@@ -190,6 +206,7 @@ class Scheduler:
             return [answer]
         for index, scores in result.prompt_logprobs.items():
             sequences[index].prompt_logprobs += scores
+        self._count_decode_time(plan, sequences, took_s)
         if self._drafts:
             self._drafts.learn(plan, sequences, result, took_s)
         for sequence, count in zip(sequences, result.counts, strict=False):
@@ -208,21 +225,66 @@ class Scheduler:
                 self._release(sequence)
         return outputs
 
-    def _continue_running(self) -> tuple[Portions, Portions, StepBudget]:
-        """Decodes, chunks and what is left. Decodes go first, so a long prompt slows streams, never stops them."""
+    def _continue_running(self) -> _Shares:
+        """Decodes go first, so a long prompt slows streams and never stops them.
+
+        The oldest prompt comes next. Short ones get up to half of the step, so it still ends.
+        """
         decodes: Portions = []
-        behind: Portions = []
+        behind: list[Sequence] = []
         for sequence in self._running.values():
             if sequence.num_known_tokens < sequence.max_len and (not sequence.is_held or _follows_soon(sequence)):
-                count = sequence.num_known_tokens - sequence.num_computed_tokens
-                (decodes if count == 1 else behind).append((sequence, count))
-        budget = StepBudget(self._capacity.max_num_batched_tokens - len(decodes), self._layer_costs, self._block_size)
-        chunks: Portions = []
-        for sequence, _ in behind:
-            if not budget.is_spent:
-                wanted = min(sequence.longest_chunk, self._longest_chunk(decodes))
-                chunks.append((sequence, budget.take(sequence.num_computed_tokens, wanted)))
-        return decodes, chunks, budget
+                if sequence.num_known_tokens - sequence.num_computed_tokens == 1:
+                    decodes.append((sequence, 1))
+                else:
+                    behind.append(sequence)
+        tokens, longest = self._capacity.max_num_batched_tokens - len(decodes), self._longest_chunk(decodes)
+        short = max(
+            self._capacity.max_num_batched_tokens // 2, behind[0].num_left // _SHORT_PROMPT_SHARE if behind else 0
+        )
+        shorts = sorted((each for each in behind[1:] if each.num_left <= short), key=lambda each: each.num_left)
+        is_paused = bool(behind and decodes) and self._decode_credit_s > 0 and self._is_long(behind[0])
+        reserve = 0
+        if behind:
+            most = tokens if is_paused else max(tokens // 2, tokens - min(behind[0].longest_chunk, longest))
+            reserve = self._wanted_by_short_prompts(shorts, short, longest, most)
+        budget = StepBudget(0 if is_paused else tokens - reserve, self._layer_costs, self._block_size)
+        reserved = StepBudget(reserve, self._layer_costs, self._block_size, share=0.5)
+        order = [(each, budget) for each in behind if each not in shorts] + [(each, reserved) for each in shorts]
+        chunks = [(each, self._take_chunk(each, source, longest)) for each, source in order if not source.is_spent]
+        return _Shares(decodes, chunks, budget, reserved, short)
+
+    def _wanted_by_short_prompts(self, running: list[Sequence], short: int, longest: int, most: int) -> int:
+        wanted = sum(min(each.longest_chunk, longest) for each in running)
+        for candidate in islice(self._admitter.candidates(short, only_short=True), len(self._free_rows)):
+            if (wanted := wanted + min(candidate.num_new_tokens, longest)) >= most:
+                break
+        return min(wanted, most)
+
+    def _take_chunk(self, sequence: Sequence, budget: StepBudget, longest: int) -> int:
+        """Where a state is to be saved on the way, a chunk that is cut short ends with a page."""
+        start, whole = sequence.num_computed_tokens, sequence.longest_chunk
+        count = budget.take(start, min(whole, longest))
+        is_cut = self._states.is_needed and 4 * self._block_size < count < whole
+        return count - (start + count) % self._block_size if is_cut else count
+
+    def _is_long(self, sequence: Sequence) -> bool:
+        return sequence.num_left > _LONG_PROMPT_STEPS * self._capacity.max_num_batched_tokens
+
+    def _count_decode_time(self, plan: StepPlan, sequences: list[Sequence], took_s: float) -> None:
+        if not plan.num_decodes:
+            self._decode_credit_s = 0.0
+        elif plan.num_decodes < len(sequences) and self._is_long(sequences[plan.num_decodes]):
+            self._decode_credit_s += _DECODE_TIME_A_CHUNK * took_s
+        elif self._decode_credit_s > 0:
+            self._decode_credit_s -= took_s
+
+    def _would_admit(self, shares: _Shares) -> bool:
+        if not shares.reserved.is_spent:
+            return True
+        if shares.budget.is_spent or not self._free_rows:
+            return False
+        return next(self._admitter.candidates(shares.short, is_alone=not self._in_flight), None) is not None
 
     def _choose_drafts(self, decodes: Portions) -> Drafts:
         assert self._drafts is not None
@@ -234,15 +296,13 @@ class Scheduler:
         ends = [sequence.num_computed_tokens + sequence.slack + reach for sequence in sequences]
         if max(ends) >= self._capacity.max_model_len:
             return False
-        missing = [
-            pages_for(end, self._block_size) - len(each.pages) for each, end in zip(sequences, ends, strict=True)
-        ]
-        if max(missing) <= 0:
+        wanted = list(zip(sequences, ends, strict=True))
+        if not any(missing := self._cache.pages_missing(wanted)):
             return True
-        beyond = sum(max(0, count - self._pages_owed(each)) for each, count in zip(sequences, missing, strict=True))
-        if beyond:
-            return beyond + sum(map(self._pages_owed, self._running.values())) <= self._pool.num_free
-        return sum(max(0, count) for count in missing) <= self._pool.num_free
+        horizon = self._admitter.horizon
+        if all(pages_for(end, self._block_size) <= pages_for(horizon(each), self._block_size) for each, end in wanted):
+            return self._cache.fits(missing)
+        return self._cache.fits(self._admitter.pages_owed(wanted))
 
     def _must_wait(self, decodes: Portions, drafts: Drafts, *, is_decodes_alone: bool) -> bool:
         """Whether this step needs to know more of one in flight: a token for its mask, or how many drafts stand.
@@ -266,81 +326,46 @@ class Scheduler:
     def _longest_chunk(self, decodes: Portions) -> int:
         return (self._capacity.max_chunk_beside_decodes if decodes else 0) or self._capacity.max_num_batched_tokens
 
-    def _has_pages_for(self, decodes: Portions, chunks: Portions) -> bool:
-        spare = self._pool.num_free - self._pages_missing(chunks)
-        return spare >= len(decodes) or spare >= self._pages_missing(decodes)  # the first test spares the count
-
-    def _pages_missing(self, work: Portions) -> int:
-        ends = ((each, each.num_computed_tokens + each.slack + count) for each, count in work)
-        return sum(max(0, pages_for(end, self._block_size) - len(each.pages)) for each, end in ends)
+    def _has_pages_for(self, shares: _Shares) -> bool:
+        ends = [
+            (each, end)
+            for each, count in (*shares.decodes, *shares.chunks)
+            if (end := each.num_computed_tokens + each.slack + count) > each.num_pages * self._block_size
+        ]
+        if ends and len(self._cache.pools) > 1:
+            self._cache.promise(self._admitter.pages_owed(ends))
+        return not ends or self._cache.fits(self._cache.pages_missing(ends))
 
     def _preempt_youngest(self) -> None:
-        """The oldest is never reached: alone, it has the whole cache, and `refusal` saw that it fits."""
+        """Even the oldest may be reached, if its pages lie scattered over slabs that another group needs."""
         _, victim = self._running.popitem()
         self._release(victim)
         victim.prompt_logprobs = []
         self._waiting.add(victim)
         self._num_preemptions += 1
 
-    def _admit(self, budget: StepBudget, longest: int, chunks: Portions, new_pages: NewPages) -> list[Admission]:
-        admissions: list[Admission] = []
-        for sequence, cached, num_found in self._admissible(budget, chunks):
-            admissions.append(self._start(sequence, cached, num_found))
-            new_pages += [(sequence.row, place, page) for place, page in enumerate(cached)]
-            count = budget.take(sequence.num_computed_tokens, min(longest, sequence.longest_chunk))
-            self._advance(sequence, count, new_pages)
-            chunks.append((sequence, count))
+    def _admit(self, shares: _Shares) -> list[Admission]:
+        """Starts waiting sequences while there are rows, tokens and memory for them, the short ones first."""
+        admissions, longest = [], self._longest_chunk(shares.decodes)
+        for budget, only_short in ((shares.reserved, True), (shares.budget, False)):
+            candidates = self._admitter.candidates(shares.short, only_short=only_short, is_alone=not self._in_flight)
+            while self._free_rows and not budget.is_spent and (candidate := next(candidates, None)):
+                admissions.append(self._start(sequence := candidate.sequence, candidate.hit))
+                if len(self._cache.pools) > 1:
+                    self._cache.promise(self._admitter.pages_owed())
+                self._cache.advance(sequence, count := self._take_chunk(sequence, budget, longest))
+                shares.chunks.append((sequence, count))
         return admissions
 
-    def _admissible(self, budget: StepBudget, chunks: Portions) -> Iterator[tuple[Sequence, list[int], int]]:
-        """Waiting sequences in order, while there are rows, tokens and pages for them.
-
-        Each comes with the pages that it can resume from, and the number found. Start it before asking for the next.
-        """
-        if budget.is_spent or not (self._waiting and self._free_rows):
-            return
-        owed = sum(map(self._pages_owed, self._running.values()))
-        ready = [sequence for sequence in self._waiting if not sequence.is_held]
-        for sequence in self._adapters.admissible(ready, self._running.values()):
-            if budget.is_spent or not (self._free_rows and self._states.has_room):
-                return
-            found = self._prefixes.find(sequence)
-            cached = self._states.resumable(sequence, found)
-            needed = self._pages_owed(sequence) - len(cached) + self._pool.count_free(cached)
-            if owed + needed > self._pool.num_free or self._gains_by_waiting(sequence, len(cached), chunks):
-                return
-            yield sequence, cached, len(found)
-            owed += self._pages_owed(sequence)
-
-    def _pages_owed(self, sequence: Sequence) -> int:
-        return pages_owed(sequence, self._block_size, self._lookahead_tokens)
-
-    def _gains_by_waiting(self, sequence: Sequence, num_cached_pages: int, chunks: Portions) -> bool:
-        if self._states.is_needed:
-            return self._states.is_coming(sequence, num_cached_pages, self._running.values())
-        return self._prefixes.is_coming(sequence, num_cached_pages, (other for other, _ in chunks))
-
-    def _start(self, sequence: Sequence, cached: list[int], num_found_pages: int) -> Admission:
+    def _start(self, sequence: Sequence, hit: Hit) -> Admission:
         self._waiting.discard(sequence.id)
         self._running[sequence.id] = sequence
-        self._prefixes.take(sequence, cached)
-        self._states.assign(sequence, num_found_pages)
-        self._adapters.assign(sequence, self._num_arrivals)
         sequence.row = self._free_rows.pop()
+        self._cache.start(sequence, hit)
+        self._adapters.assign(sequence, self._num_arrivals)
         return Admission(sequence.row, sequence.prompt, list(sequence.output), sequence.sampling, sequence.state_slot)
 
-    def _advance(self, sequence: Sequence, count: int, new_pages: NewPages, num_drafts: int = 0) -> None:
-        sequence.num_computed_tokens += count
-        sequence.num_steps_in_flight += 1
-        pages = sequence.pages
-        for place in range(len(pages), pages_for(sequence.num_computed_tokens + num_drafts, self._block_size)):
-            pages.append(self._pool.allocate())
-            new_pages.append((sequence.row, place, pages[-1]))
-        self._prefixes.index_full_pages(sequence)
-
-    def _record(
-        self, decodes: Portions, chunks: Portions, admissions: list[Admission], new_pages: NewPages, drafts: Drafts
-    ) -> StepPlan:
+    def _record(self, decodes: Portions, chunks: Portions, admissions: list[Admission], drafts: Drafts) -> StepPlan:
         if self._capacity.max_loras:  # the kernels read an adapter once for its neighbouring tokens
             decodes.sort(key=lambda each: each[0].adapter_slot)
         work = decodes + chunks
@@ -355,7 +380,7 @@ class Scheduler:
         plan = StepPlan(
             step=self._num_steps,
             admissions=admissions,
-            new_pages=new_pages,
+            new_pages=self._cache.take_new_pages(),
             rows=[sequence.row for sequence, _ in work],
             starts=[sequence.num_computed_tokens - count for sequence, count in work],
             counts=[width] * len(decodes) + [count for _, count in chunks],
@@ -380,6 +405,8 @@ class Scheduler:
         )
         if self._drafts:
             self._drafts.note_plan(plan, sequences)
+        for sequence in sequences:
+            sequence.num_steps_in_flight += 1
         for index in plan.all_sampled:
             sequences[index].num_known_tokens += 1
             sequences[index].is_held = sequences[index].is_guided
@@ -395,7 +422,7 @@ class Scheduler:
                 output.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, []
         for token_id in result.token_ids[first : first + count]:
             if token_id < 0:
-                self._prefixes.forget(sequence)  # its pages and its snapshots may hold the NaN
+                self._cache.forget(sequence)  # its pages and its snapshots may hold the NaN
                 sequence.failed = True
                 output.finish_reason, output.error, output.error_kind = "error", NOT_FINITE, "not_finite"
             else:
@@ -416,15 +443,12 @@ class Scheduler:
             self._release(sequence)
 
     def _release(self, sequence: Sequence) -> None:
-        self._prefixes.index_full_pages(sequence)
-        self._pool.release(sequence.pages)
+        self._cache.release(sequence)
         self._adapters.release(sequence)
-        self._states.release(sequence)
         if self._drafts:
             self._drafts.forget(sequence)
         self._free_rows.append(sequence.row)
-        sequence.pages, sequence.row = [], NO_ROW
-        sequence.num_computed_tokens = sequence.num_indexed_pages = 0
+        sequence.row = NO_ROW
 
 
 def _follows_soon(sequence: Sequence) -> bool:

@@ -31,7 +31,10 @@ class Sequence:
     num_steps_in_flight: int = 0
     row: int = NO_ROW
     adapter_slot: int = NO_ADAPTER
-    pages: list[int] = field(default_factory=list)
+    pages: list[list[int]] = field(default_factory=list)  # of each cache group, by their place in its page table
+    first_held: list[int] = field(default_factory=list)  # in each group: those before it have left the window
+    num_pages: int = 0
+    fork: int = 0  # the length at which it parted from what the cache held
     keys: list[bytes] = field(default_factory=list)  # of its full pages, as far as `page_keys` has been asked
     num_indexed_pages: int = 0
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
@@ -50,6 +53,10 @@ class Sequence:
     def scores_prompt(self) -> bool:
         """Prompt logprobs leave with the first token, so a sequence that has output needs them no more."""
         return self.sampling.prompt_logprobs is not None and self.num_tokens == self.prompt_len
+
+    @property
+    def num_left(self) -> int:
+        return self.num_known_tokens - self.num_computed_tokens
 
     @property
     def longest_chunk(self) -> int:
