@@ -95,6 +95,9 @@ class EngineSettings(BaseModel):
     """The number of KV cache pages. By default, it follows from the free memory."""
     enable_prefix_caching: bool = True
     """Reuse the KV cache when a prompt starts like an earlier one."""
+    kv_offloading_size: float | None = Field(default=None, ge=0, le=2**20)
+    """GiB of host memory for a replica's ranks together, which keeps the prefix cache when the GPU is full or the
+    workers restart. 0 is none. By default, a quarter of the free memory for all replicas on a GPU, and 0 on the CPU."""
     speculative_config: SpeculativeConfig = SpeculativeConfig()
     """Speculative decoding, as JSON with vLLM's keys. The default `method` is `auto`, and `none` switches it off."""
     enforce_eager: bool = False

@@ -49,6 +49,7 @@ _SPELLINGS: dict[object, Callable[[object], object]] = {
     int: spellings.as_count,
     int | None: spellings.as_count,
     float: spellings.as_real,
+    float | None: spellings.as_real,
     dict[str, Any]: spellings.as_object,
 }
 

@@ -200,6 +200,15 @@ class StepReport(Struct, tag=True):
     started: list[int] = []  # the sequences that took a row in this step
 
 
+class HostSegment(Struct, frozen=True, kw_only=True):
+    """One rank's part of the cache in host memory, which outlives it. `host_memory.open_segment` opens it."""
+
+    path: str  # the holder's descriptor, under /proc
+    name: str  # which no other segment has
+    num_bytes: int  # fixed; zeros where nothing was written yet
+    drops_unconfirmed: bool = True  # what was written after the last good canary is not to be trusted
+
+
 class Wiring(Struct, frozen=True, kw_only=True):
     """Where one rank stands in its group, and how it reaches the others."""
 
@@ -211,6 +220,7 @@ class Wiring(Struct, frozen=True, kw_only=True):
     host: str | None = None  # otherwise, the address at which the others reach this rank's host
     progress_folder: str | None = None  # on this rank's host, for its progress page and its stacks
     device_index: int = 0  # among the devices that this process can see
+    host_segment: HostSegment | None = None  # every rank of a group has one, or none has
 
 
 class Hello(Struct, frozen=True, tag=True):
