@@ -1,15 +1,17 @@
-"""A stand-in for model and device whose next token is a hash of all that it reads through the page table."""
+"""A stand-in for model and device whose next token is a hash of its context, which it checks against the cache."""
 
 import random
 import zlib
 from array import array
 from functools import partial
+from typing import NamedTuple
 
 from xpuray_worker.protocol.messages import Logprobs
-from xpuray_worker.scheduling.plan import StepResult
+from xpuray_worker.scheduling.plan import Admission, StepResult
 
 VOCAB_SIZE = 23
 POISON = VOCAB_SIZE  # a context that holds this token has logits that are not finite
+STATES = -1  # in place of a cache group
 
 
 def next_token(context, seed):
@@ -38,9 +40,40 @@ def expected_output(prompt, sampling):
     return output, "length"
 
 
+class Memory:
+    """Slabs. Writing a page or a state destroys whatever another group held in its slab."""
+
+    def __init__(self, groups, num_slabs):
+        self._per_slab = [*(group.pages_per_slab for group in groups), 1]
+        self._num_slabs = num_slabs
+        self._slabs = {}
+
+    def read(self, group, page):
+        """None if it was destroyed, or never written."""
+        owner, pages = self._slabs.get(self._slab(group, page), (None, None))
+        return pages.get(page) if owner == group else None
+
+    def write(self, group, page, content):
+        if self._slabs.get(slab := self._slab(group, page), (None,))[0] != group:
+            self._slabs[slab] = group, {}
+        self._slabs[slab][1][page] = content
+
+    def _slab(self, group, page):
+        assert 1 <= page <= self._num_slabs * self._per_slab[group]
+        return (page - 1) // self._per_slab[group]
+
+
+class Row(NamedTuple):
+    admission: Admission
+    tokens: list[int]
+    tables: list[dict[int, int]]  # of each group
+    sums: list[int]  # for each position, a hash of the context up to it
+
+
 class HashModel:
     """Knows nothing but the plans, as a rank does. Every new token is written before any context is read.
 
+    A page is a tuple of its positions' sums, and a state is the sum at its last position.
     Its drafter is a script: `num_right(count)` says how many of `count` drafts are right. By default any number may be.
     """
 
@@ -48,9 +81,8 @@ class HashModel:
         self.capacity = capacity
         self.num_right = num_right or partial(random.Random(0).randint, 0)
         self.next_starts = {}
-        self.cache = {}
+        self.memory = Memory(capacity.groups, capacity.num_slabs)
         self.rows = {}
-        self.states = {}  # each is the context that it sums up
         self.slots = {0: None}
         self.parts_missing = {}  # of each adapter on the host
 
@@ -78,9 +110,10 @@ class HashModel:
         assert slots[: plan.num_decodes] == sorted(slots[: plan.num_decodes])
         num_drafts = [self._draft(plan, index, row, start) for index, (row, start, _) in enumerate(work)]
         for (row, start, count), slot in zip(work, slots, strict=True):
-            tokens = self.rows[row][1]
-            for position in range(start, start + count):
-                self.cache[self._place(row, position)] = adapted(tokens[position], self.slots[slot])
+            assert self.slots[slot] == self.rows[row].admission.sampling.adapter
+            self._write(self.rows[row], start, start + count)
+        for row, start, count in work:
+            self._attend(self.rows[row], start, start + count)
         if plan.width > 1:
             return self._verify(
                 plan, work, [min(n, (limits or {}).get(index, n)) for index, n in enumerate(num_drafts)]
@@ -90,29 +123,28 @@ class HashModel:
         scores = {}
         for index in plan.scoring:
             row, start, count = work[index]
-            last = min(start + count, len(self.rows[row][0].prompt) - 1)
-            scores[index] = [score(self._read(row, position + 1)) for position in range(start, last)]
+            last = min(start + count, len(self.rows[row].admission.prompt) - 1)
+            scores[index] = [score(self._context(row, position + 1)) for position in range(start, last)]
         sampled = []
         for index in plan.all_sampled:
             row, start, count = work[index]
             sampled.append(self._pick(row, start + count))
-            self.rows[row][1][start + count :] = [max(sampled[-1], 0)]
+            self.rows[row].tokens[start + count :] = [max(sampled[-1], 0)]
         return StepResult(sampled, prompt_logprobs=scores)
 
     def _prepare(self, plan):
         assert len(set(plan.rows)) == len(plan.rows) and max(plan.rows) < self.capacity.max_num_seqs
         assert plan.bucket is None or plan.bucket >= len(plan.rows) == plan.num_decodes
         for admission in plan.admissions:
-            self.rows[admission.row] = admission, [*admission.prompt, *admission.output], {}
-        for row, place, page in plan.new_pages:
-            assert (
-                1 <= page <= self.capacity.num_pages and place * self.capacity.block_size < self.capacity.max_model_len
-            )
-            self.rows[row][2][place] = page
+            tables = [{} for _ in self.capacity.groups]
+            self.rows[admission.row] = Row(admission, [*admission.prompt, *admission.output], tables, [])
+        for new in plan.new_pages:
+            assert (new.first + len(new.pages) - 1) * self.capacity.block_size < self.capacity.max_model_len
+            self.rows[new.row].tables[new.group].update(enumerate(new.pages, new.first))
         for slot, adapter in plan.adapter_loads:
             assert 1 <= slot <= self.capacity.max_loras and self.parts_missing[adapter] == 0
             self.slots[slot] = adapter
-        self.states |= {target: self.states[source] for source, target in plan.state_restores}
+        self._copy_states(plan.state_restores)
         if plan.width > 1:  # only these shapes have graphs and memory
             speculation, size = self.capacity.speculation, plan.bucket or len(plan.rows)
             assert plan.width in speculation.widths and plan.num_decodes == len(plan.rows) and not plan.state_saves
@@ -136,11 +168,14 @@ class HashModel:
         """Fills the step's width after the row's last token, and returns how many of those tokens are drafts."""
         if plan.width == 1:
             return 0
-        admission, tokens, _ = self.rows[row]
+        admission, tokens, tables, _ = self.rows[row]
         assert len(tokens) == start + 1
         drafts = []
         if plan.draft_passes:
-            self._place(row, start + max(1, self.capacity.speculation.drafter_reach) - 1)  # it must have that page
+            last = start + max(1, self.capacity.speculation.drafter_reach) - 1
+            assert last < self.capacity.max_model_len and all(
+                last // self.capacity.block_size in each for each in tables
+            )
             num_right = self.num_right(plan.draft_passes)
             for offset in range(plan.draft_passes):
                 context = [adapted(each, admission.sampling.adapter) for each in tokens + drafts]
@@ -155,7 +190,7 @@ class HashModel:
     def _verify(self, plan, work, num_drafts):
         token_ids, standing = [], []
         for (row, start, _), limit in zip(work, num_drafts, strict=True):
-            tokens, picks = self.rows[row][1], []
+            tokens, picks = self.rows[row].tokens, []
             while len(picks) <= limit and picks == tokens[start + 1 : start + 1 + len(picks)]:
                 picks.append(self._pick(row, start + 1 + len(picks)))
             tokens[start + 1 :] = [max(each, 0) for each in picks]
@@ -166,25 +201,48 @@ class HashModel:
         for (row, start, count), slot in zip(standing, plan.save_slots, strict=False):
             ends = [end for end in range(start + 1, start + count + 1) if end % self.capacity.block_size == 0]
             if slot and ends:
-                self.states[slot] = self._read(row, ends[-1])
+                self.memory.write(STATES, slot, self.rows[row].sums[ends[-1] - 1])
         return StepResult(token_ids, counts=[count for *_, count in standing])
 
     def _advance_states(self, plan, work):
-        state_slots = [self.rows[row][0].state_slot for row in plan.rows if self.capacity.num_state_slots]
+        state_slots = [self.rows[row].admission.state_slot for row in plan.rows if self.capacity.num_state_slots]
         assert len(set(state_slots)) == len(state_slots)
         for (row, start, count), slot in zip(work, state_slots, strict=False):
-            assert 1 <= slot <= self.capacity.num_state_slots
-            assert start == 0 or self.states[slot] == self._read(row, start)
-            self.states[slot] = self._read(row, start + count)
-        self.states |= {target: self.states[source] for source, target in plan.state_saves}
+            sums = self.rows[row].sums
+            assert start == 0 or self.memory.read(STATES, slot) == sums[start - 1]
+            self.memory.write(STATES, slot, sums[start + count - 1])
+        self._copy_states(plan.state_saves)
+
+    def _copy_states(self, copies):
+        for target, state in [(target, self.memory.read(STATES, source)) for source, target in copies]:
+            assert state is not None
+            self.memory.write(STATES, target, state)
 
     def _pick(self, row, length):
-        return next_token(self._read(row, length), self.rows[row][0].sampling.seed)
+        return next_token(self._context(row, length), self.rows[row].admission.sampling.seed)
 
-    def _place(self, row, position):
-        assert position < self.capacity.max_model_len
-        return self.rows[row][2][position // self.capacity.block_size], position % self.capacity.block_size
+    def _context(self, row, length):
+        tokens, adapter = self.rows[row].tokens[:length], self.rows[row].admission.sampling.adapter
+        return tokens if adapter is None else [adapted(token, adapter) for token in tokens]
 
-    def _read(self, row, length):
-        table, size = self.rows[row][2], self.capacity.block_size
-        return [self.cache[table[position // size], position % size] for position in range(length)]
+    def _write(self, row, start, end):
+        assert end <= min(len(row.tokens), self.capacity.max_model_len)
+        sums, size = row.sums, self.capacity.block_size
+        del sums[start:]
+        for token in row.tokens[len(sums) : end]:
+            sums.append(hash((sums[-1] if sums else 0, adapted(token, row.admission.sampling.adapter))))
+        for group, table in enumerate(row.tables):
+            for first in range(start - start % size, end, size):
+                content = list(self.memory.read(group, page := table[first // size]) or [None] * size)
+                low, high = max(start, first), min(end, first + size)
+                content[low - first : high - first] = sums[low:high]
+                self.memory.write(group, page, tuple(content))
+
+    def _attend(self, row, start, end):
+        """A window reads no more than a drafter's would, which starts one token before the step."""
+        size = self.capacity.block_size
+        for group, (table, kind) in enumerate(zip(row.tables, self.capacity.groups, strict=True)):
+            seen = 0 if kind.window is None else max(0, start - kind.window)
+            pages = (self.memory.read(group, table[first // size]) for first in range(seen - seen % size, end, size))
+            found = [each for page in pages for each in page or ()]
+            assert found[seen % size :][: end - seen] == row.sums[seen:end]

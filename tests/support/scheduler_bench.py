@@ -3,19 +3,24 @@
 from collections import defaultdict, deque
 
 from tests.support.hash_model import POISON, VOCAB_SIZE, HashModel, expected_output
-from xpuray_worker.protocol.messages import AdapterPart, Capacity, Sampling, Speculation, Submit
+from xpuray_worker.protocol.messages import AdapterPart, CacheGroup, Capacity, Sampling, Speculation, Submit
 from xpuray_worker.scheduling.scheduler import Scheduler
 
 PARTS_OF_AN_ADAPTER = 2
 
 
-def capacity_of(*, rows=4, tokens=16, block_size=4, pages=64, context=None, chunk=0):
+def capacity_of(*, rows=4, tokens=16, block_size=4, pages=64, context=None, chunk=0, groups=None, states=0):
+    """Its one budget is enough for so many `pages` in every group, and so many `states`."""
+    groups = groups or (CacheGroup(),)
+    slabs = states + sum(-(-pages // group.pages_per_slab) for group in groups)
     return Capacity(
         max_model_len=context or pages * block_size,
         max_num_seqs=rows,
         max_num_batched_tokens=tokens,
         block_size=block_size,
-        num_pages=pages,
+        num_pages=slabs * groups[0].pages_per_slab,
+        num_state_slots=slabs if states else 0,
+        groups=groups,
         vocab_size=VOCAB_SIZE,
         max_chunk_beside_decodes=chunk,
         graph_buckets=(1, 2, 4),

@@ -91,9 +91,10 @@ async def simulate(seed):
         executor.capacity = replace(LONG_CONTEXT, max_num_batched_tokens=rng.choice([512, 2048, 40_000]))
         loads.insert(0, long_sequences(rng, machine))
     if rng.random() < 0.6:
-        speculation, slots = random_speculation(rng, CAPACITY.max_num_batched_tokens), rng.choice([0, 12])
+        speculation, buckets = random_speculation(rng, CAPACITY.max_num_batched_tokens), rng.choice([(), (1, 2, 4)])
+        slots = rng.choice([0, executor.capacity.num_slabs])
         executor.capacity = replace(
-            executor.capacity, speculation=speculation, graph_buckets=rng.choice([(), (1, 2, 4)]), num_state_slots=slots
+            executor.capacity, speculation=speculation, graph_buckets=buckets, num_state_slots=slots
         )
     load_s = max(2 * prompt_s(machine, len(loads[0][0][0])), min(400 * machine.time_s(Work(1, 1)), 100))
 

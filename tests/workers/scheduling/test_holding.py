@@ -19,9 +19,9 @@ def test_a_lower_priority_starts_sooner_and_equals_start_in_order_of_arrival():
     assert list(bench.outputs) == [2, 4, 0, 3, 1]
 
 
-@pytest.mark.parametrize("num_state_slots", [0, 6])
+@pytest.mark.parametrize("num_state_slots", [0, 2])
 def test_a_guided_sequence_samples_once_for_each_mask_however_late_it_comes(num_state_slots):
-    capacity, num_preemptions = replace(capacity_of(pages=12), num_state_slots=num_state_slots), 0
+    capacity, num_preemptions = capacity_of(pages=12, states=num_state_slots), 0
     for seed in range(20):
         rng, stems = random.Random(seed), [[1, 2, 3]]
         bench = Bench(capacity, lookahead_tokens=2)

@@ -33,10 +33,9 @@ def run_random_workload(seed, has_states, has_drafts):
     rng = random.Random(seed)
     rows, block_size, pages = rng.randint(1, 6), rng.choice([1, 2, 4, 8]), rng.randint(3, 20)
     context = rng.randint(3, min(60, pages * block_size))
-    capacity = capacity_of(rows=rows, tokens=rng.randint(rows, 24), block_size=block_size, pages=pages, context=context)
+    limits = {"rows": rows, "block_size": block_size, "pages": pages, "context": context}
+    capacity = capacity_of(tokens=rng.randint(rows, 24), states=has_states * rng.choice([1, rows + 1, 20]), **limits)
     capacity = replace(capacity, max_chunk_beside_decodes=rng.choice([0, 1, 5]))
-    if has_states:
-        capacity = replace(capacity, num_state_slots=rows + rng.choice([1, 3, 20]))
     if has_drafts:
         speculation, loras = random_speculation(rng, capacity.max_num_batched_tokens), rng.choice([0, 0, 2])
         capacity = replace(capacity, speculation=speculation, max_loras=loras, max_cpu_loras=2 * loras)
@@ -81,7 +80,7 @@ def run_random_workload(seed, has_states, has_drafts):
 
     for number in range(rows):  # no row or state slot has leaked either
         bench.scheduler.submit(Submit(100 + number, [1], Sampling(max_tokens=1)))
-    assert len(bench.scheduler.plan().rows) == min(rows, pages)
+    assert len(bench.scheduler.plan().rows) == min(rows, capacity.num_slabs // (1 + has_states))
     return bench.scheduler.load
 
 

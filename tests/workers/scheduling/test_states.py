@@ -13,9 +13,7 @@ PAGE = 16
 
 
 def bench_of(slots=12, **limits):
-    return Bench(
-        replace(capacity_of(**{"block_size": PAGE, "tokens": 50, "pages": 200, **limits}), num_state_slots=slots)
-    )
+    return Bench(capacity_of(**{"block_size": PAGE, "tokens": 50, "pages": 200, "states": slots, **limits}))
 
 
 def text(length, seed):

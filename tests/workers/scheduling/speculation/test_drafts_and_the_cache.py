@@ -33,9 +33,7 @@ def test_the_next_turn_finds_every_page_that_it_would_find_without_drafts(seeds,
     num_accepted = 0
     for seed in seeds:
         rng = random.Random(seed)
-        plain = replace(
-            capacity_of(tokens=512, block_size=rng.choice([8, 16]), pages=128), num_state_slots=num_state_slots
-        )
+        plain = capacity_of(tokens=512, block_size=rng.choice([8, 16]), pages=128, states=num_state_slots)
         drafting, depth = replace(plain, speculation=random_speculation(rng, 32)), rng.choice([1, 2])
         (expected, _), (found, load) = cached_in_each_turn(plain, 1, seed), cached_in_each_turn(drafting, depth, seed)
         assert all(map(int.__ge__, found, expected)), (
@@ -76,7 +74,7 @@ def test_drafts_in_flight_near_the_end_of_one_sequence_do_not_take_the_last_page
 
 def test_a_run_never_fills_two_pages_of_a_model_with_states_as_only_one_could_be_saved():
     speculation = speculation_of(2, 4, 8, is_adaptive=True)
-    bench = Bench(replace(capacity_of(block_size=4), num_state_slots=8, speculation=speculation), num_right=int)
+    bench = Bench(replace(capacity_of(block_size=4, states=8), speculation=speculation), num_right=int)
     bench.scheduler.submit(Submit(0, [1], Sampling(max_tokens=80)))
     bench.finish()
     assert max(plan.width for plan in bench.plans) == 4
@@ -84,7 +82,7 @@ def test_a_run_never_fills_two_pages_of_a_model_with_states_as_only_one_could_be
 
 @pytest.mark.parametrize("depth", [1, 2])
 def test_every_pattern_of_acceptance_at_every_place_in_a_page_leaves_the_snapshot_of_the_last_full_one(depth):
-    capacity = replace(capacity_of(block_size=4), num_state_slots=8, speculation=speculation_of(4))
+    capacity = replace(capacity_of(block_size=4, states=8), speculation=speculation_of(4))
     sampling = Sampling(max_tokens=9)
     for prompt_len, pattern in product(range(1, 5), product(range(4), repeat=3)):
         script = iter(pattern)
