@@ -107,6 +107,10 @@ class Canary(Struct, frozen=True, tag=True):
     token_ids: list[int] = []
 
 
+class CanaryPassed(Struct, frozen=True, tag=True):
+    """The last canary's answer was good, so what was saved to host memory before it ran can be trusted."""
+
+
 class Fetch(Struct, frozen=True, tag=True):
     adapter: str
     index: int
@@ -153,6 +157,17 @@ class DraftCounts(Struct, frozen=True, array_like=True):
     is_drafter_failing: bool = False  # at present, hardly any of the trained drafter's tokens is accepted
 
 
+class HostLoad(Struct, frozen=True, array_like=True):
+    """The cache in host memory. Tokens and entries count from the group's start."""
+
+    num_used_slabs: int = 0
+    num_saved_tokens: int = 0
+    num_queried_tokens: int = 0  # of prompts, beyond what the device held
+    num_restored_tokens: int = 0
+    num_damaged_entries: int = 0
+    off_reason: str | None = None  # a sentence, once it has been switched off while serving
+
+
 class Load(Struct, frozen=True, array_like=True):
     """The scheduler's state after a step. The last four count from the group's start."""
 
@@ -163,6 +178,7 @@ class Load(Struct, frozen=True, array_like=True):
     num_prefix_queries: int = 0
     num_prefix_hits: int = 0
     drafts: DraftCounts = DraftCounts()
+    host: HostLoad = HostLoad()
 
 
 class Planned(Struct, frozen=True, tag=True):
@@ -279,6 +295,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     num_state_slots: int = 0  # likewise: the slabs, of which there are more than max_num_seqs, if the model has states
     groups: tuple[CacheGroup, ...] = (CacheGroup(),)
     speculation: Speculation | None = None
+    num_host_slabs: int = 0  # of the cache in host memory; 0 is none
 
     @property
     def num_slabs(self) -> int:
@@ -308,6 +325,6 @@ class Failed(Struct, frozen=True, tag=True):
     is_in_a_step: bool = True  # otherwise its cause may be a sequence that no step has held
 
 
-ToLeader = Submit | Abort | Canary | AdapterPart
+ToLeader = Submit | Abort | Canary | CanaryPassed | AdapterPart
 ToRank = ToLeader | Shutdown | Rendezvous
 FromRank = Hello | Rendezvous | Loading | Ready | Failed | Planned | StepReport | Fetch
