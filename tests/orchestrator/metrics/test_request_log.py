@@ -43,7 +43,7 @@ def test_a_flood_is_summed_up_and_hides_no_other_failure(caplog):
 @pytest.mark.parametrize("logs_stats", [True, False])
 def test_a_throughput_line_comes_for_each_ten_busy_seconds(caplog, logs_stats):
     async def scene():
-        executor = FakeExecutor(random.Random(0), costs_s=(0.05, 0.0, 0.1, 0.0, 0.0, 0.0))
+        executor = FakeExecutor(random.Random(0), costs_s=(0.05, 0.0, 0.1, 0.0, 0.0, 0.0, 0, 0))
         async with supervised(executor) as (supervisor, _):
             task = asyncio.create_task(log_periodically(supervisor.metrics, RequestLog(), logs_stats=logs_stats))
             await asyncio.sleep(98)
@@ -72,7 +72,7 @@ def test_prefill_moves_within_a_step_and_starts_from_the_cached_tokens():
         return seen
 
     async def scene():
-        async with supervised(FakeExecutor(random.Random(0), costs_s=(0.05, 0, 0.5, 0, 0, 0))) as (supervisor, _):
+        async with supervised(FakeExecutor(random.Random(0), costs_s=(0.05, 0, 0.5, 0, 0, 0, 0, 0))) as (supervisor, _):
             return await watch(supervisor, PROMPT[:160]), await watch(supervisor, PROMPT)
 
     cold, warm = run_in_virtual_time(scene())

@@ -58,7 +58,7 @@ async def test_a_replica_can_be_scraped_before_it_starts(executor):
 
 @scene
 async def test_canaries_move_no_counter_and_no_gauge():
-    executor = FakeExecutor(random.Random(0), costs_s=(0.5, 0, 0, 0, 0, 0))
+    executor = FakeExecutor(random.Random(0), costs_s=(0.5, 0, 0, 0, 0, 0, 0, 0))
     async with supervised(executor) as (supervisor, _):
         num_beside_canaries = 0
         for _ in range(int(2.5 * PERIOD_S)):

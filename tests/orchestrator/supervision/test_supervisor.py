@@ -76,7 +76,7 @@ async def test_clients_that_soon_give_up_do_not_hide_a_stall(executor):
 
 @scene
 async def test_a_stall_among_decodes_of_half_a_second_is_caught_within_15_s():
-    executor = FakeExecutor(random.Random(0), costs_s=(0.42, 0.0, 0.01, 0.0, 0.0, 0.0))
+    executor = FakeExecutor(random.Random(0), costs_s=(0.42, 0.0, 0.01, 0.0, 0.0, 0.0, 0, 0))
     async with supervised(executor) as (supervisor, _):
         streams = asyncio.create_task(generate(supervisor, LONG))
         await asyncio.sleep(30)
@@ -88,7 +88,7 @@ async def test_a_stall_among_decodes_of_half_a_second_is_caught_within_15_s():
 
 @scene
 async def test_prefill_steps_of_a_minute_after_hours_of_quick_decodes_are_healthy():
-    executor = FakeExecutor(random.Random(0), costs_s=(0.05, 0.0, 1.5, 0.002, 0.0, 0.0))
+    executor = FakeExecutor(random.Random(0), costs_s=(0.05, 0.0, 1.5, 0.002, 0.0, 0.0, 0, 0))
     async with supervised(executor) as (supervisor, incidents):
         for _ in range(20):
             await generate(supervisor, LONG)

@@ -5,7 +5,7 @@ import re
 import time
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 
 import pytest
@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from tests.support.adapters import make_adapter
 from tests.support.byte_tokenizer import END, make_tokenizer
 from tests.support.devices import CardLike
+from tests.support.graph_ranks import with_graphs
 from tests.support.ranks import one_thread, start_ranks
 from tests.support.scripted_drafts import Script
 from tests.support.tiny_models import make_checkpoint, random_prompt
@@ -294,11 +295,16 @@ def test_adapters_beside_the_base_model_give_the_same(subject_of, use_graphs, mo
 
 
 @slow
-@pytest.mark.parametrize(("kind", "world_size"), [("hybrid", 2), ("hybrid", 3), ("dense", 2), ("dense", 3)])
-def test_several_ranks_with_drafts_give_what_one_gives_without(subject_of, kind, world_size):
+@pytest.mark.parametrize(
+    ("kind", "world_size", "has_graphs"),
+    [*((kind, size, False) for kind in VARIANTS for size in (2, 3)), ("hybrid", 2, True), ("dense", 3, True)],
+)
+def test_several_ranks_with_drafts_give_what_one_gives_without(subject_of, kind, world_size, has_graphs):
     subject = subject_of(kind)
     config = subject.drafting("mtp" if kind == "hybrid" else "draft_model", collective="gloo")
-    with start_ranks(config, world_size, subject.script().install) as group:
+    install = subject.script().install
+    with start_ranks(config, world_size, partial(with_graphs, install) if has_graphs else install) as group:
+        assert bool(group.ready.capacity.graph_buckets) == has_graphs
         assert_same(converse(group), subject.expected)
     assert_every_length_was_accepted(group)
 

@@ -1,10 +1,12 @@
 """Flaws that only steps with drafts have must switch speculation off aloud, and leave the rest as it is."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from tests.support.devices import CardLike
+from tests.support.graph_ranks import spoil_picks_of_rank_1, with_graphs
 from tests.support.ranks import start_ranks
 from tests.support.tiny_models import make_checkpoint
 from xpuray_kernels.backends.reference import ReferenceBackend
@@ -81,3 +83,14 @@ def test_a_wrong_rollback_or_wide_attention_is_left_out_aloud(config, monkeypatc
         assert group.ready.capacity.speculation is None and group.ready.capacity.graph_buckets == (1, 2)
         [completion] = group.generate([[1, 2] * 8], Sampling(max_tokens=8, logit_bias=((1, 100.0),)))
     assert completion.token_ids == [1] * 8 and group.load.drafts.num_drafts == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("condition", ["bucket", "needs_floors"])
+def test_all_ranks_drop_graphs_whose_picks_are_wrong_on_one(config, condition):
+    prepare = partial(with_graphs, partial(spoil_picks_of_rank_1, condition))
+    with start_ranks(config.replace(collective="gloo"), 2, prepare) as group:
+        [fallback] = group.ready.fallbacks
+        assert "run eagerly" in fallback and "its tokens are wrong" in fallback
+        [completion] = group.generate([[1, 2] * 8], Sampling(max_tokens=8, logit_bias=((1, 100.0),)))
+    assert completion.token_ids == [1] * 8

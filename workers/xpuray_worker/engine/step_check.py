@@ -22,6 +22,9 @@ _TOLERANCES = {torch.float32: 0.02, torch.float16: 0.2, torch.bfloat16: 0.5}
 _FP8_TOLERANCE = 0.7
 _PROMPT_LEN = 7
 _WRONG = 1e9
+_GREEDY = Sampling(max_tokens=1, logprobs=0)
+_RANDOM = replace(_GREEDY, temperature=1.0)
+_NUCLEUS = replace(_RANDOM, top_p=0.9)  # several ranks sample this with a graph of its own
 
 
 class StepCheck:
@@ -51,9 +54,10 @@ class StepCheck:
         """With steps of these numbers of rows and widths, if there is one."""
         if not (shapes := list(shapes)) or not self._start:
             return None
+        widest = max(width for _, width in shapes)
         for num_slots in sorted({0, self._capacity.max_loras}):
             self._num_slots = num_slots
-            expected = self._plain(1 + max(width for _, width in shapes))
+            expected = self._plain(sum(count for _, count in self._steps(widest, uses_graphs=uses_graphs)))
             for size, width in shapes:
                 error = self._error(size, width, expected, uses_graphs=uses_graphs)
                 error = float(self._collective.all_gather(self._device.upload([error], np.float32)).max())
@@ -67,18 +71,24 @@ class StepCheck:
         """The logprobs of the tokens after the prompt. The state at its end stays in the last slot."""
         last = self._capacity.num_state_slots
         prompt = replace(prefill_plan(0, 0, self._start), state_saves=[(1, last)] if last else [])
-        self._run(self._admitted(prompt, self._start, 0.0))
+        self._run(self._admitted(prompt, self._start, _GREEDY))
         steps = (self._run(decode_plan([0], [self._start + offset], ())) for offset in range(count))
         return [result.logprobs[0].chosen for result in steps]
 
+    def _steps(self, width: int, *, uses_graphs: bool) -> list[tuple[Sampling, int]]:
+        """Each with the tokens that must stand: all but the last draft, then the first draft alone, and then none."""
+        has_floors = uses_graphs and self._collective.world_size > 1 and len(self._text) > self._start + 3
+        return [(_GREEDY, max(1, width - 1)), (_RANDOM, min(2, width)), *[(_NUCLEUS, 1)] * has_floors]
+
     def _error(self, size: int, width: int, expected: list[float], *, uses_graphs: bool) -> float:
-        """Of a greedy step whose last draft is wrong, and then of a random one in which only the first is right."""
+        """A rank with wrong tokens still makes every step, as the others may have the right ones and go on."""
         rows = list(range(max(1, size - 1) if uses_graphs else size))  # under a graph the last is padding
         speculation, last, start = self._capacity.speculation, self._capacity.num_state_slots, self._start
         lengths = speculation.draft_lengths if speculation else ()
         passes = max((length for length in lengths if length < width), default=0)
         gaps: list[float] = []
-        for temperature, count in ((0.0, max(1, width - 1)), (1.0, min(2, width))):
+        is_wrong = False
+        for sampling, count in self._steps(width, uses_graphs=uses_graphs):
             drafts = self._text[start + 1 : start + width]
             drafts[count - 1 :] = [(token + 1) % self._capacity.vocab_size for token in drafts[count - 1 :]]
             plan = replace(
@@ -88,16 +98,15 @@ class StepCheck:
                 state_restores=[(last, 1 + row) for row in rows if last and not gaps],
                 slacks=[1] * len(rows) if uses_graphs and speculation and gaps else [],
             )
-            result = self._run(self._admitted(plan, start + 1, temperature))
+            result = self._run(self._admitted(plan, start + 1, sampling))
             places = [(row * width + offset, start + offset) for row in rows for offset in range(count)]
             if set(result.counts) - {count} or any(result.token_ids[at] != self._text[1 + own] for at, own in places):
-                return _WRONG
+                is_wrong = True
             gaps += [abs(result.logprobs[at].chosen - expected[own - self._start]) for at, own in places]
             start += count
-        return float(np.nan_to_num(np.mean(gaps), nan=_WRONG))
+        return _WRONG if is_wrong else float(np.nan_to_num(np.mean(gaps), nan=_WRONG))
 
-    def _admitted(self, plan: StepPlan, length: int, temperature: float) -> StepPlan:
-        sampling = Sampling(max_tokens=1, temperature=temperature, logprobs=0)
+    def _admitted(self, plan: StepPlan, length: int, sampling: Sampling) -> StepPlan:
         pages = range(pages_for(len(self._text), self._capacity.block_size))
         return replace(
             plan,
