@@ -81,7 +81,7 @@ WORKLOADS = {
     "edit": Workload(MEDIUM, partial(_asking, (EDIT,)), 256, 1, may_stop=True),
     "prose": Workload(LARGE, partial(_asking, QUESTIONS), 48, 2, may_stop=True, drafter=SMALL),
     "random": Workload(SMALL, partial(_random, 1), 64, 3),
-    "clients": Workload(SMALL, partial(_random, CLIENTS), 32, 3),
+    "clients": Workload(SMALL, partial(_random, CLIENTS), 32, 7),
 }
 
 

@@ -1,12 +1,15 @@
 """Drafts change no token and no logprob. The oracle is the same engine without them, eager, one step at a time."""
 
+import os
 import random
 import re
+import signal
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,8 +19,9 @@ from tests.support.adapters import make_adapter
 from tests.support.byte_tokenizer import END, make_tokenizer
 from tests.support.devices import CardLike
 from tests.support.graph_ranks import with_graphs
-from tests.support.ranks import one_thread, start_ranks
+from tests.support.ranks import RankFailedError, one_thread, start_ranks
 from tests.support.scripted_drafts import Script
+from tests.support.tiny_drafters import make_drafter
 from tests.support.tiny_models import make_checkpoint, random_prompt
 from xpuray.config.settings import parse_settings
 from xpuray.lora.registry import AdapterRegistry
@@ -26,7 +30,9 @@ from xpuray.text.tools.lark import Lark
 from xpuray.text.tools.qwen_xml import QwenXml
 from xpuray_worker.config import EngineConfig, SpeculativeConfig
 from xpuray_worker.engine.loop import start_engine
+from xpuray_worker.protocol.channel import ChannelClosedError
 from xpuray_worker.protocol.messages import Budget, Constraint, Sampling, Submit
+from xpuray_worker.running.runner import Runner
 from xpuray_worker.running.structured_output.guide import Guide
 from xpuray_worker.scheduling.scheduler import Scheduler
 
@@ -37,6 +43,7 @@ TOKENIZER = make_tokenizer(markers=MARKERS)
 END_ID = TOKENIZER.token_to_id(END)
 THINK_END = tuple(TOKENIZER.encode("</think>").ids)
 VARIANTS = {"dense": "qwen3", "hybrid": "qwen3.5-published"}
+TRAINED = ("dflash", "dflash2", "eagle3")
 slow = pytest.mark.slow
 
 
@@ -82,6 +89,10 @@ class Subject:
     def drafting(self, method, count=DRAFTS, **changes):
         """The draft model is the model itself."""
         own = {"draft_model": {"model": self.config.model}, "ngram": {"prompt_lookup_min": 1}}.get(method, {})
+        if method in TRAINED:
+            folder = Path(self.config.model).with_name(method)
+            folder.mkdir(exist_ok=True)
+            own, method = {"model": str(make_drafter(folder, method))}, "auto"
         speculation = SpeculativeConfig(method=method, num_speculative_tokens=count, **own)
         return self.config.replace(speculative_config=speculation, async_scheduling=True, **changes)
 
@@ -307,6 +318,60 @@ def test_several_ranks_with_drafts_give_what_one_gives_without(subject_of, kind,
         assert bool(group.ready.capacity.graph_buckets) == has_graphs
         assert_same(converse(group), subject.expected)
     assert_every_length_was_accepted(group)
+
+
+def die_in_a_step_with_drafts(install):
+    """The last rank dies between verifying and sampling."""
+    sample = Runner.sample
+
+    def dying_sample(runner, masks):
+        plan, collective = runner._unsampled[0].plan, runner._model.parts.collective
+        if plan.step > 12 and plan.width > 1 and collective.rank == collective.world_size - 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return sample(runner, masks)
+
+    if install:
+        install()
+    Runner.sample = dying_sample
+
+
+@slow
+@pytest.mark.parametrize(
+    ("method", "world_size"),
+    [("ngram", 3), ("suffix", 2), ("mtp", 2), ("draft_model", 3), ("dflash", 2), ("dflash2", 3), ("eagle3", 2)],
+)
+def test_with_each_drafter_a_new_group_goes_on_the_same_after_a_rank_is_killed(subject_of, method, world_size):
+    subject = subject_of("hybrid")
+    config = subject.drafting(method, collective="gloo")
+    install = None if "dflash" in method else subject.script().install  # a script drafts a token at a time
+    expected = subject.expected[: len(CASES)]
+    outputs, logprobs = [[] for _ in expected], [[] for _ in expected]
+
+    def resume(group):
+        assert not group.ready.fallbacks
+        for number, each in enumerate(expected):
+            if len(outputs[number]) < len(each.token_ids):
+                group._submit(Submit(number, each.request.prompt, each.request.sampling, outputs[number].copy()))
+        deadline = time.monotonic() + 120
+        while any(len(own) < len(each.token_ids) for own, each in zip(outputs, expected, strict=True)):
+            assert time.monotonic() < deadline
+            for report in group._poll():
+                group.load = report.load
+                for output in report.outputs:
+                    outputs[output.id] += output.token_ids
+                    logprobs[output.id] += [row.chosen for row in output.logprobs]
+
+    with (
+        start_ranks(config, world_size, partial(die_in_a_step_with_drafts, install)) as group,
+        suppress(RankFailedError, ChannelClosedError),
+    ):
+        resume(group)
+    assert any(0 < len(own) < len(each.token_ids) for own, each in zip(outputs, expected, strict=True))
+    with start_ranks(config, world_size, install) as group:
+        resume(group)
+    assert outputs == [each.token_ids for each in expected] and sum(group.load.drafts.accepted_by_position) > 0
+    for own, each in zip(logprobs, expected, strict=True):
+        assert own == pytest.approx([row.chosen for row in each.logprobs], abs=1e-3)
 
 
 @pytest.mark.gpu

@@ -14,6 +14,7 @@ from xpuray_worker.scheduling.speculation.text_match import TextMatch
 
 _DRAFTER_PRIOR = 0.6
 _LEAST_SPEEDUP = 1.04  # a smaller promise is within the error of the estimates
+_LEAST_SPEEDUP_TO_TRY = 1.2  # of a shape that has not been timed, whose cost is guessed low
 _PROBE_PERIOD = 48  # steps without the trained drafter, after which it is tried again
 _FIRST_PROBE_PERIOD = 6  # until enough is known to report one that fails
 _PLAIN_PERIOD = 256  # steps with drafts, after which a plain one is timed again
@@ -130,7 +131,11 @@ class DraftPlanner:
             for shape in shapes
             if is_steady or self._costs.is_measured(size, shape)  # a new shape is timed against the step before it
         }
-        better = (shape for shape, speedup in speedups.items() if speedup >= _LEAST_SPEEDUP)
+        better = (
+            shape
+            for shape, speedup in speedups.items()
+            if speedup >= (_LEAST_SPEEDUP if self._costs.is_measured(size, shape) else _LEAST_SPEEDUP_TO_TRY)
+        )
         period = _PROBE_PERIOD if self._num_tried >= _FAILING_AFTER else _FIRST_PROBE_PERIOD
         probes = [shape for shape in shapes if shape.passes and self._steps_without_drafter >= period]
         return sorted(better, key=speedups.__getitem__, reverse=True) or probes[:1]
