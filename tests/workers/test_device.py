@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from benchmarks.shapes import SHAPES
-from xpuray_worker.config import ConfigError, EngineConfig
+from xpuray_worker.config import ConfigError
 from xpuray_worker.device import Card, choose_dtype
 from xpuray_worker.models import read_architecture
-from xpuray_worker.scheduling.sizing import Limits, count_pages, fit_allocations
+from xpuray_worker.scheduling.sizing import Limits, fit_allocations
 
 GIB = 2**30
 A770, B60 = "Intel(R) Arc(TM) A770 Graphics", "Intel(R) Arc(TM) Pro B60 Graphics"
@@ -91,12 +91,10 @@ def test_a_b60_has_the_same_room_under_runtimes_that_overstate_its_total(xpu, re
     assert card.free_and_total_bytes() == (B60_USABLE - 13 * GIB, B60_USABLE) and not card.fallbacks
 
 
-def test_on_an_a770_neither_a_step_nor_a_layers_keys_reach_4_gib(xpu):
+def test_on_an_a770_no_tensor_of_a_step_reaches_4_gib(xpu):
     xpu.get_device_name.return_value = A770
     architecture = read_architecture(SHAPES["qwen2.5-32b"])
     limits = fit_allocations(Limits(8192, 16, 40_000, 64), architecture, 1, 2, Card("xpu", 0).max_allocation_bytes)
-    pages = count_pages(EngineConfig(model="m", device="xpu"), limits, [10_000 * GIB], [2**20])
-    assert 3.9 * GIB < (pages + 1) * 64 * 8 * 128 * 2 < 4 * GIB
     assert limits.max_num_batched_tokens * 2 * 27_648 * 4 < 4 * GIB
 
 

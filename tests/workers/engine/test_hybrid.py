@@ -10,7 +10,6 @@ from tests.support.ranks import start_ranks
 from tests.support.tiny_models import make_checkpoint, random_prompt
 from xpuray_worker.config import EngineConfig
 from xpuray_worker.protocol.messages import Sampling
-from xpuray_worker.scheduling.sizing import Limits, count_state_slots
 
 PAGE = 16
 SCORED = Sampling(max_tokens=40, logprobs=2)
@@ -68,15 +67,5 @@ def test_states_that_do_not_fit_lower_the_batch_aloud(config, monkeypatch):
     monkeypatch.setattr("xpuray_worker.engine.capacity.host_memory_bytes", lambda: 10 << 20)
     with start_ranks(config.replace(max_model_len=64, max_num_seqs=200)) as group:
         capacity = group.ready.capacity
-        assert capacity.max_num_seqs == capacity.num_state_slots - 1 < 200
+        assert capacity.num_slabs - 6 < capacity.max_num_seqs < min(200, capacity.num_slabs - 1)
         assert any("sequences can run at once" in each for each in group.ready.fallbacks)
-
-
-@pytest.mark.parametrize(
-    ("asked", "room", "expected"),
-    [(None, 100_000, (96, 32)), (None, 4200, (20, 15)), (32, 4200, (33, 32)), (32, 1600, (13, 12))],
-)
-def test_states_take_half_of_the_memory_unless_asked_and_leave_room_for_one_context(asked, room, expected):
-    limits = Limits(max_model_len=190, max_num_seqs=32, max_num_batched_tokens=512, block_size=10)
-    config = EngineConfig(model="m", max_num_seqs=asked)
-    assert count_state_slots(config, limits, [10 * room, room], [10, 10], [100, 100]) == expected

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 
 import torch
 
-from xpuray_kernels.ops.delta import DeltaShape
-from xpuray_kernels.ops.interface import CacheShape
 from xpuray_worker.config import EngineConfig
 from xpuray_worker.device import Device, choose_dtype
 from xpuray_worker.distributed.interface import Collective
@@ -15,6 +13,7 @@ from xpuray_worker.layers.model import Model
 from xpuray_worker.models import Architecture
 from xpuray_worker.protocol.messages import Capacity
 from xpuray_worker.scheduling import sizing
+from xpuray_worker.scheduling.cache_size import RankMemory, cache_layouts
 from xpuray_worker.scheduling.speculation.fitting import Room
 
 
@@ -50,21 +49,14 @@ def measure_room(
     collective: Collective,
 ) -> Room:
     """Call it with the model's weights loaded."""
-    item_bytes, shapes = model.dtype.itemsize, model.cache_shapes
-    own_page = sum(shape.page_bytes(limits.block_size) for shape in shapes if isinstance(shape, CacheShape))
-    own_slot = sum(shape.slot_bytes(item_bytes) for shape in shapes if isinstance(shape, DeltaShape))
     # This also waits for the ranks that share the card, whose weights must be in the measurement.
-    page_bytes = gather_numbers(max(1, own_page), device, collective)
-    slot_bytes = gather_numbers(own_slot, device, collective)
+    card_bytes = min(gather_numbers(device.memory_bytes, device, collective))
     is_settled = config.kv_cache_memory_bytes and config.speculative_config.method == "none"
     memory = None if is_settled else device.free_and_total_bytes()
     free, total = (gather_numbers(own, device, collective) for own in memory or (0, host_memory_bytes()))
-    ranks = [
-        sizing.RankMemory(page_bytes[rank], slot_bytes[rank], total[rank], free[rank] if memory else None)
-        for rank in range(collective.world_size)
-    ]
-    card_bytes = min(gather_numbers(device.memory_bytes, device, collective))
-    return Room(config, architecture, limits, item_bytes, ranks, card_bytes)
+    layouts = cache_layouts(config, [architecture], limits, model.dtype.itemsize, len(total), card_bytes)
+    ranks = [RankMemory(own, total[rank], free[rank] if memory else None) for rank, own in enumerate(layouts)]
+    return Room(config, architecture, limits, model.dtype.itemsize, ranks, card_bytes)
 
 
 def shortfalls(capacity: Capacity, limits: sizing.Limits) -> Iterator[str]:
@@ -77,5 +69,5 @@ def shortfalls(capacity: Capacity, limits: sizing.Limits) -> Iterator[str]:
     if capacity.max_num_seqs < limits.max_num_seqs:
         yield (
             f"{capacity.max_num_seqs} sequences can run at once, not {limits.max_num_seqs}, as memory holds "
-            f"{capacity.num_state_slots} states of linear attention. Lower --max-model-len, or add cards."
+            f"{capacity.num_state_slots} states of linear attention. Add cards, or use narrower weights."
         )

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
-from msgspec.structs import replace
 
 from xpuray_kernels.autotune.trial.records import Shapes
 from xpuray_kernels.ops.interface import UnsupportedError
@@ -30,7 +29,6 @@ from xpuray_worker.models.quantization import Scheme, read_scheme
 from xpuray_worker.protocol.messages import Capacity, Loading, Ready
 from xpuray_worker.running.runner import Runner
 from xpuray_worker.running.warm_up import warm_up_plans
-from xpuray_worker.scheduling.layout import lay_out
 from xpuray_worker.scheduling.sizing import Limits, graph_buckets
 from xpuray_worker.scheduling.work import mark_shares
 
@@ -92,13 +90,7 @@ def start_runner(config: EngineConfig, device: Device, collective: Collective, r
     report(Loading("cache"))
     room = measure_room(config, architecture, limits, model, device, collective)
     drafter, fit = choose_drafter(search, room, model, device, report)
-    capacity = fit.capacity
-    layers = [*architecture.layers.values(), *(fit.found.architecture.own.layers.values() if fit.found else ())]
-    sizes = capacity.block_size, dtype.itemsize, 1 if has_fp8_cache else dtype.itemsize
-    layout = lay_out([layer.mixer for layer in layers], collective.world_size, *sizes)[collective.rank]
-    num_slabs = capacity.num_state_slots + sum(-(-capacity.num_pages // each.pages_per_slab) for each in layout.groups)
-    num_pages, num_slots = num_slabs * layout.groups[0].pages_per_slab, num_slabs * bool(capacity.num_state_slots)
-    capacity = replace(capacity, groups=layout.groups, num_pages=num_pages, num_state_slots=num_slots)
+    capacity, layout = fit.capacity, fit.layouts[collective.rank]
     fallbacks += [*(fit.losses or shortfalls(capacity, limits)), *fit.fallbacks]
     if not all(gather_numbers(kernels.attention.capturable and not graph_problem, device, collective)):
         obstacle = obstacle or graph_problem or "one of a rank's backends is of no use under a graph"

@@ -65,6 +65,9 @@ class Layout:
     def plane_bytes(self, num_slabs: int) -> int:
         return self.first_slab + num_slabs * self.stride
 
+    def num_bytes(self, num_slabs: int) -> int:
+        return self.num_planes * self.plane_bytes(num_slabs)
+
     def count_slabs(self, num_bytes: int) -> int:
         return max(0, (num_bytes // self.num_planes - self.first_slab) // self.stride)
 
@@ -86,7 +89,12 @@ def state_parts(state: State, item_bytes: int) -> tuple[int, int]:
 
 
 def lay_out(
-    mixers: Sequence[Attention | DeltaNet], world_size: int, block_size: int, item_bytes: int, cache_item_bytes: int
+    mixers: Sequence[Attention | DeltaNet],
+    world_size: int,
+    block_size: int,
+    item_bytes: int,
+    cache_item_bytes: int,
+    fewest_planes: int = 0,
 ) -> list[Layout]:
     """One for each rank. `mixers` are the model's and then its drafter's."""
     shards = Shard(0, world_size).group
@@ -99,22 +107,23 @@ def lay_out(
     def tensor_bytes(pages: Pages) -> int:
         return block_size * pages.num_kv_heads * pages.head_size * cache_item_bytes
 
-    def state_sizes(shard: Shard) -> list[int]:
-        return [state_parts(mixer.cache(shard), item_bytes)[1] for mixer in mixers if isinstance(mixer, DeltaNet)]
+    nets = [mixer for mixer in mixers if isinstance(mixer, DeltaNet)]
+    state_sizes = [[state_parts(net.cache(shard), item_bytes)[1] for net in nets] for shard in shards]
 
     def typical_bytes(num_planes: int) -> float:
         tokens = (min(window or _TYPICAL_TOKENS, _TYPICAL_TOKENS) for window, _ in groups)
         pairs = zip(counts, groups, strict=True)
         sizes = (_round_up(count, num_planes) * tensor_bytes(ranks[0]) / block_size for count, (_, ranks) in pairs)
-        states = num_planes * _pack(state_sizes(shards[0]), num_planes)[1]
+        states = num_planes * _pack(state_sizes[0], num_planes)[1]
         return sum(size * each for size, each in zip(sizes, tokens, strict=True)) + _TYPICAL_STATES * states
 
-    choices = {each: typical_bytes(each) for each in range(min(_FEWEST_PLANES, max(counts)), max(counts) + 1)}
+    fewest = min(max(_FEWEST_PLANES, fewest_planes), max(counts))
+    choices = {each: typical_bytes(each) for each in range(fewest, max(counts) + 1)}
     num_planes = max(each for each, size in choices.items() if size <= (1 + _TOLERATED_WASTE) * min(choices.values()))
     depths = [-(-count // num_planes) for count in counts]
     tensors = [[tensor_bytes(kind[1][shard.rank]) for kind in groups] for shard in shards]
     pages = [[size * depth for size, depth in zip(sizes, depths, strict=True)] for sizes in tensors]
-    states = [_pack(state_sizes(shard), num_planes) for shard in shards]
+    states = [_pack(sizes, num_planes) for sizes in state_sizes]
     per_slab = _pages_per_slab(pages, [size for _, size in states])
 
     def of_rank(rank: int) -> Layout:

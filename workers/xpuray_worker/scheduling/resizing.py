@@ -4,13 +4,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-import msgspec
-
-from xpuray_worker.config import AUTO_LENGTH, ConfigError, RestartConfig
-from xpuray_worker.models import Architecture
+from xpuray_worker.config import AUTO_LENGTH, ConfigError
 from xpuray_worker.protocol.messages import Capacity
-from xpuray_worker.scheduling.pages import pages_for
-from xpuray_worker.scheduling.sizing import Limits, RankMemory, size_cache
+from xpuray_worker.scheduling.cache_size import Sizer
+from xpuray_worker.scheduling.sizing import Limits
 
 OVERDRAFT = 0.05  # of the card, beyond --gpu-memory-utilization
 SMALLEST_STEP = 512
@@ -19,19 +16,16 @@ SEQUENCES_BESIDE_A_SHORTER_CONTEXT = 4
 _ADVICE = "See what else uses the card, and start the server again once that has ended."
 
 
-def resize_cache(
-    config: RestartConfig, architecture: Architecture, limits: Limits, item_bytes: int, ranks: list[RankMemory]
-) -> tuple[Capacity, list[str]]:
-    """Open sequences were admitted for `config.earlier`'s context, so that is the last thing to give way.
+def resize_cache(sizer: Sizer, limits: Limits, earlier: Capacity) -> tuple[Capacity, list[str]]:
+    """Open sequences were admitted for the `earlier` context, so that is the last thing to give way.
 
     It comes with a sentence for whatever did.
     """
-    earlier = config.earlier
     limits = replace(limits, max_model_len=earlier.max_model_len)
-    config = config.replace(max_model_len=earlier.max_model_len)
+    config = sizer.config.replace(max_model_len=earlier.max_model_len)
 
-    def size(limits: Limits, **changes: object) -> Capacity:
-        return size_cache(config.replace(**changes), architecture, limits, item_bytes, ranks)
+    def size(limits: Limits, *, is_frugal: bool = False, **changes: object) -> Capacity:
+        return replace(sizer, config=config.replace(**changes)).size(limits, is_frugal=is_frugal)
 
     with suppress(ConfigError):
         capacity = size(limits)
@@ -45,12 +39,7 @@ def resize_cache(
     notes = [overdraft] if utilization > config.gpu_memory_utilization else []
     for smaller in _ever_smaller(replace(limits, max_num_seqs=min(limits.max_num_seqs, earlier.max_num_seqs))):
         with suppress(ConfigError):
-            capacity = size(smaller, gpu_memory_utilization=utilization, max_num_seqs=smaller.max_num_seqs)
-            capacity = msgspec.structs.replace(  # it takes no more than it must
-                capacity,
-                num_pages=config.num_gpu_blocks_override or pages_for(capacity.max_model_len, capacity.block_size),
-                num_state_slots=min(capacity.num_state_slots, earlier.num_state_slots),
-            )
+            capacity = size(smaller, is_frugal=True, gpu_memory_utilization=utilization)
             return capacity, [*notes, *_losses(earlier, capacity)]
 
     modest = replace(
@@ -78,7 +67,6 @@ def _losses(earlier: Capacity, now: Capacity) -> list[str]:
         ("tokens of context", earlier.max_model_len, now.max_model_len),
         ("sequences at once", earlier.max_num_seqs, now.max_num_seqs),
         ("tokens in a step", earlier.max_num_batched_tokens, now.max_num_batched_tokens),
-        ("states of linear attention", earlier.num_state_slots, now.num_state_slots),
         ("cache pages", earlier.num_pages, now.num_pages),
     )
     losses = [f"{after:,} {name}, not {before:,}" for name, before, after in figures if after < before]

@@ -43,12 +43,15 @@ def describe_drafts(room: Room, fit: Fit, product: Product) -> Drafts | None:
     config, target, capacity = room.config, room.architecture, fit.capacity
     if (speculation := capacity.speculation) is None:
         return None
-    pages, slots = capacity.num_pages + 1, capacity.num_state_slots + 1
+    # The drafter's share of the cache is what the same pages would not take without it.
+    caches = [layout.num_bytes(capacity.num_slabs) for layout in fit.layouts]
+    alone = [rank.layout.slab_bytes * capacity.num_pages // rank.layout.groups[0].pages_per_slab for rank in room.ranks]
+    shares = [max(0, cache - own) * bool(fit.found) for cache, own in zip(caches, alone, strict=True)]
     drafts = Drafts(
         method=speculation.method,
         drafter=speculation.drafter,
         matches_text=speculation.match_lengths is not None,
-        memory_bytes=max(own.fixed_bytes + pages * own.page_bytes + slots * own.slot_bytes for own in fit.needs),
+        memory_bytes=max(own.fixed_bytes + share for own, share in zip(fit.needs, shares, strict=True)),
     )
     if not (fit.found and speculation.draft_lengths):
         return drafts

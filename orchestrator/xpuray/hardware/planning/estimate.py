@@ -15,9 +15,9 @@ from xpuray_worker.models.drafters import DrafterArchitecture
 from xpuray_worker.models.quantization import Scheme, read_scheme
 from xpuray_worker.protocol.messages import Capacity
 from xpuray_worker.scheduling import sizing
+from xpuray_worker.scheduling.cache_size import RankMemory, cache_layouts, slabs_for_sequence
 from xpuray_worker.scheduling.footprint import Footprint, footprints
-from xpuray_worker.scheduling.pages import pages_for
-from xpuray_worker.scheduling.speculation.fitting import Fit, Room
+from xpuray_worker.scheduling.speculation.fitting import Fit, Room, limits_of
 
 # An allowance for what a rank holds on its card before any weight: the driver's context, kernels and collectives.
 # An H200 holds 0.60 GiB with no collective. For Intel's driver and for collectives it has not been measured.
@@ -84,7 +84,7 @@ def estimate(
     except ConfigError as refusal:
         return replace(result, problem=str(refusal))
     capacity = fit.capacity
-    num_fitting = capacity.num_pages // pages_for(request_len, capacity.block_size)
+    num_fitting = capacity.num_slabs // slabs_for_sequence(capacity, request_len)
     doubt_bytes = 0 if product.kind == "cpu" else max(DOUBT_BYTES, int(DOUBT_SHARE * cache_bytes))
     smaller = dataclasses.replace(product, memory_bytes=product.memory_bytes - doubt_bytes)
     context = sizing.choose_limits(config, architecture).max_model_len
@@ -125,33 +125,28 @@ class _Group:
             limits = sizing.fit_allocations(limits, architecture, world_size, self.item_bytes, max_bytes)
         held = self._held_bytes(limits)
         self._require(held, "The weights and the runtime")
+        card_bytes = 0 if on_cpu else total_bytes
+        layouts = cache_layouts(config, [architecture], limits, self.item_bytes, world_size, card_bytes)
         memories = [
-            sizing.RankMemory(
-                rank.token_bytes * limits.block_size,
-                rank.slot_bytes,
-                total_bytes,
-                None if on_cpu else total_bytes - own,
-            )
-            for rank, own in zip(self.ranks, held, strict=True)
+            RankMemory(layout, total_bytes, None if on_cpu else total_bytes - own)
+            for layout, own in zip(layouts, held, strict=True)
         ]
-        return Room(config, architecture, limits, self.item_bytes, memories, 0 if on_cpu else total_bytes)
+        return Room(config, architecture, limits, self.item_bytes, memories, card_bytes)
 
     def check(self, room: Room, fit: Fit) -> tuple[int, int]:
         """The bytes of a step and of the cache.
 
         A cache whose size was given is not checked by the engine until it runs out of memory.
         """
-        capacity, world_size = fit.capacity, len(self.ranks)
-        limits = dataclasses.replace(room.limits, max_model_len=capacity.max_model_len)
-        pages, slots = capacity.num_pages + 1, capacity.num_state_slots + 1  # with the spare ones
-        steps, caches, totals = [], [], []
-        for held, alone, needs in zip(self._held_bytes(room.limits), room.ranks, fit.needs, strict=True):
-            own = needs.taken_from(alone)
-            steps.append(sizing.step_bytes(room.config, self.architecture, limits, world_size, self.item_bytes, own))
-            caches.append(pages * own.page_bytes + slots * own.slot_bytes)
-            totals.append(held + needs.fixed_bytes + steps[-1] + caches[-1])
-        self._require(totals, "Weights, cache and a step")
-        return max(steps), max(caches)
+        step = sizing.step_bytes(
+            room.config, self.architecture, limits_of(fit.capacity), len(self.ranks), self.item_bytes
+        )
+        caches = [layout.num_bytes(fit.capacity.num_slabs) for layout in fit.layouts]
+        parts = zip(self._held_bytes(room.limits), fit.needs, caches, strict=True)
+        self._require(
+            [held + needs.fixed_bytes + step + cache for held, needs, cache in parts], "Weights, cache and a step"
+        )
+        return step, max(caches)
 
     def refuses(self, max_model_len: int) -> bool:
         try:

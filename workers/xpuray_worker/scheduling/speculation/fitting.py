@@ -10,11 +10,12 @@ from msgspec import structs
 
 from xpuray_worker.config import AUTO_LENGTH, ConfigError, EngineConfig, RestartConfig, SpeculativeConfig
 from xpuray_worker.models import Architecture
-from xpuray_worker.models.blocks import Attention
 from xpuray_worker.models.drafters.found import FoundDrafter
 from xpuray_worker.protocol.messages import Capacity, Speculation
+from xpuray_worker.scheduling.cache_size import RankMemory, Sizer, cache_layouts
+from xpuray_worker.scheduling.layout import Layout
 from xpuray_worker.scheduling.resizing import resize_cache
-from xpuray_worker.scheduling.sizing import Limits, RankMemory, size_cache, step_bytes
+from xpuray_worker.scheduling.sizing import Limits, step_bytes
 from xpuray_worker.scheduling.speculation.choice import choose_speculation
 from xpuray_worker.scheduling.speculation.memory import Needs, speculation_needs
 
@@ -26,7 +27,8 @@ _KEPT_SEQUENCES = 0.5  # in a restart
 @dataclass(frozen=True)
 class Fit:
     capacity: Capacity  # without graphs
-    needs: list[Needs]  # of each rank
+    layouts: list[Layout]  # of each rank
+    needs: list[Needs]  # likewise
     found: FoundDrafter | None = None  # if it is used
     losses: list[str] = field(default_factory=list)  # of a restart
     fallbacks: list[str] = field(default_factory=list)
@@ -66,7 +68,7 @@ class Room:
 
     def without_speculation(self) -> Fit:
         capacity, losses = self._size(self.limits, self.ranks)
-        return Fit(capacity, [Needs()] * len(self.ranks), losses=losses)
+        return Fit(capacity, [rank.layout for rank in self.ranks], [Needs()] * len(self.ranks), losses=losses)
 
     def _with(self, asked: SpeculativeConfig, found: FoundDrafter | None, measured: list[int] | None) -> Fit:
         config, limits, shards = self.config, self.limits, self.architecture.shard(0, len(self.ranks)).group
@@ -78,15 +80,17 @@ class Room:
         if measured:
             shared = config.ranks_per_device
             needs = [replace(own, weight_bytes=size // shared) for own, size in zip(needs, measured, strict=True)]
-        ranks = [own.taken_from(rank, config.ranks_per_device) for rank, own in zip(self.ranks, needs, strict=True)]
-        if found and limits.max_pages:
-            share = min(1, self._key_elements(self.architecture) / self._key_elements(found.architecture.own))
-            limits = replace(limits, max_pages=int(share * (limits.max_pages + 1)) - 1)
-        capacity, losses = self._size(limits, ranks)
+        models = [self.architecture, *([found.architecture.own] if found else ())]
+        layouts = cache_layouts(config, models, limits, self.item_bytes, len(self.ranks), self.card_bytes)
+        ranks = []
+        for rank, own, layout in zip(self.ranks, needs, layouts, strict=True):
+            free = rank.free_bytes and max(0, rank.free_bytes - config.ranks_per_device * own.fixed_bytes)
+            ranks.append(RankMemory(layout, rank.total_bytes, free))
+        capacity, losses = self._size(limits, ranks, widest)
         if config.kv_cache_memory_bytes or config.num_gpu_blocks_override:
             self._require_room(capacity, ranks)
         capacity = structs.replace(capacity, speculation=self._speculation(asked, found, capacity))
-        return Fit(capacity, needs, found, losses)
+        return Fit(capacity, layouts, needs, found, losses)
 
     def _is_worth_it(self, asked: SpeculativeConfig, fit: Fit, plain: Fit) -> bool:
         capacity, most = fit.capacity, plain.capacity
@@ -112,30 +116,27 @@ class Room:
             return f"Lower --max-model-len to {shorter.capacity.max_model_len:,}, or make room with {more}."
         return f"Make room with {more}."
 
-    def _size(self, limits: Limits, ranks: list[RankMemory]) -> tuple[Capacity, list[str]]:
+    def _size(
+        self, limits: Limits, ranks: list[RankMemory], speculation: Speculation | None = None
+    ) -> tuple[Capacity, list[str]]:
+        sizer = Sizer(self.config, self.architecture, self.item_bytes, ranks, speculation)
         if isinstance(self.config, RestartConfig):
-            return resize_cache(self.config, self.architecture, limits, self.item_bytes, ranks)
-        return size_cache(self.config, self.architecture, limits, self.item_bytes, ranks), []
+            return resize_cache(sizer, limits, self.config.earlier)
+        return sizer.size(limits), []
 
     def _speculation(
         self, asked: SpeculativeConfig, found: FoundDrafter | None, within: Limits | Capacity
     ) -> Speculation | None:
-        return choose_speculation(asked, found.architecture if found else None, _limits(within), self.card_bytes)
+        return choose_speculation(asked, found.architecture if found else None, limits_of(within), self.card_bytes)
 
     def _require_room(self, capacity: Capacity, ranks: list[RankMemory]) -> None:
         """A cache whose size was given does not shrink to make room."""
+        step = step_bytes(self.config, self.architecture, limits_of(capacity), len(ranks), self.item_bytes)
         for rank in ranks:
-            step = step_bytes(self.config, self.architecture, _limits(capacity), len(ranks), self.item_bytes, rank)
-            cache = (capacity.num_pages + 1) * rank.page_bytes + (capacity.num_state_slots + 1) * rank.slot_bytes
+            cache = rank.layout.num_bytes(capacity.num_slabs)
             if rank.free_bytes is not None and (step + cache) * self.config.ranks_per_device > rank.free_bytes:
                 raise ConfigError("The cache of the given size leaves no room for speculation.")
 
-    def _key_elements(self, architecture: Architecture) -> int:
-        """Of one token, in the layer that has most."""
-        shards = self.architecture.shard(0, len(self.ranks)).group
-        caches = (block.cache(own) for block in architecture.blocks_of(Attention) for own in shards)
-        return max((each.num_kv_heads * each.head_size for each in caches), default=1)
 
-
-def _limits(within: Limits | Capacity) -> Limits:
+def limits_of(within: Limits | Capacity) -> Limits:
     return Limits(within.max_model_len, within.max_num_seqs, within.max_num_batched_tokens, within.block_size)

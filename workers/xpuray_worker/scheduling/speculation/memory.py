@@ -1,4 +1,4 @@
-"""The memory that speculation takes of each rank, beside what the model takes without it. Pure."""
+"""The memory that speculation takes of each rank, beside the model and the cache. Pure."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from xpuray_worker.models.drafters.found import FoundDrafter
 from xpuray_worker.models.sharding import Shard
 from xpuray_worker.protocol.messages import Speculation
 from xpuray_worker.scheduling.footprint import drafter_footprint
-from xpuray_worker.scheduling.sizing import DEQUANTIZING_BYTES, LOGIT_COPIES, SCORED_ROWS, Limits, RankMemory
+from xpuray_worker.scheduling.sizing import DEQUANTIZING_BYTES, LOGIT_COPIES, SCORED_ROWS, Limits
 
 PARTIALS_BYTES = 140 << 20  # the most that split attention holds for the tokens of a step with drafts
 
@@ -19,16 +19,10 @@ class Needs:
     weight_bytes: int = 0  # of the drafter, with its copy of the head and its table of rotations
     buffer_bytes: int = 0  # that stay in place: the delta nets' logs, and the results of a step with drafts
     step_bytes: int = 0
-    page_bytes: int = 0  # that the drafter adds to each page
-    slot_bytes: int = 0  # and to each state slot
 
     @property
     def fixed_bytes(self) -> int:
         return self.weight_bytes + self.buffer_bytes + self.step_bytes
-
-    def taken_from(self, rank: RankMemory, ranks_per_device: int = 1) -> RankMemory:
-        free = None if rank.free_bytes is None else max(0, rank.free_bytes - ranks_per_device * self.fixed_bytes)
-        return RankMemory(rank.page_bytes + self.page_bytes, rank.slot_bytes + self.slot_bytes, rank.total_bytes, free)
 
 
 def speculation_needs(
@@ -58,6 +52,4 @@ def speculation_needs(
         weight_bytes=drafter.weight_bytes + drafter.rounding_bytes + drafter.position_bytes * limits.max_model_len,
         buffer_bytes=logs + logits + features,
         step_bytes=PARTIALS_BYTES + sampling + taps + (DEQUANTIZING_BYTES if unpacks else 0),
-        page_bytes=drafter.token_bytes * limits.block_size,
-        slot_bytes=drafter.slot_bytes,
     )
