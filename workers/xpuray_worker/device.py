@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -67,6 +68,10 @@ class Device:
     def mark(self) -> Event:
         return _Passed()
 
+    def side_stream(self) -> Callable[[], AbstractContextManager[None]]:
+        """A new queue beside that of the steps. A thread's work and marks go there while it is in the context."""
+        return nullcontext
+
     def capture(self, compute: Callable[[], Tensor]) -> Replay:
         """Records `compute`. Each replay does the same work on the same memory, and returns the same tensor."""
         raise NotImplementedError(f"{self.name} has no graphs")
@@ -124,6 +129,17 @@ class Card(Device):
         event: Event = self._api.Event()
         self._api.current_stream().record_event(event)
         return event
+
+    def side_stream(self) -> Callable[[], AbstractContextManager[None]]:
+        stream = self._api.Stream(self.torch_device)
+
+        @contextmanager
+        def enter() -> Iterator[None]:
+            self._api.set_device(self.torch_device.index)  # each thread has a current device of its own
+            with self._api.stream(stream):
+                yield
+
+        return enter
 
     def capture(self, compute: Callable[[], Tensor]) -> Replay:
         if self._graph_type is None:
