@@ -133,13 +133,13 @@ def plant():
 
         return faulty_all_reduce
 
-    def faulty_start_runner(config, device, collective, report):
+    def faulty_start_runner(config, device, collective, report, *rest):
         def faulty_report(loading):
             report(loading)
             if loading.phase == "weights":
                 strike(take("start"))
 
-        return start_runner(config, device, collective, faulty_report)
+        return start_runner(config, device, collective, faulty_report, *rest)
 
     def noting_offer_stacks(folder, own_rank):
         progress_folders.append(folder)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
+from msgspec.structs import replace
 
 from xpuray_kernels.autotune.trial.records import Shapes
 from xpuray_kernels.ops.interface import UnsupportedError
@@ -26,7 +27,9 @@ from xpuray_worker.loading.drafters import search_drafter
 from xpuray_worker.loading.lora.bank import AdapterBank
 from xpuray_worker.models import Architecture, read_architecture
 from xpuray_worker.models.quantization import Scheme, read_scheme
-from xpuray_worker.protocol.messages import Capacity, Loading, Ready
+from xpuray_worker.offloading.fingerprint import describe_content
+from xpuray_worker.offloading.opening import StoreUnavailableError, open_store
+from xpuray_worker.protocol.messages import Capacity, HostSegment, Loading, Ready
 from xpuray_worker.running.runner import Runner
 from xpuray_worker.running.warm_up import warm_up_plans
 from xpuray_worker.scheduling.sizing import Limits, graph_buckets
@@ -37,7 +40,10 @@ Loaded = tuple[Model, Chosen, Shapes]
 
 
 @torch.inference_mode()
-def start_runner(config: EngineConfig, device: Device, collective: Collective, report: Report) -> tuple[Runner, Ready]:
+def start_runner(
+    config: EngineConfig, device: Device, collective: Collective, report: Report, segment: HostSegment | None = None
+) -> tuple[Runner, Ready]:
+    """With a `segment` that works on every rank, the runner has a `host_store`, which the caller closes."""
     report(Loading("download"))
     has_weights = config.load_format != "dummy"
     folder = locate(config.model, config.revision, weights=has_weights, download_dir=config.download_dir)
@@ -110,7 +116,7 @@ def start_runner(config: EngineConfig, device: Device, collective: Collective, r
 
     if obstacle and not config.enforce_eager and (device.kind != "cpu" or device.has_graphs):
         fallbacks.append(f"Decode steps run eagerly, which is slower, because {obstacle}.")
-    return runner, Ready(
+    ready = Ready(
         capacity=capacity,
         device=device.name,
         dtype=shapes.dtype,
@@ -121,6 +127,25 @@ def start_runner(config: EngineConfig, device: Device, collective: Collective, r
         quantization=scheme.name if scheme else None,
         checks=[*chosen.proofs, *check.proofs],
     )
+    if segment and config.enable_prefix_caching:  # last, since its threads may not run while graphs are recorded
+        report(Loading("self-check"))
+        content = describe_content(config, folder, architecture, limits.max_model_len, fit.found, ready)
+        ready = _add_host_store(runner, ready, segment, content, device, collective)
+    return runner, ready
+
+
+def _add_host_store(
+    runner: Runner, ready: Ready, segment: HostSegment, content: object, device: Device, collective: Collective
+) -> Ready:
+    try:
+        store, num_slabs = open_store(
+            segment, content, runner.storage.planes, runner.storage.layout, device, collective
+        )
+    except StoreUnavailableError as error:
+        return replace(ready, fallbacks=[*ready.fallbacks, str(error)])
+    runner.host_store = store
+    proof = f"The cache came back unchanged from host memory, at {store.bytes_per_s / 1e9:.1f} GB/s."
+    return replace(ready, capacity=replace(ready.capacity, num_host_slabs=num_slabs), checks=[*ready.checks, proof])
 
 
 def _loading_again_if_refused(load: Callable[[str | None], Loaded]) -> Loaded:

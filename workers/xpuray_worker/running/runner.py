@@ -22,6 +22,7 @@ from xpuray_worker.running.launched import Launched
 from xpuray_worker.running.penalties import Places, adjust
 from xpuray_worker.running.sampler import Sampler, Scores
 from xpuray_worker.running.storage import Storage
+from xpuray_worker.scheduling.copies import HostStore
 from xpuray_worker.scheduling.layout import Layout
 from xpuray_worker.scheduling.plan import Staging, StepMasks, StepPlan
 from xpuray_worker.scheduling.sizing import SCORED_ROWS
@@ -47,6 +48,7 @@ class Runner:
         self.storage = storage = Storage(
             shapes, len(model.cache_shapes), model.dtype, kernels, device, capacity, layout
         )
+        self.host_store: HostStore | None = None
         self.progress = collective.progress
         self.mark: Callable[[], None] = lambda: None  # leaves a sign of progress inside a step with prompt tokens
         self._batch = batch = InputBatch(capacity, layout, device)

@@ -5,6 +5,8 @@ from typing import NamedTuple, Protocol
 from msgspec import Struct
 
 STATE = -1  # in place of a cache group
+CHUNK_BYTES = 32 << 20  # that are copied at a time
+STAGING_BYTES = 2 * CHUNK_BYTES  # which that takes on the device, beside the cache
 
 
 class Item(NamedTuple):
@@ -23,7 +25,10 @@ class Entry(NamedTuple):
 
 
 class Copy(Struct, frozen=True, tag=True):
-    """Ordered after the steps launched so far. Ids rise from 1, and copies end in their order."""
+    """Ordered after the steps launched so far. Ids rise from 1.
+
+    Copies take effect as if in their order, but a restore may end before earlier copies that touch none of its memory.
+    """
 
     id: int
     is_save: bool

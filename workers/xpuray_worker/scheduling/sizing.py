@@ -5,6 +5,7 @@ from itertools import groupby
 
 from xpuray_worker.config import AUTO_LENGTH, ConfigError, EngineConfig
 from xpuray_worker.models import Architecture
+from xpuray_worker.scheduling.copies import STAGING_BYTES
 
 SCORED_ROWS = 128  # prompt logprobs are computed this many positions at a time
 LOGIT_COPIES = 6  # in float32, while a step samples
@@ -86,9 +87,10 @@ def working_bytes(architecture: Architecture, limits: Limits, world_size: int, i
 def step_bytes(
     config: EngineConfig, architecture: Architecture, limits: Limits, world_size: int, item_bytes: int
 ) -> int:
-    """What a card keeps free for a step."""
+    """What a card keeps free for a step, and for the copies to host memory beside it."""
     dequantizing = DEQUANTIZING_BYTES if config.quantization or architecture.quantization_config else 0
-    return working_bytes(architecture, limits, world_size, item_bytes) + dequantizing
+    staging = STAGING_BYTES if config.enable_prefix_caching and config.kv_offloading_size != 0 else 0
+    return working_bytes(architecture, limits, world_size, item_bytes) + dequantizing + staging
 
 
 def card_cache_bytes(config: EngineConfig, free_bytes: int, total_bytes: int, kept_bytes: int) -> int:
