@@ -3,7 +3,8 @@
     python -m benchmarks.agent qwen3.5-27b --contexts 32768 131072 --settings '{"quantization": "sym_int4"}'
 
 Weights and prompts are random, and the prefix cache is on. Times are milliseconds. A token's time is the difference
-between a long and a short run from the same cached prompts. All figures come from one engine.
+between a long and a short run from the same cached prompts, and is refused if their cached tokens differ.
+All figures come from one engine.
 
 Drafts from random weights are never right, so their acceptance is scripted: of 4 drafts from the MTP head, so many
 stand that steps give 5, 1, 3, 5 and 2 tokens in turn, 3.2 on average. Only the comparison is replaced. Every draft
@@ -57,6 +58,7 @@ class Workloads:
         self._llm, self._script, self._arguments = llm, script, arguments
         self.switch = Switch(llm)
         self._rng = np.random.default_rng(0)
+        self._cached: list[int] = []  # of each prompt in the last run
         auto = self.switch.started_with
         self.can_script = auto is not None and DRAFTS in auto.draft_lengths
 
@@ -134,10 +136,17 @@ class Workloads:
     def _decode(self, speculation: str, prompts: Prompts, short: int = 1, **request: Any) -> Figure:
         label, output = self._use(speculation), self._arguments.output
         self._run_ms(prompts, 8, **request)  # the prefix cache now holds them
-        times_ms, counts = [], [self.switch.counts()]
+        times_ms, cached, counts = [], [], [self.switch.counts()]
         for length in (short + output, short):
             times_ms.append(self._run_ms(prompts, length, **request))
+            cached.append(self._cached)
             counts.append(self.switch.counts())
+        if cached[0] != cached[1]:
+            advice = "Give the cache more room, or run fewer streams."
+            totals = f"{sum(cached[0]):,} and {sum(cached[1]):,}"
+            return label | {
+                "refused": f"The two runs differ in their cached tokens, of which they had {totals}. {advice}"
+            }
         figure = label | {"token_ms": round((times_ms[0] - times_ms[1]) / output, 3)}
         if speculation == "off":
             return figure
@@ -161,6 +170,7 @@ class Workloads:
         driver.run(choices, lambda _: None)
         took_ms = 1e3 * (time.perf_counter() - began)
         assert [len(choice.token_ids) for choice in choices] == [output] * len(prompts)
+        self._cached = [choice.num_cached_tokens for choice in choices]
         return took_ms
 
 

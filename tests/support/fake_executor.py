@@ -158,6 +158,7 @@ class FakeGroup:
         self._marks, self._marking = 0, None  # those of finished steps; the start and the length of a prompt's step
         self.fallback = executor.fallback
         self.uses_graphs = executor.has_graphs and executor.allows_graphs
+        self.host_cache_bytes = 2**30
         self.fault = None
         self.ready = False
         self.hosts = [placement.node for placement in executor.placements]
@@ -184,7 +185,8 @@ class FakeGroup:
     def pid(self, rank):
         return 1000 * len(self.executor.groups) + rank
 
-    async def launch(self):
+    async def launch(self, *, drops_unconfirmed):
+        self.drops_unconfirmed = drops_unconfirmed
         self._task = asyncio.create_task(self._run())
         self.executor.on_launch(self)
 

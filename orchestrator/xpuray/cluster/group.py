@@ -8,9 +8,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import ray
+from msgspec.structs import replace
 
 from xpuray.cluster import node_monitor, scratch
 from xpuray.cluster.actor import RankActor, create_actor, kill_actor
+from xpuray.cluster.host_cache import HostCache
 from xpuray.cluster.link import Link
 from xpuray.cluster.node_monitor import NodeMonitorClient, Processes, T
 from xpuray.cluster.orphans import Orphans
@@ -51,6 +53,7 @@ class WorkerGroup:
         placement: Placement,
         config: EngineConfig,
         monitors: Mapping[Host, NodeMonitorClient],
+        host_cache: HostCache,
         spares: Mapping[int, RankActor],
         on_message: OnMessage,
         on_loss: OnLoss,
@@ -58,6 +61,8 @@ class WorkerGroup:
         self._placement = placement
         self._config = config
         self._monitors = monitors
+        self._host_cache = host_cache
+        self.host_cache_bytes = 0
         self._on_message = on_message
         self._on_loss = on_loss
         self._secret = secrets.token_bytes(SECRET_BYTES)
@@ -88,7 +93,7 @@ class WorkerGroup:
         process = self._workers[rank].process
         return process.pid if process else None
 
-    async def launch(self) -> None:
+    async def launch(self, *, drops_unconfirmed: bool = True) -> None:
         placement = self._placement
         for host, monitor in self._monitors.items():
             if (folder := await monitor.ask(FOLDER_DEADLINE_S, scratch.make_folder)) is None:
@@ -96,6 +101,11 @@ class WorkerGroup:
                 self._lose(min(self._processes_on(host)), "its host does not answer")
                 return
             self._folders[host] = folder
+        segments = {
+            rank: replace(segment, drops_unconfirmed=drops_unconfirmed)
+            for rank, segment in (await self._host_cache.segments()).items()
+        }
+        self.host_cache_bytes = sum(segment.num_bytes for segment in segments.values())
         shared = self._folders[placement.local_host] if placement.hosts == [placement.local_host] else None
         listener, address = listen(f"unix:{shared}/ranks" if shared else f"tcp:{placement.local_host.address}:0")
         loop = asyncio.get_running_loop()
@@ -111,6 +121,7 @@ class WorkerGroup:
                 host=None if shared else each.node,
                 progress_folder=self._folders[each.host],
                 device_index=placement.environments[rank].device_index,
+                host_segment=segments.get(rank),
             )
             self._workers[rank].life = asyncio.create_task(self._live(wiring))
 

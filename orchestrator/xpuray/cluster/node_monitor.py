@@ -1,4 +1,7 @@
-"""Looks at the ranks of one host from outside their processes. It keeps no state, so a new one can take over."""
+"""Looks at the ranks of one host from outside their processes.
+
+It keeps nothing but their cache in host memory, so a new one can take over.
+"""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""The `Executor` on a Ray cluster: a placement, a node monitor on each of its hosts, and spare actors."""
+"""The `Executor` on a Ray cluster: a placement, a node monitor on each of its hosts, their cache, and spare actors."""
 
 import asyncio
 import dataclasses
@@ -11,6 +11,7 @@ import ray
 from xpuray.cluster.actor import RankActor, kill_actor
 from xpuray.cluster.environment import HUB_PREFIXES, environments_for, operator_variables
 from xpuray.cluster.group import WorkerGroup
+from xpuray.cluster.host_cache import HostCache
 from xpuray.cluster.hosts import HostInventory
 from xpuray.cluster.node_monitor import NodeMonitorClient
 from xpuray.cluster.orphans import OrphanCollector, Orphans
@@ -41,6 +42,7 @@ class RayExecutor:
         self.operator = operator_variables(environ)
         self._inventory = HostInventory(settings.device)
         self._monitors: dict[Host, NodeMonitorClient] = {}
+        self._host_cache: HostCache | None = None
         self._spares: dict[int, RankActor] = {}
         self._collector = OrphanCollector()
         self._shunned: dict[str, tuple[float, str]] = {}  # by node id: until when, and why
@@ -53,7 +55,7 @@ class RayExecutor:
 
     @property
     def fallbacks(self) -> Sequence[str]:
-        return [*self._notes, *(self._group.fallbacks if self._group else ())]
+        return [*self._notes, *(line for each in (self._group, self._host_cache) if each for line in each.fallbacks)]
 
     @property
     def device(self) -> DeviceKind:
@@ -96,6 +98,7 @@ class RayExecutor:
         return None
 
     def new_group(self, on_message: OnMessage, on_loss: OnLoss) -> Group:
+        assert self._host_cache is not None
         placement = self._placement
         spares, self._spares = self._spares, {}
         config = self._settings.engine_config(placement.device)
@@ -112,7 +115,7 @@ class RayExecutor:
                 self._earlier = message.capacity
             on_message(rank, message)
 
-        self._group = WorkerGroup(placement, config, self._monitors, spares, note_capacity, on_loss)
+        self._group = WorkerGroup(placement, config, self._monitors, self._host_cache, spares, note_capacity, on_loss)
         return self._group
 
     def use_fallback(self, fallback: Fallback | None) -> None:
@@ -149,6 +152,7 @@ class RayExecutor:
         self._monitors = {
             host: NodeMonitorClient(host, is_local=host == placement.local_host) for host in placement.hosts
         }
+        self._host_cache = HostCache(self._settings, placement, self._monitors)
         if self._fallback:
             self.use_fallback(self._fallback)
 
@@ -158,6 +162,8 @@ class RayExecutor:
         self._spares = {}
         for monitor in self._monitors.values():
             monitor.close()
+        if self._host_cache:
+            self._host_cache.close()
 
     async def _unusable_nodes(self) -> dict[str, str]:
         """Why, by node id."""

@@ -247,6 +247,8 @@ def parse_settings(
     settings._fallbacks = tuple(fallbacks)
     if named.get("kv_cache_dtype") == "fp8_e5m2":
         notices.append("--kv-cache-dtype fp8_e5m2 runs as fp8 (E4M3): the same size, more precise, with less range.")
+    if settings.kv_offloading_size and not settings.enable_prefix_caching:
+        notices.append("--kv-offloading-size has no effect. The cache in host memory needs --enable-prefix-caching.")
     notices += judge_variables(environ, model_is_folder=os.path.isdir(os.path.expanduser(settings.model)))
     for notice in filter(None, notices):
         logger.warning("%s", notice)

@@ -36,7 +36,6 @@ _TEXT_ONLY = "Only the text model is loaded, and requests with images get a 400.
 _GRAPHS = "Nothing is compiled ahead. Decode steps replay as graphs unless --enforce-eager is given."
 _DRAFTER = "The drafter follows the model's settings."
 _ACCEPTANCE = "A draft token is accepted only if it is the one that the model picks."
-_NO_SWAP = "Nothing is moved to host memory."
 _REQUEST_LOG = "Failed requests are logged, and the others only with --enable-log-requests."
 _MASKS = "Structured output always uses llguidance."
 _STATES = "Recurrent states are kept in float32, and --enable-prefix-caching covers them."
@@ -79,9 +78,13 @@ OPTIONS: dict[str, Option] = {
     "num_scheduler_steps": Option("Every step is scheduled by itself."),
     "use_v2_block_manager": _switch("There is one kind of cache."),
     "disable_hybrid_kv_cache_manager": _switch("There is one kind of cache."),
-    "swap_space": Option(_NO_SWAP),
+    "swap_space": Option("--kv-offloading-size sets the size of the cache in host memory."),
+    "kv_offloading_backend": Option("There is one cache in host memory, which --kv-offloading-size sets."),
+    "kv_transfer_config": _refused("There are no KV connectors. For a cache in host memory, use --kv-offloading-size."),
     "cpu_offload_gb": Option(
-        _NO_SWAP, ("0", "0.0"), "Weights stay on the cards. Use --quantization or a higher --tensor-parallel-size."
+        "No weights are moved to host memory.",
+        ("0", "0.0"),
+        "Weights stay on the cards. Use --quantization or a higher --tensor-parallel-size.",
     ),
     "calculate_kv_scales": _off_only("The FP8 cache has no calibration. Leave it out, or use --kv-cache-dtype auto."),
     "disable_sliding_window": _switch(

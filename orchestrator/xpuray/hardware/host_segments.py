@@ -18,6 +18,7 @@ from xpuray_worker.host_memory import read_host_memory
 from xpuray_worker.protocol.messages import HostSegment
 
 PREFIX = "xpuray-kv-"
+NOT_MADE = "There is no cache in host memory, because it could not be made: {}."
 
 _held: dict[tuple[str, int], tuple[int, HostSegment]] = {}  # by owner and rank: the descriptor, and how to open it
 _lock = threading.Lock()
@@ -28,8 +29,7 @@ def new_owner() -> str:
 
 
 def hold_segments(owner: str, ranks: list[int], num_bytes: int) -> dict[int, HostSegment]:
-    """The same ones as before where there are any, and otherwise empty ones. The owner's others are released."""
-    release_segments(owner, but=ranks)
+    """The same ones as before where there are any, and otherwise empty ones."""
     with _lock:
         for rank in ranks:
             if (owner, rank) not in _held:
@@ -37,18 +37,15 @@ def hold_segments(owner: str, ranks: list[int], num_bytes: int) -> dict[int, Hos
         return {rank: _held[owner, rank][1] for rank in ranks}
 
 
-def release_segments(owner: str, but: list[int] | None = None) -> None:
+def release_segments(owner: str) -> None:
     with _lock:
-        for key in [key for key in _held if key[0] == owner and key[1] not in (but or ())]:
+        for key in [key for key in _held if key[0] == owner]:
             os.close(_held.pop(key)[0])
 
 
-def find_room(owner: str, num_own_ranks: int, num_ranks: int) -> Room:
-    """The owner's own segments count as free memory."""
-    with _lock:
-        own = {segment.name for key, (_, segment) in _held.items() if key[0] == owner}
+def find_room(num_own_ranks: int, num_ranks: int) -> Room:
     found = dict(_segments_on_host())
-    num_bytes = sum(status.st_size for name, status in found.items() if name not in own)
+    num_bytes = sum(status.st_size for status in found.values())
     written_bytes = sum(min(status.st_blocks * 512, status.st_size) for status in found.values())
     return Room(read_host_memory(), num_own_ranks, num_ranks, Promised(num_bytes, written_bytes))
 
@@ -57,10 +54,14 @@ def find_room(owner: str, num_own_ranks: int, num_ranks: int) -> Room:
 def own_segment(config: EngineConfig) -> Iterator[tuple[HostSegment | None, list[str]]]:
     """For an engine in this process: its segment if it gets one, and the fallbacks."""
     owner = new_owner()
-    rooms = [find_room(owner, 1, 1)] if is_host_cache_wanted(config, config.device) else []
+    rooms = [find_room(1, 1)] if is_host_cache_wanted(config, config.device) else []
     num_bytes, fallbacks = size_host_cache(config, config.device, 1, rooms)
     try:
-        yield hold_segments(owner, [0], num_bytes)[0] if num_bytes else None, fallbacks
+        segment = hold_segments(owner, [0], num_bytes)[0] if num_bytes else None
+    except OSError as error:
+        segment, fallbacks = None, [NOT_MADE.format(error)]
+    try:
+        yield segment, fallbacks
     finally:
         release_segments(owner)
 

@@ -33,6 +33,8 @@ _GAUGES: dict[str, tuple[str, _Figure]] = {
     "vllm:gpu_cache_usage_perc": ("Older name of vllm:kv_cache_usage_perc.", lambda s: s.cache_usage),
     "vllm:num_requests_swapped": ("Always 0: a preempted sequence is computed again, not swapped.", lambda _: 0),
     "vllm:cpu_cache_usage_perc": ("Always 0: there is no swap space.", lambda _: 0),
+    "xpuray:host_cache_bytes": ("Size of the cache in host memory; 0 if it is off.", lambda s: s.host_cache_bytes),
+    "xpuray:host_cache_usage_perc": ("Share of it that holds entries, from 0 to 1.", lambda s: s.host_cache_usage),
     "xpuray:replica_up": ("1 while the workers are ready and take requests.", lambda s: s.is_healthy),
     "xpuray:fallbacks": ("Parts of the workers that run in a lesser way; see /status.", lambda s: s.num_fallbacks),
 }
@@ -44,6 +46,16 @@ _COUNTERS: dict[str, tuple[str, _Figure]] = {
     "vllm:prefix_cache_hits": ("Prompt tokens found in the prefix cache.", lambda s: s.traffic.cached_tokens),
     "vllm:gpu_prefix_cache_queries": ("Older name of vllm:prefix_cache_queries.", lambda s: s.prefix_queries),
     "vllm:gpu_prefix_cache_hits": ("Older name of vllm:prefix_cache_hits.", lambda s: s.traffic.cached_tokens),
+    "vllm:external_prefix_cache_queries": (
+        "Tokens that the device lacked, and that were looked up in host memory.",
+        lambda s: s.traffic.host_queried_tokens,
+    ),
+    "vllm:external_prefix_cache_hits": ("Tokens restored from host memory.", lambda s: s.traffic.restored_tokens),
+    "xpuray:host_cache_saved_tokens": ("Tokens copied to host memory.", lambda s: s.traffic.saved_tokens),
+    "xpuray:host_cache_damaged_entries": (
+        "Entries in host memory that failed their check, and were computed again.",
+        lambda s: s.traffic.num_damaged_entries,
+    ),
     "vllm:corrupted_requests": ("Sequences whose logits were not finite.", lambda s: s.traffic.num_corrupted),
     "vllm:spec_decode_num_drafts": ("Drafts verified, each of one sequence.", lambda s: s.traffic.num_drafts),
     "vllm:spec_decode_num_draft_tokens": ("Tokens in those drafts.", lambda s: s.traffic.num_draft_tokens),

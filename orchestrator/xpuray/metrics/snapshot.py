@@ -42,6 +42,10 @@ class Traffic(Struct, kw_only=True):
     num_drafts: int = 0
     num_draft_tokens: int = 0
     accepted_by_position: dict[int, int] = {}  # in the draft, from 0
+    saved_tokens: int = 0  # to host memory
+    host_queried_tokens: int = 0
+    restored_tokens: int = 0
+    num_damaged_entries: int = 0
     endings: dict[str, int] = field(default_factory=lambda: dict.fromkeys(ENDINGS, 0))
 
     first_token_s: Histogram = field(default_factory=_empty(_LONG_REQUEST_S))
@@ -93,6 +97,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     num_running: int = 0
     num_waiting: int = 0
     num_used_pages: int = 0
+    host_cache_bytes: int = 0  # of all ranks; 0 while there is none
+    host_cache_usage: float = 0.0
     num_preemptions: int = 0
     num_restarts: int = 0
     restart_debt: float = 0.0  # recent faults, which lengthen the wait before a restart

@@ -66,6 +66,11 @@ def raised_error(witnesses: Sequence[Witness]) -> str | None:
     return None
 
 
+def had_card_reset(witnesses: Sequence[Witness]) -> bool:
+    is_lost = any(each.failure and "DEVICE_LOST" in each.failure.message for each in witnesses)
+    return is_lost or bool(_driver_reset(witnesses))
+
+
 def crashed_rank(witnesses: Sequence[Witness]) -> int | None:
     """The first that died in native code. A driver that is being opened can also end the process with no signal."""
     for each in witnesses:

@@ -33,8 +33,13 @@ class Fallback:
 class Group(Protocol):
     """One life of the ranks. Every method returns within a deadline of its own, whatever state they are in."""
 
-    async def launch(self) -> None:
-        """Sets the ranks going, and does not wait for them."""
+    host_cache_bytes: int  # of all ranks; known after `launch`
+
+    async def launch(self, *, drops_unconfirmed: bool) -> None:
+        """Sets the ranks going, and does not wait for them.
+
+        With `drops_unconfirmed`, they drop what was saved to host memory since the last good canary.
+        """
 
     def send(self, *messages: ToLeader) -> None:
         """To rank 0. What is sent to a lost rank is dropped."""

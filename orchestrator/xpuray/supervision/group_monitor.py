@@ -15,10 +15,12 @@ from xpuray.supervision.observations import Diagnostics, RankStatus
 from xpuray.supervision.planned_steps import PlannedSteps
 from xpuray.supervision.predictor import Predictor
 from xpuray.supervision.streams import Streams
+from xpuray.supervision.trust import Trust
 from xpuray.supervision.watchdog import GRAPH_PHASES, READY, Pace, Watchdog
 from xpuray_worker.protocol.messages import (
     CANARY_ID,
     Canary,
+    CanaryPassed,
     Failed,
     Fetch,
     FromRank,
@@ -67,6 +69,7 @@ class GroupMonitor:
         self._watchdog = Watchdog(len(self._placements))
         self._earlier_preemptions = previous.num_preemptions if previous else 0
         self._drafter_watch: DrafterWatch = previous._drafter_watch if previous else DrafterWatch()
+        self._trust: Trust = previous._trust if previous else Trust()
         self._statuses = [RankStatus("running")] * len(self._placements)
         self._losses: dict[int, str] = {}
         self._steps = PlannedSteps()
@@ -106,7 +109,7 @@ class GroupMonitor:
         return self._steps.prefills(self._streams.in_flight, shares.get("prefill_tokens", 0.0))
 
     async def start(self) -> None:
-        await self.group.launch()
+        await self.group.launch(drops_unconfirmed=self._trust.is_in_doubt)
         await self._watch(until=lambda: len(self.ready) == len(self._placements))
 
     async def wait_for_the_canarys_turn(self) -> None:
@@ -142,7 +145,9 @@ class GroupMonitor:
             await asyncio.sleep(SETTLE_S)
         self._statuses = await self.group.read()
         failures, losses = dict(self.failures), dict(self._losses)
-        return self._witnesses(await self.group.collect_diagnostics(), failures, losses)
+        witnesses = self._witnesses(await self.group.collect_diagnostics(), failures, losses)
+        self._trust.group_failed(witnesses)
+        return witnesses
 
     def last_seen(self) -> list[Witness]:
         """From the last statuses, which leaves a running group undisturbed."""
@@ -169,13 +174,18 @@ class GroupMonitor:
     async def _ask_canary(self) -> str | None:
         """How its answer is wrong, if it is."""
         self._is_canary_due, self._canary_took_s = True, 0.0
+        self._trust.canary_asked()
         self.group.send(Canary(self._known_answer.token_ids if self._known_answer else []))
         await self._watch(until=lambda: not self._is_canary_due)
         assert self._canary_answer is not None
         known = self._known_answer or self._canary_answer
-        if not (difference := canary.difference(known, self._canary_answer)):
-            self._known_answer = known
-        return difference
+        if difference := canary.difference(known, self._canary_answer):
+            return difference
+        self._known_answer = known
+        if self.ready[0].capacity.num_host_slabs:
+            self._trust.canary_passed()
+            self.group.send(CanaryPassed())
+        return None
 
     def _is_busy(self) -> bool:
         return self._is_canary_due or self._streams.num_sent > 0
@@ -224,13 +234,18 @@ class GroupMonitor:
 
     def _on_step(self, report: StepReport) -> None:
         self._streams.meter.drafted(self.load.drafts, report.load.drafts)
+        self._streams.meter.offloaded(self.load.host, report.load.host)
         self._drafter_watch.note(report.load)
         self.load = report.load
         if report.timing:
             self._time(report.timing, report.started)
+        if any(output.error_kind == "not_finite" for output in report.outputs):
+            self._trust.doubt()
         self._streams.deliver(report.outputs)
         if self._is_canary_due and report.outputs and report.outputs[-1].id == CANARY_ID:
             self._canary_answer, self._is_canary_due = report.outputs[-1], False
+            if canary.difference(self._known_answer or self._canary_answer, self._canary_answer):
+                self._trust.doubt()  # here, as a fault may end the wait for this answer
             self._changed.set()
 
     def _time(self, timing: Timing, started: list[int]) -> None:

@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 from xpuray.metrics.snapshot import Traffic
 from xpuray.supervision.journal import Entry
-from xpuray_worker.protocol.messages import DraftCounts, Output
+from xpuray_worker.protocol.messages import DraftCounts, HostLoad, Output
 
 
 class Meter:
@@ -46,6 +46,14 @@ class Meter:
         pairs = zip_longest(before.accepted_by_position, now.accepted_by_position, fillvalue=0)
         for position, (old, new) in enumerate(pairs):
             traffic.accepted_by_position[position] = traffic.accepted_by_position.get(position, 0) + new - old
+
+    def offloaded(self, before: HostLoad, now: HostLoad) -> None:
+        """Both count from the start of the same group."""
+        traffic = self._traffic
+        traffic.saved_tokens += now.num_saved_tokens - before.num_saved_tokens
+        traffic.host_queried_tokens += now.num_queried_tokens - before.num_queried_tokens
+        traffic.restored_tokens += now.num_restored_tokens - before.num_restored_tokens
+        traffic.num_damaged_entries += now.num_damaged_entries - before.num_damaged_entries
 
     def timed(self, took_s: float, predicted_s: float) -> None:
         self._traffic.step_s.observe(took_s)

@@ -38,8 +38,16 @@ def describe_group(
 
 
 def describe_load(load: Load, num_open: int) -> dict[str, int]:
-    """Without the drafts, which the meter counts over all groups."""
-    return {name: getattr(load, name) for name in load.__struct_fields__ if name != "drafts"} | {"num_open": num_open}
+    """Without the drafts and the cache in host memory, which the meter counts over all groups."""
+    names = [name for name in load.__struct_fields__ if name not in ("drafts", "host")]
+    return {name: getattr(load, name) for name in names} | {"num_open": num_open}
+
+
+def describe_host_cache(monitor: GroupMonitor | None, capacity: Capacity | None) -> tuple[int, float]:
+    """Its bytes, and the share of them that is used."""
+    if not (monitor and capacity and capacity.num_host_slabs) or monitor.load.host.off_reason:
+        return 0, 0.0
+    return monitor.group.host_cache_bytes, monitor.load.host.num_used_slabs / capacity.num_host_slabs
 
 
 def _describe_worker(monitor: GroupMonitor, rank: int, placement: RankPlacement) -> dict[str, Any]:

@@ -19,7 +19,13 @@ from xpuray.supervision.group_monitor import FaultError, GroupMonitor
 from xpuray.supervision.incident import Incident, IncidentBook, make_incident
 from xpuray.supervision.journal import fit_to_context
 from xpuray.supervision.recovery import LONGEST_DELAY_ON_THE_CPU_S, Recovery
-from xpuray.supervision.replica_status import describe_adapters, describe_cache, describe_group, describe_loading
+from xpuray.supervision.replica_status import (
+    describe_adapters,
+    describe_cache,
+    describe_group,
+    describe_host_cache,
+    describe_loading,
+)
 from xpuray.supervision.service import LOADING, TokenStream
 from xpuray.supervision.streams import MAX_EVENTS_BESIDE_CPU_RANKS_S, Streams
 from xpuray_worker.config import ConfigError
@@ -151,6 +157,7 @@ class Supervisor:
         load = monitor.load if monitor and self._state == "ready" else Load()
         prefills = self._prefills()
         num_running = min(max(load.num_running, len(prefills)), streams.num_sent)  # the engine's figure is a step old
+        host_cache_bytes, host_cache_usage = describe_host_cache(monitor, self._capacity)
         snapshot = Snapshot(
             model_name=self._settings.model_names[0],
             state=self._shown_state()[0],
@@ -159,6 +166,8 @@ class Supervisor:
             num_running=num_running,
             num_waiting=len(streams) - num_running,
             num_used_pages=load.num_used_pages,
+            host_cache_bytes=host_cache_bytes,
+            host_cache_usage=host_cache_usage,
             num_preemptions=monitor.num_preemptions if monitor else 0,
             num_restarts=self._restarts,
             restart_debt=self._recovery.policy.debt(self._served_s),
@@ -268,6 +277,8 @@ class Supervisor:
         of_ranks = [each for ready in self._monitor.ready.values() for each in ready.fallbacks] if self._monitor else []
         if self._monitor and self._monitor.load.drafts.is_drafter_failing:
             of_ranks.append(FAILING)
+        if self._monitor and (off_reason := self._monitor.load.host.off_reason):
+            of_ranks.append(off_reason)
         of_the_host = [*self._executor.fallbacks, *self._recovery.fallbacks.sentences]
         return list(dict.fromkeys([*self._settings.fallbacks, *of_the_host, *of_ranks]))
 

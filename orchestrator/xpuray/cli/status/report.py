@@ -22,6 +22,8 @@ def replica_parts(status: dict[str, Any]) -> Iterator[RenderableType]:
     for index, replica in enumerate(status["replicas"]):
         name = status["model"] if len(status["replicas"]) == 1 else f"{status['model']}, replica {index}"
         yield _headline(name, replica)
+        if host_cache := replica.get("host_cache"):
+            yield _host_cache(host_cache)
         if speculation := replica.get("speculation"):
             yield _speculation(speculation)
         if loading := replica.get("loading"):
@@ -61,6 +63,12 @@ def _headline(name: str, replica: dict[str, Any]) -> Text:
     if (uptime_s := replica.get("uptime_s")) is not None:
         figures += f", up {timedelta(seconds=uptime_s)}"
     return Text.assemble(f"{name}: ", (state, f"bold {_COLOURS.get(state, 'red')}"), figures)
+
+
+def _host_cache(cache: dict[str, Any]) -> Text:
+    size = f"{cache['usage']:.0%} of {cache['total_bytes'] / 2**30:.1f} GiB"
+    damaged = f", damaged entries {cache['damaged_entries']:,}" if cache["damaged_entries"] else ""
+    return Text(f"Host cache: {size}, {cache['restored_tokens']:,} tokens restored{damaged}")
 
 
 def _speculation(speculation: dict[str, Any]) -> Text:

@@ -44,6 +44,7 @@ def whole_status(model_name: str, views: Sequence[ReplicaView], cause: str | Non
         entry = (view.report.status if view.report else _blank_status()) | {"index": index}
         entry["prefix_hit_rate"] = view.report.snapshot.prefix_hit_rate if view.report else None
         entry["speculation"] = _speculation_of(view.report) if view.report else None
+        entry["host_cache"] = _host_cache_of(view.report.snapshot) if view.report else None
         if not view.is_reachable:
             silence = f"Nothing has been heard from this replica for {view.silent_s:.0f} s."
             entry |= {
@@ -99,6 +100,18 @@ def _speculation_of(report: Report) -> dict[str, Any] | None:
         "drafter": speculation["drafter"],
         "matches_text": speculation["match_lengths"] is not None,
         "acceptance_length": report.snapshot.acceptance_length,
+    }
+
+
+def _host_cache_of(snapshot: Snapshot) -> dict[str, Any] | None:
+    if not snapshot.host_cache_bytes:
+        return None
+    return {
+        "total_bytes": snapshot.host_cache_bytes,
+        "usage": snapshot.host_cache_usage,
+        "saved_tokens": snapshot.traffic.saved_tokens,
+        "restored_tokens": snapshot.traffic.restored_tokens,
+        "damaged_entries": snapshot.traffic.num_damaged_entries,
     }
 
 

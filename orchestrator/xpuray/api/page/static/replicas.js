@@ -38,6 +38,7 @@ function panel(replica, index) {
     html("div", {}, replica.cause && html("p", { class: `remark ${toneOf(replica.state)}` }, replica.cause)),
     html("div", {}, replica.loading && loading(replica.loading)),
     html("div", {}, replica.capacity && cache(replica.load, replica.capacity, replica.prefix_hit_rate)),
+    html("div", {}, replica.host_cache && hostCache(replica.host_cache)),
     html("div", {}, replica.speculation && speculation(replica.speculation)),
     html("div", {}, (replica.prefills ?? []).map(prefill)),
     html("div", {}, replica.workers.length > 0 && ranks(replica.workers)),
@@ -65,6 +66,12 @@ function cache(load, { num_pages: pages, block_size: pageSize, max_model_len: co
   const hits = hitRate == null ? "" : ` · prefix hits ${Math.round(100 * hitRate)}%`;
   const text = `${share}% of ${count(pages * pageSize)} tokens · context ${count(context)}${hits}`;
   return gauge("Cache", { value: used, max: pages }, text);
+}
+
+function hostCache({ total_bytes: bytes, usage, restored_tokens: restored, damaged_entries: damaged }) {
+  const damage = damaged ? ` · damaged entries ${count(damaged)}` : "";
+  const text = `${Math.round(100 * usage)}% of ${gibibytes(bytes)} GiB · ${count(restored)} tokens restored${damage}`;
+  return gauge("Host cache", { value: usage, max: 1 }, text);
 }
 
 function speculation({ method, drafter, matches_text: matchesText, acceptance_length: length }) {
