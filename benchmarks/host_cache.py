@@ -71,8 +71,10 @@ class Agents:
         def wait_until(condition: Callable[[], bool]) -> float:
             end_s = time.monotonic() + DEADLINE_S
             while not condition():
-                if time.monotonic() > end_s or any(each.done() and each.result() is None for each in followers):
-                    raise SystemExit("A stream ended before the recovery, or that took too long.")
+                for ended in [each for each in followers if each.done()]:
+                    raise SystemExit(f"A stream ended before the fault: {ended.exception() or 'it was complete'}.")
+                if time.monotonic() > end_s:
+                    raise SystemExit(f"The streams did not go on within {DEADLINE_S} s.")
                 time.sleep(0.02)
             return time.monotonic()
 

@@ -2,6 +2,8 @@
 
 import os
 import signal
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -25,18 +27,30 @@ def titles(sandbox):
     return [" ".join(process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"]) if process in mine]
 
 
+def segments_of(pid):
+    """The caches in host memory that it has open."""
+    with suppress(OSError):
+        for path in Path(f"/proc/{pid}/fd").iterdir():
+            with suppress(OSError):
+                if "memfd:xpuray-kv" in (target := os.readlink(path)):
+                    yield target
+
+
 def ours(sandbox):
     return [title for title in titles(sandbox) if any(mark in title for mark in OURS)]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
-def test_a_signal_leaves_no_process_of_a_private_cluster(tiny_model, number):
+def test_a_signal_leaves_no_process_or_memory_of_a_private_cluster(tiny_model, number):
     with Sandbox() as sandbox:
-        server = sandbox.serve(*tiny_model, "-tp", 2).wait_healthy()
+        server = sandbox.serve(*tiny_model, "-tp", 2, "--kv-offloading-size", 0.01).wait_healthy()
+        segments = {name for process in sandbox.processes() for name in segments_of(process.pid)}
+        assert len(segments) == 2
         server.wait_for(lambda: sum("ray::Rank" in title for title in titles(sandbox)) == 4)  # two are spares
         os.kill(server.replica()["workers"][1]["pid"], signal.SIGSTOP)  # so that it cannot leave by itself
         send(server, number)
         wait_until(lambda: not sandbox.processes(), REAP_DEADLINE_S, lambda: titles(sandbox))
+        assert not segments & {name for pid in psutil.pids() for name in segments_of(pid)}
 
 
 @pytest.mark.slow

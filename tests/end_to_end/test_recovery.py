@@ -56,6 +56,7 @@ CASES = [
 def server(sandbox, faults, small_model, tmp_path_factory):
     folder = make_worded_checkpoint(tmp_path_factory.mktemp("tiny"), small_model, max_position_embeddings=4096)
     flags = "--served-model-name", "tiny", "--max-num-batched-tokens", 256, "--max-restarts", 100
+    flags += "--kv-offloading-size", 0.25
     faults.plant("SIGKILL", 1, "start")
     return sandbox.serve(folder, "-tp", 2, *flags).wait_healthy()
 
@@ -188,6 +189,26 @@ def test_a_fault_in_the_middle_of_a_prompt_loses_nothing(server, faults, verdict
     assert verdicts(1) == [("exit", 1)]
     assert incidents(server)[-1]["requests"] == [{"prompt_tokens": 600, "output_tokens": 0}]
     assert disturbed == Transcript().follow(server.url, request) and disturbed.usage == (600, 4)
+
+
+def test_a_long_stream_goes_on_from_host_memory_and_computes_only_its_tail(server, faults, verdicts):
+    """The other salt has the whole prompt computed afresh."""
+
+    def count(name):
+        return server.replica()["host_cache"][name]
+
+    def strike_once_it_is_saved():
+        wait_until(lambda: count("saved_tokens") >= saved + 2976, 60, lambda: server.output)
+        faults.strike(server, "SIGKILL", 1)
+
+    request = {"prompt": tokens(3000, 1), "max_tokens": 80, "seed": 5, "ignore_eos": True, "logprobs": 0}
+    saved, before = count("saved_tokens"), server.scrape()
+    [disturbed] = faults.disturb(server, [request], strike_once_it_is_saved)
+    assert verdicts(1) == [("exit", 1)] and incidents(server)[-1]["requests"][0]["output_tokens"] > 0
+    hits = "vllm:external_prefix_cache_hits_total"
+    assert 2976 <= server.scrape()(hits) - before(hits) < 3080 and count("damaged_entries") == 0
+    whole = Transcript().follow(server.url, request | {"cache_salt": "afresh"})
+    assert disturbed == whole and disturbed.logprobs[0] == pytest.approx(whole.logprobs[0], abs=1e-3)
 
 
 @pytest.mark.parametrize("fault", ["SIGKILL", pytest.param("SIGSTOP", marks=pytest.mark.slow)])

@@ -19,9 +19,10 @@ MIB = 2**20
 WORKSTATION = HostMemory(64 * GIB, 60 * GIB)
 
 
-def size(device="xpu", rooms=(Room(WORKSTATION, 2, 2),), **settings):
+def size(device="xpu", rooms=None, **settings):
     """Of a replica of two ranks, in GiB."""
-    num_bytes, fallbacks = size_host_cache(parse_settings({"model": "m", **settings}), device, 2, list(rooms))
+    rooms = rooms or [Room(WORKSTATION, 2, 2)]
+    num_bytes, fallbacks = size_host_cache(parse_settings({"model": "m", **settings}), device, 2, rooms)
     return 2 * num_bytes / GIB, fallbacks
 
 

@@ -147,6 +147,9 @@ def test_prefill_card_memory_hits_uptime_and_requests_are_shown(page, staged):
         "matches_text": True,
         "acceptance_length": 3.2,
     }
+    host_cache = {"total_bytes": 12 << 30, "usage": 0.5, "restored_tokens": 131_072, "damaged_entries": 2}
+    staged.replicas[0]["host_cache"] = host_cache
+    page.wait_for("#replicas", "50% of 12.0 GiB · 131,072 tokens restored · damaged entries 2")
     page.wait_for("#replicas", "25%, 20,000 of 80,000 tokens")
     page.wait_for("#replicas", "auto · drafts from mtp and text matches · acceptance length 3.20")
     for part in ("21.5 of 24.0 GiB", "prefix hits 93%", "· up "):
