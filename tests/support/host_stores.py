@@ -1,5 +1,6 @@
 """Ranks with a small cache of random bytes and a segment of host memory each, and no model."""
 
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -132,3 +133,16 @@ class Host:
         for rank in self.ranks:
             if rank.store:
                 rank.store.close()
+
+
+def save_until_killed(segments, seed, began):
+    """Each entry is filled with the first byte of its key."""
+    host, rng = Host(), random.Random(seed)
+    host.segments = segments
+    rank = host.start()
+    while True:
+        group, key = rng.choice(GROUPS), rng.randbytes(16)
+        for view in rank.views(group, 1):
+            view.fill_(key[0])
+        rank.save(Item(group, 1, 1 + rng.randrange(8) * rank.per_slab(group), key))
+        began.set()
