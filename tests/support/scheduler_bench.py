@@ -2,8 +2,11 @@
 
 from collections import defaultdict, deque
 
+from msgspec.structs import replace
+
 from tests.support.hash_model import POISON, VOCAB_SIZE, HashModel, expected_output
 from xpuray_worker.protocol.messages import AdapterPart, CacheGroup, Capacity, Sampling, Speculation, Submit
+from xpuray_worker.scheduling.cache import most_pages_held
 from xpuray_worker.scheduling.scheduler import Scheduler
 
 PARTS_OF_AN_ADAPTER = 2
@@ -25,6 +28,13 @@ def capacity_of(*, rows=4, tokens=16, block_size=4, pages=64, context=None, chun
         max_chunk_beside_decodes=chunk,
         graph_buckets=(1, 2, 4),
     )
+
+
+def with_slabs(capacity, num_more, has_states=False):
+    """With so many more than one sequence of the longest context needs."""
+    counts = zip(most_pages_held(capacity), capacity.groups, strict=True)
+    slabs = num_more + has_states + sum(-(-count // group.pages_per_slab) for count, group in counts)
+    return replace(capacity, num_pages=slabs * capacity.groups[0].pages_per_slab, num_state_slots=has_states * slabs)
 
 
 def speculation_of(*widths, has_drafter=True, matches_text=False, is_adaptive=False, tokens=64, rows=32, reach=0):

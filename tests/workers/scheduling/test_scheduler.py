@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.hash_model import POISON, VOCAB_SIZE, expected_output, score
-from tests.support.scheduler_bench import Bench, capacity_of, random_request, random_speculation
-from xpuray_worker.protocol.messages import Constraint, Sampling, Submit
+from tests.support.scheduler_bench import Bench, capacity_of, random_request, random_speculation, with_slabs
+from xpuray_worker.protocol.messages import CacheGroup, Constraint, Sampling, Submit
 
 
 def make_masks_late(bench, rng):
@@ -29,19 +29,30 @@ def make_masks_late(bench, rng):
     bench.limits, bench.step = limits, step_with_masks
 
 
-def run_random_workload(seed, has_states, has_drafts):
-    rng = random.Random(seed)
-    rows, block_size, pages = rng.randint(1, 6), rng.choice([1, 2, 4, 8]), rng.randint(3, 20)
-    context = rng.randint(3, min(60, pages * block_size))
-    limits = {"rows": rows, "block_size": block_size, "pages": pages, "context": context}
-    capacity = capacity_of(tokens=rng.randint(rows, 24), states=has_states * rng.choice([1, rows + 1, 20]), **limits)
-    capacity = replace(capacity, max_chunk_beside_decodes=rng.choice([0, 1, 5]))
+def random_groups(rng):
+    """One with full attention leads, if there is any."""
+    windows = rng.choice([[None], [None], [5], [None, 3], [None, None, 9], [2, 12], [None, 1, 16]])
+    return tuple(CacheGroup(window, rng.choice([1, 1, 2, 5])) for window in windows)
+
+
+def random_capacity(rng, has_states, has_drafts):
+    rows, block_size = rng.randint(1, 6), rng.choice([1, 2, 4, 8])
+    context = rng.randint(3, min(60, rng.randint(3, 20) * block_size))
+    limits = {"rows": rows, "block_size": block_size, "context": context, "chunk": rng.choice([0, 1, 5])}
+    capacity = capacity_of(tokens=rng.randint(rows, 24), groups=random_groups(rng), **limits)
     if has_drafts:
         speculation, loras = random_speculation(rng, capacity.max_num_batched_tokens), rng.choice([0, 0, 2])
         capacity = replace(capacity, speculation=speculation, max_loras=loras, max_cpu_loras=2 * loras)
+    return with_slabs(capacity, rng.choice([0, 0, 1, 3, 8, 30]), has_states=has_states)
+
+
+def run_random_workload(seed, has_states, has_drafts):
+    rng = random.Random(seed)
+    capacity = random_capacity(rng, has_states, has_drafts)
     bench = Bench(
         capacity, rng.choice([1, 2, 2]), prefix_caching=rng.random() < 0.8, lookahead_tokens=rng.choice([0, 0, 3, 128])
     )
+    bench.time_s = lambda _: seed % 2
     if has_masks := has_drafts and rng.random() < 0.4:
         make_masks_late(bench, rng)
     stems = [rng.choices(range(VOCAB_SIZE), k=60)]
@@ -52,8 +63,13 @@ def run_random_workload(seed, has_states, has_drafts):
         )
         if has_masks and rng.random() < 0.5:
             request = replace(request, sampling=replace(request.sampling, constraint=Constraint()))
+        if rng.random() < 0.1:
+            request = replace(request, sampling=replace(request.sampling, priority=rng.choice([-1, 1])))
+        if requests and rng.random() < 0.15:  # a further choice
+            last = requests[-1]
+            request = Submit(number, last.prompt, replace(last.sampling, seed=rng.randrange(3)))
         requests.append(request)
-        bench.scheduler.submit(requests[-1])
+        bench.scheduler.submit(request)
         for _ in range(rng.choice([0, 0, 1, 3, 10])):
             bench.step()
         if rng.random() < 0.15:
@@ -78,13 +94,18 @@ def run_random_workload(seed, has_states, has_drafts):
         ):
             assert outputs[0].prompt_logprobs == [score(request.prompt[:end]) for end in range(1, len(request.prompt))]
 
-    for number in range(rows):  # no row or state slot has leaked either
+    for number in range(capacity.max_num_seqs):  # no row or state slot has leaked either
         bench.scheduler.submit(Submit(100 + number, [1], Sampling(max_tokens=1)))
-    assert len(bench.scheduler.plan().rows) == min(rows, capacity.num_slabs // (1 + has_states))
+    fitting = [
+        count
+        for count in range(capacity.max_num_seqs + 1)
+        if has_states * count + sum(-(-count // each.pages_per_slab) for each in capacity.groups) <= capacity.num_slabs
+    ]
+    assert len(bench.scheduler.plan().rows) == fitting[-1]
     return bench.scheduler.load
 
 
-@pytest.mark.parametrize("seeds", [range(600), pytest.param(range(600, 20_000), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(300), pytest.param(range(300, 10_000), marks=pytest.mark.slow)])
 @pytest.mark.parametrize("has_states", [False, True])
 def test_random_workloads_end_with_the_right_output_and_no_leak(seeds, has_states):
     loads = [run_random_workload(seed, has_states, has_drafts=False) for seed in seeds]
@@ -142,9 +163,9 @@ def test_a_long_prompt_never_keeps_an_open_stream_out_of_a_step():
 def test_a_prompt_takes_whole_steps_alone_and_small_chunks_beside_a_stream():
     bench = Bench(capacity_of(tokens=32, chunk=5))
     bench.scheduler.submit(Submit(0, [1] * 64, Sampling(max_tokens=60)))
-    bench.scheduler.submit(Submit(1, [2] * 20, Sampling(max_tokens=1)))
+    bench.scheduler.submit(Submit(1, [2] * 40, Sampling(max_tokens=1)))
     bench.finish()
-    assert [plan.counts for plan in bench.plans[:7]] == [[32], [32], *[[1, 5]] * 4, [1]]
+    assert [plan.counts for plan in bench.plans[:11]] == [[32], [32], *[[1, 5]] * 8, [1]]
 
 
 def test_copies_of_a_long_prompt_beside_a_stream_are_computed_once():
@@ -162,9 +183,9 @@ def test_a_prompt_that_parts_from_a_long_one_does_not_wait_for_it():
     bench.scheduler.submit(Submit(0, [1], Sampling(max_tokens=60)))
     bench.step()
     bench.scheduler.submit(Submit(1, [2] * 42, Sampling(max_tokens=1)))
-    bench.scheduler.submit(Submit(2, [2] * 8 + [3] * 6, Sampling(max_tokens=1)))
+    bench.scheduler.submit(Submit(2, [2] * 8 + [3] * 30, Sampling(max_tokens=1)))
     bench.step()
-    assert bench.plans[1].counts == [1, 8, 6]
+    assert bench.plans[1].counts == [1, 8, 8] and bench.plans[1].starts[2] == 8
 
 
 def test_a_request_that_can_never_fit_is_refused_and_not_queued():

@@ -3,7 +3,6 @@
 import random
 
 import pytest
-from msgspec.structs import replace
 
 from tests.support.hash_model import POISON, VOCAB_SIZE
 from tests.support.scheduler_bench import Bench, capacity_of

@@ -65,6 +65,11 @@ class AdapterPlaces:
                     if len(closed) < self._num_slots:
                         closed.add(self._first_to_drain(running, closed))
 
+    def has_slots_for(self, *sequences: Sequence) -> bool:
+        """Whether all of them could run now."""
+        busy = {adapter for adapter, slot in self._slots.items() if slot.holders}
+        return len((busy | {each.sampling.adapter for each in sequences}) - {None}) <= self._num_slots
+
     def assign(self, sequence: Sequence, last_arrival: int) -> None:
         if (adapter := sequence.sampling.adapter) is None:
             return

@@ -38,12 +38,12 @@ class Queue:
 
     def __iter__(self) -> Iterator[Sequence]:
         if not self._is_sorted:
-            self._sequences = {each.id: each for each in sorted(self._sequences.values(), key=_turn)}
+            self._sequences = {each.id: each for each in sorted(self._sequences.values(), key=turn)}
             self._is_sorted = True
         return iter(self._sequences.values())
 
     def add(self, sequence: Sequence) -> None:
-        if self._sequences and _turn(sequence) < _turn(next(reversed(self._sequences.values()))):
+        if self._sequences and turn(sequence) < turn(next(reversed(self._sequences.values()))):
             self._is_sorted = False
         self._sequences[sequence.id] = sequence
         self.num_changes += 1
@@ -53,5 +53,5 @@ class Queue:
         self.num_changes += 1
 
 
-def _turn(sequence: Sequence) -> tuple[int, int]:
+def turn(sequence: Sequence) -> tuple[int, int]:
     return sequence.sampling.priority, sequence.arrival

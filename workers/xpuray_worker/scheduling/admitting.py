@@ -1,21 +1,17 @@
-"""Which waiting sequences start. They go in order, but a short prompt passes those that would keep it waiting."""
+"""Whether a waiting sequence can start: it needs a row, its adapter and memory, and must starve none that it passes."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import cached_property
+from itertools import islice, takewhile
+from typing import Literal
 
 from xpuray_worker.protocol.messages import Capacity
 from xpuray_worker.scheduling.adapters import AdapterPlaces
 from xpuray_worker.scheduling.admission import Queue
 from xpuray_worker.scheduling.cache import Cache, Ends, Hit
-from xpuray_worker.scheduling.sequence import Sequence
+from xpuray_worker.scheduling.sequence import NO_ROW, Sequence
 
-_MOST_PASSED = 256  # bounds the time that looking for a short prompt takes
-
-
-class Candidate(NamedTuple):
-    sequence: Sequence
-    hit: Hit
-    num_new_tokens: int
+_MOST_FAILED_PASSES = 32  # in one step, which bounds the time that they take
 
 
 class Admitter:
@@ -28,13 +24,24 @@ class Admitter:
         running: dict[int, Sequence],
         lookahead_tokens: int,
     ) -> None:
-        self._capacity = capacity
-        self._cache = cache
-        self._adapters = adapters
-        self._waiting = waiting
-        self._running = running
+        self.capacity = capacity
+        self.cache = cache
+        self.adapters = adapters
+        self.waiting = waiting
+        self.running = running
+        self.free_rows = list(reversed(range(capacity.max_num_seqs)))
         self._lookahead_tokens = lookahead_tokens
-        self._fruitless: dict[bool, object] = {}  # how things stood when a search, by `only_short`, last found none
+        self._num_changes = 0
+
+    @property
+    def state(self) -> object:
+        """While it stays the same, a sequence that could not start still cannot."""
+        upcoming = islice(self.waiting, self.capacity.max_num_seqs if self.free_rows else 0)
+        return self._num_changes, self.waiting.num_changes, [each for each in upcoming if each.is_held]
+
+    def look_again(self) -> None:
+        """After a change that the queue does not show, such as memory that has become free."""
+        self._num_changes += 1
 
     def horizon(self, sequence: Sequence) -> int:
         """The length up to which it is promised pages. Its last token is never computed."""
@@ -42,62 +49,112 @@ class Admitter:
 
     def pages_owed(self, at_least: Ends = ()) -> list[int]:
         """In each group, to the running sequences."""
-        lengths = {each: self.horizon(each) for each in self._running.values()}
+        lengths = {each: self.horizon(each) for each in self.running.values()}
         lengths |= {each: max(end, lengths[each]) for each, end in at_least}
-        return self._cache.pages_missing(lengths.items())
+        return self.cache.pages_missing(lengths.items())
 
-    def look_again(self) -> None:
-        """After a change that neither the queue nor the cache shows."""
-        self._fruitless.clear()
+    def search(self) -> "Search":
+        return Search(self)
 
-    def candidates(self, short: int, *, only_short: bool = False, is_alone: bool = False) -> Iterator[Candidate]:
-        """Those that have room now. To take more than one, start each before asking for the next.
 
-        A prompt is short with up to `short` new tokens. `is_alone` says that only running sequences hold any cache.
-        """
-        ready = [sequence for sequence in self._waiting if not sequence.is_held]
-        state = self._cache.slabs.num_changes, self._waiting.num_changes, len(ready), is_alone and not self._running
-        if not ready or self._fruitless.get(only_short) == state:
-            return
-        has_found = False
-        for candidate in self._search(ready, short, only_short=only_short, is_alone=is_alone):
-            has_found = True
-            yield candidate
-        if not has_found:
-            self._fruitless[only_short] = state
+class Search:
+    """The admissions of one step. A sequence that is given a hit must be started before the next attempt."""
 
-    def _search(self, ready: list[Sequence], short: int, *, only_short: bool, is_alone: bool) -> Iterator[Candidate]:
-        passed: Sequence | None = None  # the first that must wait for its turn or for memory
-        owed, num_passed = self.pages_owed(), 0
-        for sequence in self._adapters.admissible(ready, self._running.values()):
-            if num_passed == _MOST_PASSED or (passed and sequence.sampling.priority > passed.sampling.priority):
+    def __init__(self, admitter: Admitter) -> None:
+        self._admitter = admitter
+        self._cache = admitter.cache
+        self._running = admitter.running.values()
+        self.started: list[Sequence] = []
+        self._num_failed_passes = 0
+        self._passers: dict[Sequence, list[int]] = {}  # for one that is passed, the slabs of each that came later
+        self.ready = list(self._admissible(list(admitter.waiting))) if admitter.free_rows else []
+
+    def in_order(self) -> Iterator[Sequence]:
+        """Those that are still ready. A request's further choices are left out once one has stayed behind."""
+        before = None
+        for sequence in self._admissible(self.ready):
+            if not self._admitter.free_rows:
                 return
-            num_passed += 1
-            hit = self._cache.find(sequence)
-            if self._cache.is_coming(sequence, hit, self._running.values()):
-                continue
-            if is_alone and not self._running and not self._fits(sequence, hit, owed):
-                hit = self._cache.no_hit  # its pages lie scattered over slabs that it needs for something else
-            count = sequence.num_tokens - hit.num_pages * self._capacity.block_size
-            is_its_turn = (
-                count <= short and self._may_pass(sequence, passed) if passed else count <= short or not only_short
-            )
-            if not (is_its_turn and self._fits(sequence, hit, owed)):
-                passed = passed or sequence
-                continue
-            num_passed -= 1
-            yield Candidate(sequence, hit, count)
-            own = self._cache.pages_missing(
-                [(sequence, self.horizon(sequence))] if sequence.id in self._running else []
-            )
-            owed = [sum(pair) for pair in zip(owed, own, strict=False)]
+            if not (before and before.row == NO_ROW and before.prompt is sequence.prompt and not before.output):
+                yield (before := sequence)
 
-    def _fits(self, sequence: Sequence, hit: Hit, owed: list[int]) -> bool:
-        wanted = self._cache.pages_wanted(hit, self.horizon(sequence))
-        return self._cache.fits([sum(pair) for pair in zip(owed, wanted, strict=True)], hit)
+    def count_new_tokens(self, sequence: Sequence, *, may_look_up: bool) -> int | None:
+        """As last seen. None while it waits for a prefix."""
+        if not sequence.num_new_tokens and may_look_up and self._look_up(sequence) is None:
+            return None
+        return sequence.num_new_tokens or sequence.num_tokens
+
+    def attempt(self, sequence: Sequence, passed: Sequence | None, most: int) -> Hit | Literal["coming", "blocked"]:
+        """To start with at `most` so many new tokens, ahead of the one that is `passed`."""
+        if passed and passed.row != NO_ROW:
+            ahead = takewhile(lambda each: each is not sequence, self.ready)
+            passed = next((each for each in ahead if each.row == NO_ROW and each.num_new_tokens), None)
+        if not self._admitter.free_rows or (passed and self._num_failed_passes == _MOST_FAILED_PASSES):
+            return "blocked"
+        self._num_failed_passes += passed is not None
+        if not any(self._admissible([sequence])) or (passed and not self._may_pass(sequence, passed)):
+            return "blocked"
+        if (hit := self._look_up(sequence)) is None:
+            return "coming"
+        if self._cache.is_unused and not self._fits(sequence, hit):
+            hit = self._cache.no_hit  # its pages lie scattered over slabs that it needs for something else
+        if sequence.num_new_tokens > most or not self._fits(sequence, hit):
+            return "blocked"
+        self._num_failed_passes -= passed is not None
+        self.started.append(sequence)
+        for earlier, slabs in self._passers.items():
+            slabs += [self._slabs_alone(sequence)] * (sequence.arrival > earlier.arrival)
+        return hit
+
+    @cached_property
+    def _under_way(self) -> list[Sequence]:
+        """The prompts of earlier steps."""
+        return [each for each in self._running if (each.num_left > 1 or each.save_points) and each not in self.started]
+
+    @cached_property
+    def _owed_to_the_rest(self) -> list[int]:
+        """To those that get no more pages in this step."""
+        unfinished, horizon = set(self._unfinished()), self._admitter.horizon
+        return self._cache.pages_missing((each, horizon(each)) for each in self._running if each not in unfinished)
+
+    def _unfinished(self) -> list[Sequence]:
+        return self._under_way + self.started
+
+    def _admissible(self, sequences: list[Sequence]) -> Iterator[Sequence]:
+        unstarted = [each for each in sequences if not each.is_held and each.row == NO_ROW]
+        return self._admitter.adapters.admissible(unstarted, self._running)
+
+    def _look_up(self, sequence: Sequence) -> Hit | None:
+        """None if it gains by waiting."""
+        hit = self._cache.find(sequence)
+        if self._cache.is_coming(sequence, hit, self._unfinished()):
+            sequence.num_new_tokens = 0
+            return None
+        sequence.num_new_tokens = sequence.num_tokens - hit.num_pages * self._admitter.capacity.block_size
+        return hit
+
+    def _fits(self, sequence: Sequence, hit: Hit) -> bool:
+        """Beside the pages that the others are owed."""
+        horizon = self._admitter.horizon
+        growing = self._cache.pages_missing((each, horizon(each)) for each in self._unfinished())
+        wanted = self._cache.pages_wanted(hit, horizon(sequence))
+        return self._cache.fits([sum(each) for each in zip(self._owed_to_the_rest, growing, wanted, strict=True)], hit)
+
+    def _slabs_alone(self, sequence: Sequence) -> int:
+        return self._cache.slabs_alone(self._admitter.horizon(sequence))
 
     def _may_pass(self, sequence: Sequence, passed: Sequence) -> bool:
-        """Only if the one that it passes will have room once all that came before that one have ended."""
-        together = [passed, sequence, *(each for each in self._running.values() if each.arrival > passed.arrival)]
-        slabs = sum(self._cache.slabs_alone(self.horizon(each)) for each in together)
-        return len(together) <= self._capacity.max_num_seqs and slabs <= self._capacity.num_slabs
+        """Only if the one that it passes will have room once all that came before that one have ended.
+
+        Those that pass take the last free row only while they hold less than half of the rows.
+        """
+        admitter = self._admitter
+        if passed not in self._passers:
+            self._passers[passed] = [self._slabs_alone(each) for each in self._running if each.arrival > passed.arrival]
+        later = self._passers[passed]
+        return (
+            sequence.sampling.priority <= passed.sampling.priority
+            and (len(admitter.free_rows) > 1 or len(later) < admitter.capacity.max_num_seqs // 2)
+            and admitter.adapters.has_slots_for(sequence, passed)
+            and sum(later) + self._slabs_alone(sequence) + self._slabs_alone(passed) <= admitter.capacity.num_slabs
+        )

@@ -17,13 +17,19 @@ class LayerCosts(NamedTuple):
 class StepBudget:
     def __init__(self, num_tokens: int, costs: LayerCosts, block_size: int, share: float = 1.0) -> None:
         self._num_tokens = num_tokens
-        self._left_s = share * LONGEST_LAYER_S
+        self._left_s = self._whole_s = share * LONGEST_LAYER_S
+        self._num_taken = 0
         self._costs = costs
         self._block_size = block_size
 
     @property
     def is_spent(self) -> bool:
         return self._num_tokens <= 0 or self._left_s <= 0
+
+    def rest_of(self, num_tokens: int) -> "StepBudget":
+        """What this share leaves of a whole step with so many tokens."""
+        spent_s = self._whole_s - max(0.0, self._left_s)
+        return StepBudget(num_tokens - self._num_taken, self._costs, self._block_size, 1 - spent_s / LONGEST_LAYER_S)
 
     def take(self, start: int, wanted: int) -> int:
         """How many of the `wanted` tokens from position `start` the step computes. It must not be spent."""
@@ -35,5 +41,6 @@ class StepBudget:
             to_a_page_end = fitting - (start + fitting) % self._block_size  # where a hybrid's state can be saved
             count = min(count, max(SHORTEST_CHUNK, to_a_page_end if to_a_page_end > 0 else fitting))
         self._num_tokens -= count
+        self._num_taken += count
         self._left_s -= cost_s
         return count

@@ -42,6 +42,10 @@ class Cache:
         """All the memory that is held, counted in the first group's pages."""
         return (self.slabs.num_slabs - self.slabs.num_free) * self.pools[0].per_slab
 
+    @property
+    def is_unused(self) -> bool:
+        return self.slabs.num_free == self.slabs.num_slabs
+
     def find(self, sequence: Sequence) -> Hit:
         if not self._shares_prefixes or sequence.scores_prompt:
             return self.no_hit
@@ -132,32 +136,42 @@ class Cache:
         self._index_full_pages(sequence)
 
     def slide_windows(self, sequences: Iterable[Sequence]) -> None:
-        """Frees the pages that no later step will read. Steps in flight run before any that could reuse them."""
+        """Frees the pages that no later step will read. Steps in flight run before any that could reuse them.
+
+        It keeps the window of the last page boundary, from which the next turn goes on if the sequence ends here.
+        """
         windows = [(group, window) for group, window in enumerate(self._windows) if window is not None]
         for sequence, (group, window) in product(sequences, windows) if windows else ():
-            first = first_page_seen(min(sequence.num_computed_tokens, sequence.num_tokens), window, self._block_size)
+            count = min(sequence.num_computed_tokens, sequence.num_tokens - 1) // self._block_size
+            first = self._first_seen(count, window)
             if first > (held := sequence.first_held[group]):
                 self._index_full_pages(sequence)
                 pages, sequence.first_held[group] = sequence.pages[group], first
+                spans = self._wanted_spans(sequence, window)
                 for place in range(held, first):
-                    self.pools[group].release([pages[place]], goes_first=not self._is_wanted(sequence, place, window))
+                    self.pools[group].release([pages[place]], goes_first=not any(place in span for span in spans))
 
     def take_new_pages(self) -> list[NewPages]:
         new_pages, self._new_pages = self._new_pages, []
         return new_pages
 
     def forget(self, sequence: Sequence) -> None:
-        """Its pages may hold a NaN."""
+        """Its pages and any snapshot on its way may hold a NaN."""
         for pool, pages, first in zip(self.pools, sequence.pages, sequence.first_held, strict=True):
             pool.forget(pages[first:])
-            for key in sequence.keys[:first]:
-                pool.discard(key)
+        for pool, key in product((*self.pools, self.states.pool), sequence.keys):
+            pool.discard(key)
         sequence.num_indexed_pages = sequence.num_pages
 
     def release(self, sequence: Sequence) -> None:
         self._index_full_pages(sequence)
-        for pool, pages, first in zip(self.pools, sequence.pages, sequence.first_held, strict=True):
+        for pool, window, pages, first in zip(
+            self.pools, self._windows, sequence.pages, sequence.first_held, strict=True
+        ):
             pool.release(pages[first:])
+            for span in self._wanted_spans(sequence, window) if window is not None else ():
+                for key in sequence.keys[span.start : min(span.stop, first)]:
+                    pool.touch(key)
         self.states.release(sequence)
         sequence.pages, sequence.first_held = [], []
         sequence.num_computed_tokens = sequence.num_pages = sequence.num_indexed_pages = 0
@@ -175,10 +189,12 @@ class Cache:
                     return place
         return count
 
-    def _is_wanted(self, sequence: Sequence, place: int, window: int) -> bool:
-        """Whether a later request is likely to go on from where this page is in the window."""
-        counts = (point // self._block_size for point in (sequence.fork, prompt_end(sequence, self._block_size)))
-        return any(self._first_seen(count, window) <= place < count for count in counts)
+    def _wanted_spans(self, sequence: Sequence, window: int) -> list[range]:
+        """The pages in the window at each point from which a later request is likely to go on."""
+        counts = (
+            max(0, point) // self._block_size for point in (prompt_end(sequence, self._block_size), sequence.fork)
+        )
+        return [range(self._first_seen(count, window), count) for count in counts]
 
     def _index_full_pages(self, sequence: Sequence) -> None:
         """A page can be shared as soon as it is planned: each layer writes the cache before it reads it."""
@@ -192,11 +208,11 @@ class Cache:
 
 
 def most_pages_held(capacity: Capacity) -> list[int]:
-    """By one sequence in each group. A window also holds a chunk, or the drafts of the steps in flight."""
+    """By one sequence in each group. Beyond a window at a page boundary, it holds a chunk or the drafts in flight."""
     speculation, whole = capacity.speculation, pages_for(capacity.max_model_len, capacity.block_size)
     ahead = 3 * max(speculation.widths[-1], speculation.drafter_reach) if speculation else 3
-    tokens = max(capacity.max_num_batched_tokens, ahead)
+    beyond = 1 + pages_for(max(capacity.max_num_batched_tokens, ahead), capacity.block_size)
     return [
-        whole if group.window is None else min(whole, 1 + pages_for(group.window + tokens, capacity.block_size))
+        whole if group.window is None else min(whole, pages_for(group.window, capacity.block_size) + beyond)
         for group in capacity.groups
     ]

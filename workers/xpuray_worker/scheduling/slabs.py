@@ -4,7 +4,7 @@ Memory is cut into equal slabs. At any time a slab holds pages of one cache grou
 holds keeps its prefix until its memory is needed, for which the slab that was used least recently goes first.
 """
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
 from xpuray_worker.scheduling.pages import SPARE_PAGE
@@ -15,7 +15,6 @@ class Slabs:
         self.num_slabs = num_slabs
         self.blank = list(reversed(range(num_slabs)))
         self.idle: OrderedDict[int, PagePool] = OrderedDict()  # with prefixes and no holder, the next to go first
-        self.num_changes = 0  # rises whenever a sequence that did not fit might now
 
     @property
     def num_free(self) -> int:
@@ -37,6 +36,7 @@ class PagePool:
         self._slabs = slabs
         self._holders = [0] * (slabs.num_slabs * per_slab + 1)
         self._num_held = [0] * slabs.num_slabs
+        self._wanted: set[int] = set()  # slabs with a prefix that is worth its turn, whatever else they have
         self._spare: OrderedDict[int, None] = OrderedDict()  # free pages of slabs in use, those with no prefix first
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}
@@ -49,8 +49,9 @@ class PagePool:
 
     def slabs_needed(self, num_new: int, shared: Sequence[int] = ()) -> int:
         """The free slabs that it would take to hold the `shared` pages and allocate so many more."""
-        free = [page for page in shared if not self._holders[page]]
-        opened = sum(not self._num_held[slab] for slab in {(page - 1) // self.per_slab for page in free})
+        holders, num_held, per_slab = self._holders, self._num_held, self.per_slab
+        free = [page for page in shared if not holders[page]]
+        opened = len(free if per_slab == 1 else {s for page in free if not num_held[s := (page - 1) // per_slab]})
         spare = len(self._spare) + opened * self.per_slab - len(free)
         return opened + -(-max(0, num_new - spare) // self.per_slab)
 
@@ -58,7 +59,8 @@ class PagePool:
         """If frugal, it takes a slab only when none of its own has a free page."""
         page = next(iter(self._spare), SPARE_PAGE)
         if page == SPARE_PAGE or (page in self._key_by_page and self._slabs.num_free and not is_frugal):
-            page = 1 + self._slabs.take() * self.per_slab
+            self._wanted.discard(slab := self._slabs.take())
+            page = 1 + slab * self.per_slab
         elif (key := self._key_by_page.pop(page, None)) is not None:
             del self._page_by_key[key]
         self.share((page,))
@@ -75,27 +77,49 @@ class PagePool:
         return pages
 
     def share(self, pages: Iterable[int]) -> None:
-        holders, num_held, per_slab = self._holders, self._num_held, self.per_slab
+        holders, fresh = self._holders, []
         for page in pages:
+            if not holders[page]:
+                fresh.append(page)
             holders[page] += 1
-            if holders[page] == 1:
-                if not num_held[slab := (page - 1) // per_slab]:
-                    self._open(slab)
-                num_held[slab] += 1
-                self._spare.pop(page, None)
+        num_held, idle = self._num_held, self._slabs.idle
+        if self._spare:
+            for page in self._spare.keys() & fresh:
+                del self._spare[page]
+        for slab, count in self._count_by_slab(fresh).items():
+            if not num_held[slab]:
+                idle.pop(slab, None)
+                for page in reversed(self._pages(slab)) if count < self.per_slab else ():
+                    if not holders[page]:
+                        self._add_spare(page)
+            num_held[slab] += count
 
     def release(self, pages: Sequence[int], *, goes_first: bool = False) -> None:
         """The tail is evicted before the head, without which it is of no use. `goes_first` is for the least useful."""
-        holders, num_held, per_slab = self._holders, self._num_held, self.per_slab
-        self._slabs.num_changes += 1
+        holders, freed = self._holders, []
         for page in reversed(pages):
             holders[page] -= 1
             if not holders[page]:
-                num_held[slab := (page - 1) // per_slab] -= 1
-                if num_held[slab]:
-                    self._add_spare(page)
-                else:
-                    self._close(slab, goes_first=goes_first)
+                freed.append(page)
+        num_held, idle, keys, per_slab = self._num_held, self._slabs.idle, self._key_by_page, self.per_slab
+        counts = self._count_by_slab(freed)
+        if not goes_first:
+            self._wanted.update(counts)
+        for slab, count in counts.items():
+            num_held[slab] -= count
+            if num_held[slab]:
+                continue
+            for page in self._pages(slab) if count < per_slab else ():
+                self._spare.pop(page, None)
+            if 1 + slab * per_slab in keys or self._has_prefixes(slab):
+                idle[slab] = self
+                if goes_first and slab not in self._wanted:
+                    idle.move_to_end(slab, last=False)
+            else:
+                self._slabs.blank.append(slab)
+        for page in freed if per_slab > 1 else ():
+            if num_held[(page - 1) // per_slab]:
+                self._add_spare(page)
 
     def index(self, page: int, key: bytes) -> None:
         """Of a page that is held."""
@@ -106,7 +130,6 @@ class PagePool:
         if key not in self._page_by_key:
             self._page_by_key[key] = page
             self._key_by_page[page] = key
-            self._slabs.num_changes += 1
 
     def forget(self, held_pages: Iterable[int]) -> None:
         """Keeps the content of these pages from being found again."""
@@ -147,16 +170,8 @@ class PagePool:
         self._spare[page] = None
         self._spare.move_to_end(page, last=page in self._key_by_page)
 
-    def _open(self, slab: int) -> None:
-        self._slabs.idle.pop(slab, None)
-        for page in reversed(self._pages(slab)) if self.per_slab > 1 else ():
-            self._add_spare(page)
-
-    def _close(self, slab: int, *, goes_first: bool) -> None:
-        for page in self._pages(slab) if self.per_slab > 1 else ():
-            self._spare.pop(page, None)
-        if self._has_prefixes(slab):
-            self._slabs.idle[slab] = self
-            self._slabs.idle.move_to_end(slab, last=not goes_first)
-        else:
-            self._slabs.blank.append(slab)
+    def _count_by_slab(self, pages: list[int]) -> dict[int, int]:
+        """In the order of their first pages."""
+        if (per_slab := self.per_slab) == 1 or len(pages) < 2:
+            return {(page - 1) // per_slab: 1 for page in pages}
+        return Counter([(page - 1) // per_slab for page in pages])

@@ -32,6 +32,7 @@ class _Trail:
     at_fork: bytes = b""
     at_prompt_end: bytes = b""
     latest: bytes = b""
+    resumed: bytes = b""  # the one that it started from, unless it leaves a better one
     is_running: bool = True
 
 
@@ -68,10 +69,10 @@ class StateSlots:
             # Where it parts from known pages, others will too, as after a system prompt.
             points = {sequence.fork, prompt_end(sequence, self._block_size)}
             sequence.save_points = sorted(point for point in points if point > sequence.num_computed_tokens)
+        self._trails[sequence] = _Trail(sequence.num_computed_tokens)
         source = self._resume(sequence) if sequence.num_pages else None
         # A snapshot that this evicts may still be restored in this step, as all restores read before any writes.
         sequence.state_slot = self.pool.allocate()
-        self._trails[sequence] = _Trail(sequence.num_computed_tokens)
         if source is not None:
             self._restores.append((source, sequence.state_slot))
 
@@ -88,7 +89,6 @@ class StateSlots:
                     saves[index] = self.pool.allocate()
                 elif is_save_point:
                     sequence.save_points.remove(length)
-                    self._slabs.num_changes += 1
         self._in_flight.append((sequences if self._takes_snapshots else [], saves))
         restores, self._restores = self._restores, []
         return restores, saves
@@ -113,15 +113,18 @@ class StateSlots:
             sequence.save_points = []
             trail = self._trails.pop(sequence)
             trail.is_running = False
-            for key in (trail.latest, trail.at_prompt_end, trail.at_fork):
-                (self.pool.discard if sequence.failed else self.pool.touch)(key)
+            for key in (trail.latest, trail.at_prompt_end, trail.resumed, trail.at_fork):
+                self.pool.touch(key)
 
     def _keep(self, sequence: Sequence, length: int, slot: int, *, is_save_point: bool) -> None:
         count, trail = length // self._block_size, self._trails[sequence]
-        if (key := sequence.page_keys(count, self._block_size)[count - 1]) in self.pool:
+        if (key := sequence.page_keys(count, self._block_size)[count - 1]) not in self.pool:
+            self.pool.index(slot, key)
+            self._trail_of_slot[slot] = trail
+        elif is_save_point:
+            self._claim(key)
+        else:
             return
-        self.pool.index(slot, key)
-        self._trail_of_slot[slot] = trail
         if not is_save_point:
             self.pool.discard(trail.latest)
             trail.latest = key
@@ -133,11 +136,20 @@ class StateSlots:
     def _resume(self, sequence: Sequence) -> int:
         """The slot of its snapshot. If it is the next turn of a conversation, the last turn's snapshots go next."""
         self.pool.touch(key := sequence.keys[sequence.num_pages - 1])
-        trail = self._trail_of_slot.get(slot := self.pool[key])
-        if trail and key != trail.at_fork and prompt_end(sequence, self._block_size) in sequence.save_points:
-            for outdated in (trail.at_prompt_end, trail.latest):
+        last = self._trail_of_slot.get(slot := self.pool[key])
+        is_next_turn = last and not last.is_running and key != last.at_fork and key in (last.at_prompt_end, last.latest)
+        if last and is_next_turn and prompt_end(sequence, self._block_size) in sequence.save_points:
+            for outdated in (last.at_prompt_end, last.latest):
                 self.pool.touch(outdated, goes_first=True)
+        else:
+            self._claim(key)
+            self._trails[sequence].resumed = key
         return slot
+
+    def _claim(self, key: bytes) -> None:
+        """Keeps a running sequence that left this snapshot in passing from replacing it."""
+        if (trail := self._trail_of_slot.get(self.pool[key])) and trail.is_running and trail.latest == key:
+            trail.latest = b""
 
     def _make_room_in_passing(self, sequence: Sequence) -> bool:
         """A save between points replaces the one before it, and never evicts what another running sequence has left.
