@@ -18,6 +18,7 @@ pass, head and rollback runs. To check the plain figures, give --settings '{"spe
   contexts  one stream at each context, scripted and plain
   cold      the first token of short prompts, with speculation off
   turns     the first token at each context, and of 100 more tokens on top of it, with speculation off
+  copying   one plain stream, while pages are copied to host memory without a pause in every other spell of 16 steps
 """
 
 import argparse
@@ -34,6 +35,7 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
+from benchmarks.copying import SPELL, copying_in_spells
 from benchmarks.drafting import Script, Switch, acceptance_length, scripting
 from benchmarks.shapes import SHAPES, write_shape, write_tokenizer
 from xpuray import LLM, SamplingParams
@@ -42,7 +44,7 @@ from xpuray.requests.constraining import PLAIN_REPLY, ReplyForm
 from xpuray.text.conversation import Tool
 from xpuray.text.dialect import find_dialect
 
-WORKLOADS = ("plain", "scripted", "sampled", "grammar", "rejected", "contexts", "cold", "turns")
+WORKLOADS = ("plain", "scripted", "sampled", "grammar", "rejected", "contexts", "cold", "turns", "copying")
 NEED_DRAFTS = ("scripted", "sampled", "grammar", "rejected", "profile")
 DRAFTS, LENGTHS, REJECTED = 4, (5, 1, 3, 5, 2), (1, 1, 1, 1, 1)
 COLD_PROMPTS, TURN, TURNS = (8, 64, 256, 2048), 100, 5
@@ -100,6 +102,15 @@ class Workloads:
             first_ms, *turns_ms = (self._run_ms([history[: context + turn * TURN]], 1) for turn in range(1 + TURNS))
             turn_ms = round(statistics.median(turns_ms), 1)
             yield label | {"context": context, "first_ms": round(first_ms), "turn_of_100_ms": turn_ms}
+
+    def copying(self) -> Iterator[Figure]:
+        label = self._use("off")
+        with copying_in_spells(self.switch.engine) as spells:
+            self._run_ms(self._prompts(1), max(self._arguments.output, 2 * SPELL) + 2)
+        quiet_ms, copying_ms = (1e3 * statistics.mean(each) for each in (spells.quiet_s, spells.copying_s))
+        figure = {"token_ms": round(quiet_ms, 3), "token_while_copying_ms": round(copying_ms, 3)}
+        figure |= {"speed": round(quiet_ms / copying_ms, 3), "steps": [len(spells.quiet_s), len(spells.copying_s)]}
+        yield label | figure | {"copied_gb_s": round(spells.num_bytes / sum(spells.copying_s) / 1e9, 2)}
 
     def profile(self) -> Iterator[Figure]:
         """A run of one token is subtracted, which leaves the prompt out."""

@@ -28,17 +28,33 @@ def test_the_agent_benchmark_scripts_acceptance_under_graphs_and_rests_the_draft
     monkeypatch.setitem(SHAPES, "tiny", TINY_HYBRID)
     monkeypatch.setattr(loop, "open_device", lambda *_: CardLike())
     settings = '{"device": "cpu", "dtype": "float32", "num_gpu_blocks_override": 200}'
-    sizes = "--streams 2 --contexts 64 --prompt 16 --output 16 --only scripted grammar plain"
+    sizes = "--streams 2 --contexts 64 --prompt 16 --output 16 --only scripted grammar plain copying"
     with one_thread():
         figures = agent.measure(agent.parse(["tiny", *sizes.split(), "--settings", settings]), tmp_path)
         start, scripted, grammar = next(figures), next(figures), next(figures)
         monkeypatch.setattr(MTPDrafter, "observe", lambda *_: pytest.fail("The drafter worked in a plain run"))
-        [plain] = figures
+        plain, copying = figures
     assert start["fallbacks"] == []
     assert scripted["acceptance"] == grammar["acceptance"] == "scripted"
     assert scripted["acceptance_length"] == 3.2
     assert grammar["acceptance_length"] > 2
-    assert plain["speculation"] == "off"
+    assert plain["speculation"] == "off" and "token_ms" in plain
+    assert min(copying["steps"]) > 0 and copying["copied_gb_s"] > 0
+
+
+def test_the_agent_benchmark_refuses_a_token_time_from_runs_with_other_cached_tokens(tmp_path, monkeypatch):
+    def forgetting(self, prompts, output, **request):
+        if output == 1:
+            self.switch.engine.reset()
+        return run_ms(self, prompts, output, **request)
+
+    run_ms = agent.Workloads._run_ms
+    monkeypatch.setattr(agent.Workloads, "_run_ms", forgetting)
+    settings = '{"device": "cpu", "speculative_config": {"method": "none"}}'
+    sizes = "--streams 1 --contexts 64 --prompt 40 --output 2 --only plain"
+    with one_thread():
+        _, plain = agent.measure(agent.parse(["toy", *sizes.split(), "--settings", settings]), tmp_path)
+    assert "token_ms" not in plain and "32 and 0" in plain["refused"]
 
 
 def test_the_scheduling_benchmark_drives_the_engine(monkeypatch):
