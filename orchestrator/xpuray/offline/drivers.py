@@ -1,6 +1,7 @@
 """Runs a batch of choices to their end: on an engine in this process, or on a group of Ray actors."""
 
 import asyncio
+import logging
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from xpuray.config.settings import Settings
+from xpuray.hardware.host_segments import own_segment
 from xpuray.lora.spool import Spool
 from xpuray.requests.output_processor import OutputProcessor
 from xpuray.supervision.drafter_watch import DrafterWatch
@@ -25,6 +27,8 @@ Result = TypeVar("Result")
 OnFinish = Callable[[OutputProcessor], None]
 
 _READ_WAIT_S = 5.0
+
+logger = logging.getLogger(__name__)
 
 
 class Driver(Protocol):
@@ -44,7 +48,10 @@ def open_driver(settings: Settings) -> Iterator[Driver]:
             from xpuray_worker.engine.loop import start_engine
 
             config = settings.engine_config(resolve_device(settings.device))
-            yield _EngineDriver(stack.enter_context(closing(start_engine(config))))
+            segment, fallbacks = stack.enter_context(own_segment(config))
+            for fallback in fallbacks:
+                logger.warning("%s", fallback)
+            yield _EngineDriver(stack.enter_context(closing(start_engine(config, segment=segment))))
         else:
             from xpuray.cluster.runtime import ray_runtime
 

@@ -14,6 +14,7 @@ from xpuray_worker.protocol.messages import (
     AdapterPart,
     Canary,
     Fetch,
+    HostSegment,
     Load,
     Output,
     Planned,
@@ -172,10 +173,15 @@ class Engine:
             self._masks = None
 
 
-def start_engine(config: EngineConfig, report: Report = lambda _: None, device: Device | None = None) -> Engine:
+def start_engine(
+    config: EngineConfig,
+    report: Report = lambda _: None,
+    device: Device | None = None,
+    segment: HostSegment | None = None,
+) -> Engine:
     """An engine of one rank, in this process."""
     device = device or open_device(config.device, 0)
-    runner, ready = start_runner(config, device, Alone(), report)
+    runner, ready = start_runner(config, device, Alone(), report, segment)
     for fallback in ready.fallbacks:
         logger.warning(fallback)
     return Engine(config, runner, ready, device, lambda _: None, Vocabulary(config, ready.capacity.vocab_size))
