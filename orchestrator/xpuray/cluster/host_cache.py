@@ -12,6 +12,11 @@ from xpuray.hardware.host_segments import NOT_MADE, find_room, hold_segments, ne
 from xpuray_worker.protocol.messages import HostSegment
 
 DEADLINE_S = 20.0
+MAX_FAILED_GROUPS = 2  # in a row
+GIVEN_UP = (
+    f"The cache in host memory is off, because its copies ended {MAX_FAILED_GROUPS} groups of ranks in a row. "
+    "`xpuray status` has the errors. Restart the server to try it again."
+)
 
 
 class HostCache:
@@ -27,12 +32,19 @@ class HostCache:
             host: [rank for rank, each in enumerate(placement.ranks) if each.host == host] for host in monitors
         }
         self._size: tuple[int, list[str]] | None = None  # for each rank, and the fallbacks
+        self._num_failed_groups = 0
+        self.has_failed = False  # a copy, in the last group
         self.fallbacks: list[str] = []
 
     async def segments(self) -> dict[int, HostSegment]:
-        """By rank, or none at all. They are those of the group before, unless a node monitor was replaced."""
+        """For one group: by rank, or none. They are those of the group before, unless a node monitor was replaced."""
         if not is_host_cache_wanted(self._settings, self._device):
             return {}
+        self._num_failed_groups = self._num_failed_groups + 1 if self.has_failed else 0
+        self.has_failed = False
+        if self._num_failed_groups >= MAX_FAILED_GROUPS:
+            self._size = 0, [GIVEN_UP]
+            self.close()
         try:
             num_bytes, self.fallbacks = self._size = self._size or await self._choose_size()
             return await self._hold(num_bytes) if num_bytes else {}

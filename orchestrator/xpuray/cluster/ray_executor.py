@@ -19,10 +19,11 @@ from xpuray.cluster.placement import Placement, place, place_again
 from xpuray.config.settings import Settings
 from xpuray.hardware.host import Host
 from xpuray.supervision import incident_log
+from xpuray.supervision.blame import is_copy_error
 from xpuray.supervision.executor import Fallback, Group, OnLoss, OnMessage
 from xpuray.supervision.observations import RankPlacement
 from xpuray_worker.config import ConfigError, DeviceKind, RestartConfig
-from xpuray_worker.protocol.messages import Capacity, FromRank, Ready
+from xpuray_worker.protocol.messages import Capacity, Failed, FromRank, Ready
 
 SHUN_S = 60.0  # then the host is tried again, since someone may have copied the model to it
 
@@ -98,8 +99,8 @@ class RayExecutor:
         return None
 
     def new_group(self, on_message: OnMessage, on_loss: OnLoss) -> Group:
-        assert self._host_cache is not None
-        placement = self._placement
+        placement, host_cache = self._placement, self._host_cache
+        assert host_cache is not None
         spares, self._spares = self._spares, {}
         config = self._settings.engine_config(placement.device)
         config = config.replace(
@@ -109,13 +110,15 @@ class RayExecutor:
         if self._earlier:
             config = RestartConfig(**dict(config), earlier=self._earlier)
 
-        def note_capacity(rank: int, message: FromRank) -> None:
+        def take_note(rank: int, message: FromRank) -> None:
             # Requests are admitted for the first group's context, and the next group must be able to resume them.
             if isinstance(message, Ready) and self._earlier is None:
                 self._earlier = message.capacity
+            if isinstance(message, Failed) and is_copy_error(message):
+                host_cache.has_failed = True
             on_message(rank, message)
 
-        self._group = WorkerGroup(placement, config, self._monitors, self._host_cache, spares, note_capacity, on_loss)
+        self._group = WorkerGroup(placement, config, self._monitors, host_cache, spares, take_note, on_loss)
         return self._group
 
     def use_fallback(self, fallback: Fallback | None) -> None:

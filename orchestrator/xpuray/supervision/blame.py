@@ -57,13 +57,18 @@ def blame(witnesses: Sequence[Witness], kind: str, symptom: str) -> Verdict:
 
 def raised_error(witnesses: Sequence[Witness]) -> str | None:
     """The error that a request may have caused, without the numbers that differ each time. A card's reset is none."""
-    if _driver_reset(witnesses):
+    if _driver_reset(witnesses) or any(each.failure and is_copy_error(each.failure) for each in witnesses):
         return None
     for each in witnesses:
         if each.failure and each.failure.kind in ("exception", "out_of_memory"):
             message = each.failure.message
             return None if "DEVICE_LOST" in message else re.sub(r"0x\w+|[\d.]+( ?[KMG]iB| bytes)?", "", message)
     return None
+
+
+def is_copy_error(failure: Failed) -> bool:
+    """A copy to or from host memory failed, while the card itself was there."""
+    return failure.message.startswith("CopyError:") and "DEVICE_LOST" not in failure.message
 
 
 def had_card_reset(witnesses: Sequence[Witness]) -> bool:

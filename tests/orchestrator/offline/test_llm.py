@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import jsonschema
 import numpy
@@ -237,6 +238,7 @@ def run_script(tmp_path_factory):
 def test_one_rank_imports_no_ray_and_a_closed_llm_says_so(run_script):
     ended = run_script("""
 import sys
+from pathlib import Path
 import xpuray
 assert not {"torch", "pydantic", "xpuray.offline.llm"} & sys.modules.keys()
 with xpuray.LLM(sys.argv[1], device="cpu", skip_tokenizer_init=True) as llm:
@@ -269,3 +271,15 @@ print(json.dumps([*drawn, [child.pid for child in psutil.Process().children(recu
     statuses = {process.pid: process.info["status"] for process in psutil.process_iter(["status"])}
     assert pids
     assert all(statuses.get(pid) in (None, psutil.STATUS_ZOMBIE) for pid in pids)
+
+
+def test_a_prompt_that_has_left_the_cache_comes_back_from_host_memory_which_goes_with_the_llm(tmp_path):
+    def segments():
+        return [path for path in Path("/proc/self/fd").iterdir() if "xpuray-kv" in os.path.realpath(path)]
+
+    folder, before = make_checkpoint(tmp_path, "qwen3", max_position_embeddings=256), segments()
+    settings = {"skip_tokenizer_init": True, "num_gpu_blocks_override": 9, "kv_offloading_size": 0.01}
+    with LLM(str(folder), device="cpu", **settings) as llm:
+        first, _, _, again = (llm.generate([token] * 220, GREEDY)[0] for token in (1, 2, 3, 1))
+        assert again.outputs == first.outputs and again.num_cached_tokens == 192 and segments() != before
+    assert segments() == before

@@ -107,8 +107,14 @@ def _answers(
     with tempfile.TemporaryDirectory(prefix="xpuray-") as folder, contextlib.ExitStack() as stack:
         processes = []
         for rank, (environment, part) in enumerate(zip(environments, parts, strict=True)):
-            place = {"rank": rank, "world_size": len(environments), "device_index": environment.device_index}
-            wiring = Wiring(supervisor_address="", secret=b"", folder=folder, host=None, progress_folder=None, **place)
+            wiring = Wiring(
+                rank=rank,
+                world_size=len(environments),
+                supervisor_address="",
+                secret=b"",
+                folder=folder,
+                device_index=environment.device_index,
+            )
             inherited = {name: value for name, value in os.environ.items() if name not in environment.removed}
             argument = msgspec.json.encode((dict(config), wiring, part)).decode()
             process = subprocess.Popen(
