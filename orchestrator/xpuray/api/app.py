@@ -14,7 +14,7 @@ from xpuray.api.anthropic.body import CountBody, MessagesBody
 from xpuray.api.bodies import Body, Context, parse_body
 from xpuray.api.errors import answer_errors, json_response
 from xpuray.api.generation import Generation, GenerationResponse
-from xpuray.api.guard import guard, isolate
+from xpuray.api.guard import caller_of, guard, isolate
 from xpuray.api.models import model_routes
 from xpuray.api.monitoring import monitoring_routes
 from xpuray.api.openapi import describe_api
@@ -73,7 +73,8 @@ def build_api(
 
             def off_the_loop(data: bytearray) -> Response:
                 body = parse_body(data, route.body)
-                result = route.translate(body, Context(registry.find(body.model), chatting, capacity, request_id))
+                context = Context(registry.find(body.model), chatting, capacity, request_id, caller_of(request.scope))
+                result = route.translate(body, context)
                 if not isinstance(result, Generation):
                     return json_response(result)
                 for choice in result.choices:

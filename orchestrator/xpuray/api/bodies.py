@@ -31,6 +31,7 @@ class Context:
     chat: Chat
     capacity: Capacity
     request_id: str | None = None  # from the X-Request-Id header
+    caller: bytes = b""  # the digest of its API key
 
     def reply_id(self, from_body: str | None) -> str:
         """The body's comes first, because Serve's proxy makes up a header for a request that has none."""
@@ -40,7 +41,16 @@ class Context:
         return request_id
 
     def admit(self, conversation: Conversation, params: SamplingParams, *, cap: bool = False) -> list[Answer]:
-        return self.chat.admit(conversation, params, self.capacity, self.model.adapter, cap_max_tokens=cap)
+        adapter = self.model.adapter
+        return self.chat.admit(conversation, params, self.capacity, adapter, cap_max_tokens=cap, caller=self.caller)
+
+    def prompt(self, conversation: Conversation) -> memoryview:
+        return self.chat.prompt(conversation, self.capacity, self.caller)
+
+    def encode(self, text: str, params: SamplingParams | None, *, add_special_tokens: bool) -> memoryview:
+        return self.chat.input_processor.encode(
+            text, self.capacity, params, add_special_tokens=add_special_tokens, caller=self.caller
+        )
 
 
 class Body(Struct, kw_only=True):

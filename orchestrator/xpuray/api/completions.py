@@ -48,11 +48,7 @@ def translate(body: CompletionBody, context: Context) -> Generation:
     as_given: list[str | None] = []
     for prompt in prompts:
         is_text = isinstance(prompt, str)
-        ids = (
-            input_processor.encode(prompt, capacity, params, add_special_tokens=body.add_special_tokens)
-            if is_text
-            else prompt
-        )
+        ids = context.encode(prompt, params, add_special_tokens=body.add_special_tokens) if is_text else prompt
         if uses_default_limit:
             params.max_tokens = _default_limit(params, len(ids), capacity.max_model_len)
         with renaming(structured_outputs=structure_field):

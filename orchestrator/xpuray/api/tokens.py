@@ -34,15 +34,15 @@ def tokenize(body: TokenizeBody, context: Context) -> dict[str, Any]:
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("Give either prompt or messages.", "prompt")
     if body.prompt is None:
-        ids = context.chat.prompt(_conversation(body), capacity)
+        ids = context.prompt(_conversation(body))
     elif body.tools:
         raise RequestError("tools go with messages, not with a prompt.", "tools")
     else:
-        ids = input_processor.encode(body.prompt, capacity, add_special_tokens=body.add_special_tokens is not False)
+        ids = context.encode(body.prompt, None, add_special_tokens=body.add_special_tokens is not False)
     return {
         "count": len(ids),
         "max_model_len": capacity.max_model_len,
-        "tokens": ids,
+        "tokens": ids.tolist(),
         "token_strs": list(map(tokenizer.backend.id_to_token, ids)) if body.return_token_strs else None,
     }
 

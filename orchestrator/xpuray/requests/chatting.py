@@ -130,11 +130,18 @@ class Chat:
             names = self._dialect.tool_parser, self._dialect.reasoning_parser
             logger.info("The tool-call parser is %s, and the reasoning parser is %s.", *names)
             self.fallbacks += self._prompter.fallbacks
+            if not input_processor.reuses_ids:
+                self.fallbacks.append(
+                    "The chat template has no special token at which a text can be cut, so every turn tokenizes "
+                    "the whole conversation."
+                )
 
-    def prompt(self, conversation: Conversation, capacity: Capacity) -> list[int]:
+    def prompt(self, conversation: Conversation, capacity: Capacity, caller: bytes = b"") -> memoryview:
         """May be longer than the context."""
         text = self._render(conversation)
-        return self.input_processor.encode(text, capacity, add_special_tokens=conversation.add_special_tokens)
+        return self.input_processor.encode(
+            text, capacity, add_special_tokens=conversation.add_special_tokens, caller=caller
+        )
 
     def admit(
         self,
@@ -144,6 +151,7 @@ class Chat:
         adapter: Adapter | None = None,
         *,
         cap_max_tokens: bool = False,
+        caller: bytes = b"",
     ) -> list[Answer]:
         """The `n` answers of one conversation. Raises `RequestError`.
 
@@ -158,7 +166,9 @@ class Chat:
             conversation = replace(conversation, parallel_tool_calls=False)
         has_format = params.structured_outputs is not None
         calls = self._calls_grammar(conversation, tools, has_format=has_format)
-        prompt = self.input_processor.encode(text, capacity, params, add_special_tokens=conversation.add_special_tokens)
+        prompt = self.input_processor.encode(
+            text, capacity, params, add_special_tokens=conversation.add_special_tokens, caller=caller
+        )
         if cap_max_tokens and params.max_tokens is not None:
             params = replace(params, max_tokens=min(params.max_tokens, max(capacity.max_model_len - len(prompt), 1)))
         are_optional = has_format and conversation.tool_choice == "auto"

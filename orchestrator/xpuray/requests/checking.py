@@ -5,10 +5,13 @@ import operator
 import reprlib
 from collections.abc import Iterable
 
+import numpy as np
+
 from xpuray.errors import RequestError, check_text
 from xpuray.requests.model_defaults import ModelDefaults
 from xpuray.requests.sampling_params import FIELD_TYPES, SamplingParams
 from xpuray_worker.protocol.messages import Capacity, Sampling
+from xpuray_worker.protocol.tokens import pack
 
 GREEDY_BELOW = 1e-4  # a lower temperature is greedy in all but name, and dividing by it may overflow
 _COPIED = FIELD_TYPES.keys() & Sampling.__struct_fields__
@@ -36,7 +39,18 @@ def check_token_ids(name: str, values: Iterable[int], vocab_size: int) -> list[i
     return ids
 
 
-def truncate(prompt: list[int], params: SamplingParams, capacity: Capacity) -> list[int]:
+def check_prompt(prompt: Iterable[int], vocab_size: int) -> memoryview:
+    """Packs it. What the tokenizer has packed is not walked in Python."""
+    if (
+        isinstance(prompt, memoryview)
+        and (prompt.format, prompt.contiguous, type(prompt.obj)) == ("i", True, bytes)
+        and np.asarray(prompt).view(np.uint32).max(initial=0) < vocab_size  # a negative id reads as a huge one
+    ):
+        return prompt
+    return pack(check_token_ids("prompt", prompt, vocab_size))
+
+
+def truncate(prompt: memoryview, params: SamplingParams, capacity: Capacity) -> memoryview:
     """The end of the prompt that `truncate_prompt_tokens` keeps."""
     if params.truncate_prompt_tokens is None:
         return prompt
@@ -46,7 +60,7 @@ def truncate(prompt: list[int], params: SamplingParams, capacity: Capacity) -> l
         raise RequestError(message, "truncate_prompt_tokens")
     if kept == -1:
         kept = max(1, capacity.max_model_len - (params.max_tokens or 1))
-    return prompt[-kept:]
+    return memoryview(prompt[-kept:].tobytes()).cast("i")  # a view would keep the whole
 
 
 def check_max_tokens(asked: int | None, num_prompt_tokens: int, defaults: ModelDefaults, capacity: Capacity) -> int:

@@ -15,10 +15,10 @@ from xpuray.requests.model_defaults import read_defaults
 from xpuray.requests.output_processor import OutputProcessor
 from xpuray.requests.sampling_params import SamplingParams, check_params
 from xpuray.text.detokenizer import Detokenizer
+from xpuray.text.token_cache import TokenCache
 from xpuray.text.tokenizer import Tokenizer, load_tokenizer, require_tokenizer
 from xpuray_worker.loading.checkpoint import locate, locate_tokenizer
 from xpuray_worker.protocol.messages import Capacity, Sampling
-from xpuray_worker.protocol.tokens import pack
 
 _SEED_BITS = 63
 _SLICE_CHARS = 2**15
@@ -35,28 +35,50 @@ class InputProcessor:
         end_id = self.tokenizer.end_id if self.tokenizer else None
         self._defaults = read_defaults(folder, end_id, settings)
         self._constrainer = Constrainer(self.tokenizer)
+        self._remembers = (
+            settings.enable_prefix_caching
+        )  # which also promises that time tells nothing of earlier prompts
+        self._token_cache = self.tokenizer and TokenCache(self.tokenizer.backend, self.tokenizer.template_text)
         self._seeds = random.Random(settings.seed)
+
+    @property
+    def reuses_ids(self) -> bool:
+        """False if the tokenizer gives no place to cut a conversation at."""
+        return bool(self._token_cache and self._token_cache.can_cut)
 
     def require_tokenizer(self, param: str) -> Tokenizer:
         return require_tokenizer(self.tokenizer, param)
 
     def encode(
-        self, text: str, capacity: Capacity, params: SamplingParams | None = None, *, add_special_tokens: bool = True
-    ) -> list[int]:
+        self,
+        text: str,
+        capacity: Capacity,
+        params: SamplingParams | None = None,
+        *,
+        add_special_tokens: bool = True,
+        caller: bytes = b"",
+    ) -> memoryview:
         """Refuses, without the cost of tokenizing it all, a text that is far beyond the context.
 
         `params` are those it will run with. A text that is only counted, or is truncated, may be many times longer.
+        Ids are remembered for each `caller` and salt apart. A count has no salt, so it leaves nothing behind.
         """
         tokenizer, most = self.require_tokenizer("prompt"), capacity.max_model_len
         must_fit = params is not None and params.truncate_prompt_tokens is None
-        if len(text) > most * tokenizer.longest_token or (must_fit and _has_more_tokens(tokenizer, text, most)):
-            raise RequestError(
-                f"This model's maximum context length is {capacity.max_model_len} tokens, and the prompt, of "
-                f"{len(text)} characters, has more. Shorten it.",
-                "prompt",
-                code="context_length_exceeded",
-            )
-        return tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        if len(text) > most * tokenizer.longest_token:
+            raise _too_long(text, most)
+        check_text("prompt", text)
+
+        def check(unknown: str) -> None:
+            if must_fit and _has_more_tokens(tokenizer, unknown, most):
+                raise _too_long(text, most)
+
+        owner = hashlib.blake2b(
+            ascii((caller, params.cache_salt if params else None)).encode(), digest_size=16
+        ).digest()
+        keeps = self._remembers and params is not None
+        assert self._token_cache is not None
+        return self._token_cache.encode(text, owner, add_special_tokens=add_special_tokens, keeps=keeps, check=check)
 
     def admit(
         self,
@@ -75,8 +97,7 @@ class InputProcessor:
         `like` is of an earlier prompt of the same request, whose checks, grammar and biases are then shared.
         """
         params = params if like else check_params(params)
-        ids = checking.truncate(checking.check_token_ids("prompt", prompt, capacity.vocab_size), params, capacity)
-        packed = pack(ids)
+        ids = checking.truncate(checking.check_prompt(prompt, capacity.vocab_size), params, capacity)
         max_tokens = checking.check_max_tokens(params.max_tokens, len(ids), self._defaults, capacity)
         sampling = checking.check_sampling(params, max_tokens, self._defaults, capacity.vocab_size)
         stops = (params.stop,) if isinstance(params.stop, str) else tuple(params.stop or ())
@@ -93,7 +114,7 @@ class InputProcessor:
         kept = frozenset(token for token in found if token is not None)
         return [
             OutputProcessor(
-                packed,
+                ids,
                 replace(sampling, seed=_seed_of_choice(seed, index), adapter=adapter.digest if adapter else None),
                 params,
                 stops,
@@ -102,6 +123,13 @@ class InputProcessor:
             )
             for index in range(params.n)
         ]
+
+
+def _too_long(text: str, most: int) -> RequestError:
+    message = (
+        f"This model's maximum context length is {most} tokens, and the prompt, of {len(text)} characters, has more. "
+    )
+    return RequestError(message + "Shorten it.", "prompt", code="context_length_exceeded")
 
 
 def _has_more_tokens(tokenizer: Tokenizer, text: str, most: int) -> bool:

@@ -51,6 +51,8 @@ def _compile(source: str) -> Template:
 
 def render(source: str, messages: Sequence[dict[str, Any]], variables: Mapping[str, Any]) -> str:
     """The messages must be plain JSON with no null field. transformers would copy each twice to make sure."""
-    aliased = [{"thinking": each["reasoning_content"], **each} if "reasoning_content" in each else each for each in messages]
+    aliased = [
+        {"thinking": each["reasoning_content"], **each} if "reasoning_content" in each else each for each in messages
+    ]
     plain = msgspec.to_builtins(variables, enc_hook=lambda value: f"<{type(value).__name__}>")
     return _compile(source).render(plain, messages=aliased, documents=None)

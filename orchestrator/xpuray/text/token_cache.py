@@ -27,19 +27,23 @@ class TokenCache:
         """It cuts at the tokens that `template_text` spells."""
         self._backend = backend
         self._max_bytes = max_bytes
-        self.num_bytes = 0
+        self._num_bytes = 0
         self._ids: OrderedDict[tuple[bytes, str], bytes] = OrderedDict()  # the least recently used first
         self._lock = threading.Lock()
-        self.markers = _find_markers(backend, template_text)
-        self._marker = re.compile("|".join(map(re.escape, self.markers)))
-        self._frame = _find_frame(backend, self.markers[0]) if self.markers else None
+        markers = _find_markers(backend, template_text)
+        self._marker = re.compile("|".join(map(re.escape, markers)))
+        self._frame = _find_frame(backend, markers[0]) if markers else None
+
+    @property
+    def can_cut(self) -> bool:
+        """Otherwise every text is tokenized whole, and nothing is kept."""
+        return self._frame is not None
 
     def encode(
         self, text: str, owner: bytes, *, add_special_tokens: bool, keeps: bool, check: Callable[[str], None]
     ) -> memoryview:
         """Only what the same `owner` has had kept is found. `check` first sees all that must be tokenized."""
-        frame = self._frame if add_special_tokens else (b"", b"")
-        if frame is None or not self.markers:
+        if self._frame is None:
             check(text)
             return memoryview(self._tokenize([text], add_special_tokens)[0]).cast("i")
         keys = [(owner, part) for part in self._cut(text)]
@@ -51,7 +55,8 @@ class TokenCache:
         parts = [next(fresh) if ids is None else ids for ids in found]
         if keeps:
             self._keep(keys, parts)
-        return memoryview(b"".join((frame[0], *parts, frame[1]))).cast("i")
+        before, after = self._frame if add_special_tokens else (b"", b"")
+        return memoryview(b"".join((before, *parts, after))).cast("i")
 
     def _cut(self, text: str) -> Iterator[str]:
         start = 0
@@ -70,9 +75,9 @@ class TokenCache:
                     self._ids.move_to_end(key)
                 elif (size := _size(key, ids)) <= self._max_bytes // 4:
                     self._ids[key] = ids
-                    self.num_bytes += size
-            while self.num_bytes > self._max_bytes:
-                self.num_bytes -= _size(*self._ids.popitem(last=False))
+                    self._num_bytes += size
+            while self._num_bytes > self._max_bytes:
+                self._num_bytes -= _size(*self._ids.popitem(last=False))
 
 
 def _size(key: tuple[bytes, str], ids: bytes) -> int:
@@ -108,7 +113,7 @@ def _always_splits(token: tokenizers.AddedToken, rivals: Collection[str]) -> boo
 
 
 def _find_frame(backend: tokenizers.Tokenizer, marker: str) -> tuple[bytes, bytes] | None:
-    """The ids that `add_special_tokens` puts before a text, and after it. None if it does more than that."""
+    """The ids that `add_special_tokens` puts before a text, and after it. None if the text is changed too."""
     encoding = backend.encode(marker, add_special_tokens=True)
     if encoding.special_tokens_mask.count(0) != 1:
         return None

@@ -14,6 +14,7 @@ from xpuray.config.settings import Settings
 from xpuray.errors import RequestError, check_text
 from xpuray.text.detokenizer import Detokenizer
 from xpuray.text.pieces import Pieces
+from xpuray.text.rendering import render
 from xpuray.text.tekken_template import tekken_template
 from xpuray_worker.config import ConfigError
 from xpuray_worker.loading.tekken import is_tekken_only, read_tekken
@@ -38,6 +39,11 @@ class Tokenizer:
         """Of several named templates, the one that renders a request with tools."""
         given = self._loaded.chat_template
         return (given.get("tool_use") or given.get("default") if isinstance(given, dict) else given) or None
+
+    @property
+    def template_text(self) -> str:
+        """Spells the added tokens that a chat is likely to hold."""
+        return f"{self._loaded.bos_token or ''} {self._loaded.eos_token or ''} {self.template or ''}"
 
     def copy_for_caller(self) -> Any:
         """The transformers tokenizer. A copy, since a call that truncates or pads would change this one's backend."""
@@ -78,17 +84,18 @@ class Tokenizer:
         if reserved := self.reserved_among(variables):
             raise RequestError(f"chat_template_kwargs cannot set {reserved}.", "chat_template_kwargs")
         try:
-            text = self._loaded.apply_chat_template(
-                list(messages),
-                tools=tools,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                **variables,
+            given = {**variables, "tools": tools, "add_generation_prompt": add_generation_prompt}
+            if continue_final_message:
+                return str(
+                    self._loaded.apply_chat_template(
+                        list(messages), tokenize=False, continue_final_message=True, **given
+                    )
+                )
+            return render(
+                self._loaded.get_chat_template(None, tools), messages, self._loaded.special_tokens_map | given
             )
         except Exception as error:  # a template is a program, and may fail in any way on input it did not expect
             raise RequestError(f"The model's chat template refused the messages: {error}", "messages") from None
-        return str(text)
 
 
 def require_tokenizer(tokenizer: Tokenizer | None, param: str) -> Tokenizer:

@@ -35,7 +35,7 @@ def test_ten_times_a_long_context_is_refused_after_about_one_context_is_tokenize
 def test_a_text_that_just_fits_is_not_refused_for_the_tokens_that_slices_cut(input_processor):
     text = " international" * 20_000
     ids = input_processor.tokenizer.encode(text, add_special_tokens=True)
-    assert input_processor.encode(text, context(len(ids)), SamplingParams()) == ids
+    assert input_processor.encode(text, context(len(ids)), SamplingParams()).tolist() == ids
 
 
 @pytest.mark.parametrize("params", [None, SamplingParams(truncate_prompt_tokens=8)])

@@ -3,6 +3,8 @@
 import hashlib
 from array import array
 
+from xpuray_worker.protocol.tokens import Tokens
+
 SPARE_PAGE = 0  # takes the writes of padding, and is never handed out
 
 
@@ -15,6 +17,7 @@ def first_page_seen(position: int, window: int | None, block_size: int) -> int:
     return 0 if window is None else max(0, position - window) // block_size
 
 
-def page_key(previous_key: bytes, tokens: list[int]) -> bytes:
+def page_key(previous_key: bytes, tokens: Tokens) -> bytes:
     """Names a page's tokens and all before them. A collision would hand one user another's cache, hence BLAKE2."""
-    return hashlib.blake2b(previous_key + array("i", tokens).tobytes(), digest_size=16).digest()
+    packed = array("i", tokens) if isinstance(tokens, list) else tokens
+    return hashlib.blake2b(previous_key + packed.tobytes(), digest_size=16).digest()

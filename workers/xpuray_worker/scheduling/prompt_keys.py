@@ -10,7 +10,7 @@ from xpuray_worker.scheduling.pages import page_key
 
 MAX_BYTES = 32 * 2**20
 MAX_PROMPTS = 64
-LEAST_PAGES = 32  # fewer are hashed as quickly as they are looked for
+LEAST_PAGES = 128  # fewer are hashed as quickly as they are looked for
 
 _KEY_BYTES = 72  # with its place in a list
 _STRIDE = 2**14  # tokens that are compared at once

@@ -25,6 +25,7 @@ from xpuray_worker.scheduling.cache import Cache, Hit
 from xpuray_worker.scheduling.canary import CanarySteps
 from xpuray_worker.scheduling.pages import pages_for
 from xpuray_worker.scheduling.plan import Admission, Guess, Staging, StepPlan, StepResult, bucket_for
+from xpuray_worker.scheduling.prompt_keys import PromptKeys
 from xpuray_worker.scheduling.sequence import NO_ROW, Sequence
 from xpuray_worker.scheduling.sharing import Portions, StepSharing
 from xpuray_worker.scheduling.speculation.planner import NO_DRAFTS, DraftPlanner, Drafts
@@ -53,6 +54,7 @@ class Scheduler:
         self._cache = Cache(capacity, prefix_caching=prefix_caching)
         self._states = self._cache.states
         self._waiting = Queue()
+        self._keys = PromptKeys()
         self._running: dict[int, Sequence] = {}  # in order of admission
         self._adapters = AdapterPlaces(capacity.max_loras, capacity.max_cpu_loras)
         self._admitter = Admitter(capacity, self._cache, self._adapters, self._waiting, self._running, lookahead_tokens)
@@ -87,7 +89,7 @@ class Scheduler:
             if (reason := refusal(each, self._capacity)) is None:
                 self._num_arrivals += 1
                 output = array("i", each.output)
-                self._waiting.add(Sequence(each.id, self._num_arrivals, each.sampling, each.prompt, output))
+                self._waiting.add(Sequence(each.id, self._num_arrivals, each.sampling, each.prompt, output, self._keys))
             else:
                 self.fail(each.id, reason)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from xpuray_worker.protocol.messages import FinishReason, Logprobs, Sampling
 from xpuray_worker.protocol.tokens import Tokens
 from xpuray_worker.scheduling.pages import page_key
+from xpuray_worker.scheduling.prompt_keys import PromptKeys
 
 NO_ROW = -1
 NO_ADAPTER = 0  # the kernels' base slot
@@ -18,6 +19,7 @@ class Sequence:
     sampling: Sampling
     prompt: Tokens  # shared with the other choices of its request
     output: "array[int]"
+    prompt_keys: PromptKeys = field(default_factory=PromptKeys)  # shared by all of a scheduler's sequences
     prompt_len: int = field(init=False)
     max_len: int = field(init=False)
     num_tokens: int = field(init=False)  # those that have reached the host
@@ -36,7 +38,7 @@ class Sequence:
     first_held: list[int] = field(default_factory=list)  # in each group: those before it have left the window
     num_pages: int = 0
     fork: int = 0  # the length at which it parted from what the cache held
-    keys: list[bytes] = field(default_factory=list)  # of its full pages, as far as `page_keys` has been asked
+    keys: list[bytes] = field(default_factory=list)  # of its full pages, as far as `page_keys` has made them
     num_indexed_pages: int = 0
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     state_slot: int = 0
@@ -79,9 +81,13 @@ class Sequence:
     def page_keys(self, num_pages: int, block_size: int) -> list[bytes]:
         """The keys of at least the first `num_pages`, which must be full of tokens that have reached the host."""
         keys = self.keys
+        if len(keys) >= num_pages:
+            return keys
+        root = (self.sampling.adapter or "").encode() + self.sampling.cache_salt
+        if not keys:
+            keys += self.prompt_keys.of(root, self.prompt, block_size)
         for start in range(len(keys) * block_size, num_pages * block_size, block_size):
-            previous = keys[-1] if keys else (self.sampling.adapter or "").encode() + self.sampling.cache_salt
-            keys.append(page_key(previous, self.tokens(start, start + block_size)))
+            keys.append(page_key(keys[-1] if keys else root, self.tokens(start, start + block_size)))
         return keys
 
     def append(self, token_id: int) -> FinishReason | None:

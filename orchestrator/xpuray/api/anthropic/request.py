@@ -34,7 +34,7 @@ def translate(body: MessagesBody, context: Context) -> Generation:
 
 def count_tokens(body: CountBody, context: Context) -> dict[str, Any]:
     with _in_anthropics_words():
-        return {"input_tokens": len(context.chat.prompt(_conversation(body), context.capacity))}
+        return {"input_tokens": len(context.prompt(_conversation(body)))}
 
 
 @contextmanager

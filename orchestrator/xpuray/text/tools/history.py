@@ -17,6 +17,7 @@ Message = dict[str, Any]
 
 _INSTRUCTING = ("system", "developer")
 _MOST_DEPTH = 100
+_ARGUMENTS: msgspec.json.Decoder[dict[str, Any] | None] = msgspec.json.Decoder(dict[str, Any] | None)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -210,10 +211,11 @@ def _describe(tools: Sequence[Tool], calls: CallFormat) -> str:
 def _arguments_of(call: ToolCall) -> dict[str, Any]:
     """Arguments that are no JSON object stay as text. A model wrote them, and refusing would end the conversation."""
     try:
-        arguments = msgspec.json.decode(call.arguments.strip() or "{}", type=dict[str, Any] | None) or {}
+        arguments = _ARGUMENTS.decode(call.arguments.strip() or "{}") or {}
     except (msgspec.DecodeError, ValueError, RecursionError):
         return {"unparsed": call.arguments}
-    return arguments if _is_shallow(arguments) else {"unparsed": call.arguments}
+    is_short = len(call.arguments) < 2 * _MOST_DEPTH  # a level takes two characters
+    return arguments if is_short or _is_shallow(arguments) else {"unparsed": call.arguments}
 
 
 def _is_shallow(value: object) -> bool:
