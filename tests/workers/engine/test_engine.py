@@ -154,3 +154,18 @@ def test_no_kernel_compiles_after_start_up(on_card, monkeypatch, eager):
         generate(engine, requests)
     engine.close()
     assert compiled == []
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3.5-moe"])
+def test_a_short_request_behind_a_prompt_of_6000_tokens_is_answered_within_two_steps(tmp_path, family):
+    folder = make_checkpoint(tmp_path, family, max_position_embeddings=8192)
+    engine = start_engine(EngineConfig(model=str(folder), dtype="float32", max_model_len=6144))
+    short = Submit(1, random.Random(1).choices(range(300), k=16), Sampling(max_tokens=1, logprobs=0))
+    [(alone, _)] = generate(engine, [short])
+    engine.submit(Submit(0, random.Random(0).choices(range(300), k=6000), Sampling(max_tokens=1)))
+    engine.step()
+    engine.submit(short)
+    reports = (report for _ in range(100) if (report := engine.step()))
+    steps, outputs = next((count, report.outputs) for count, report in enumerate(reports, 1) if report.outputs)
+    assert steps <= 2 and [(each.id, each.token_ids) for each in outputs] == [(1, alone)] and engine.busy
+    engine.close()

@@ -28,7 +28,7 @@ class Clients(Bench):
     def ask(self, length, max_tokens=1, n=1, stem=(), **sampling):
         number = next(self._ids)
         self.prompts[number] = [*stem, *random.Random(number).choices(range(VOCAB_SIZE), k=length)]
-        forks = [Fork(next(self._ids), seed) for seed in range(1, n)]
+        forks = [Fork(id=next(self._ids), seed=seed, prompt=None, output=[]) for seed in range(1, n)]
         sampling = Sampling(max_tokens=max_tokens, **sampling)
         self.scheduler.submit(Submit(number, self.prompts[number], sampling, forks=forks))
         return number

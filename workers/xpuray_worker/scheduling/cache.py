@@ -165,6 +165,7 @@ class Cache:
 
     def release(self, sequence: Sequence) -> None:
         self._index_full_pages(sequence)
+        self.states.touch_latest(sequence)
         for pool, window, pages, first in zip(
             self.pools, self._windows, sequence.pages, sequence.first_held, strict=True
         ):

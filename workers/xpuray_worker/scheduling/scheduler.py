@@ -255,6 +255,8 @@ class Scheduler:
 
     def _has_pages_for(self, decodes: list[Sequence], prompts: list[Sequence]) -> bool:
         """Whichever way the prompts share the step."""
+        if not prompts and len(self._cache.pools) == 1 and self._cache.slabs.num_free >= len(decodes):
+            return True
         size, longest = self._block_size, self._sharing.longest_chunk(len(decodes))
         ends = [
             (each, end)
@@ -331,9 +333,9 @@ class Scheduler:
             self._drafts.note_plan(plan, sequences)
         for sequence in sequences:
             sequence.num_steps_in_flight += 1
-        for index in plan.all_sampled:
-            sequences[index].num_known_tokens += 1
-            sequences[index].is_held = sequences[index].is_guided
+        for sequence in decodes + [sequences[index] for index in sampled]:
+            sequence.num_known_tokens += 1
+            sequence.is_held = sequence.is_guided
         self._in_flight.append((plan, sequences))
         return plan
 

@@ -106,7 +106,7 @@ class StepSharing:
         passed: Sequence | None = None  # the first of those that could start
         count: int | None = None
         most_ahead = most = 0  # tokens of one request: before this one, and with it
-        for place, sequence in enumerate(order):
+        for place, sequence in enumerate(order if len(order) > 1 else ()):
             if sequence.sampling.priority > order[0].sampling.priority:
                 break
             if not (is_further := before is not None and sequence.prompt is before.prompt):

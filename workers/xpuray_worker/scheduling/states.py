@@ -106,14 +106,19 @@ class StateSlots:
                 self._keep(sequence, length, slot, is_save_point=is_save_point)
             self.pool.release([slot])
 
+    def touch_latest(self, sequence: Sequence) -> None:
+        """Before its pages are released, so that this snapshot goes just before the last page, which it needs."""
+        if self.is_needed:
+            self.pool.touch(self._trails[sequence].latest)
+
     def release(self, sequence: Sequence) -> None:
-        """After its pages, so that its snapshots outlast those."""
+        """After its pages, so that the snapshots at its save points outlast those."""
         if self.is_needed:
             self.pool.release([sequence.state_slot])
             sequence.save_points = []
             trail = self._trails.pop(sequence)
             trail.is_running = False
-            for key in (trail.latest, trail.at_prompt_end, trail.resumed, trail.at_fork):
+            for key in (trail.at_prompt_end, trail.resumed, trail.at_fork):
                 self.pool.touch(key)
 
     def _keep(self, sequence: Sequence, length: int, slot: int, *, is_save_point: bool) -> None:
