@@ -1,0 +1,1 @@
+"""What is copied to the cache in host memory, and what is brought back. Pure."""
