@@ -9,6 +9,7 @@ from collections.abc import Callable
 from xpuray_worker.config import EngineConfig
 from xpuray_worker.device import Device, open_device
 from xpuray_worker.distributed.interface import Alone
+from xpuray_worker.engine.copying import Copier
 from xpuray_worker.engine.startup import Report, start_runner
 from xpuray_worker.protocol.messages import (
     AdapterPart,
@@ -28,9 +29,13 @@ from xpuray_worker.running.launched import Launched
 from xpuray_worker.running.runner import Runner
 from xpuray_worker.running.structured_output.masks import Masks
 from xpuray_worker.running.structured_output.vocabulary import Vocabulary
+from xpuray_worker.scheduling.copies import Entry
+from xpuray_worker.scheduling.host.tier import Order
 from xpuray_worker.scheduling.plan import Staging, StepMasks, StepPlan
 from xpuray_worker.scheduling.scheduler import Scheduler
 from xpuray_worker.scheduling.work import layer_costs, work_of
+
+POLL_S = 0.001
 
 logger = logging.getLogger("xpuray")
 
@@ -42,9 +47,10 @@ class Engine:
         runner: Runner,
         ready: Ready,
         device: Device,
-        share: Callable[[StepPlan | StepMasks | Staging], None],
+        share: Callable[[StepPlan | StepMasks | Staging | Order], None],
         vocabulary: Vocabulary,
         announce: Callable[[Planned], None] = lambda _: None,
+        copier: Copier | None = None,
     ) -> None:
         """`share` hands each plan to the other ranks, and `announce` tells the supervisor who is in it."""
         self.ready = ready
@@ -55,7 +61,9 @@ class Engine:
         self._announce = announce
         self._depth = 2 if config.async_scheduling else 1
         self._prefix_caching = config.enable_prefix_caching
-        self._scheduler = self._new_scheduler()
+        self._copier = copier
+        self._polled_s = time.monotonic()
+        self._scheduler = self._new_scheduler(copier.store.entries if copier else [])
         self._vocabulary = vocabulary
         self._masks: Masks | None = None  # only while some sequence may be guided
         self._in_flight: deque[tuple[Launched, Work, float]] = deque()  # each with the time of its launch
@@ -71,6 +79,11 @@ class Engine:
         return bool(self._in_flight) or (self._masks is not None and self._masks.are_computing)
 
     @property
+    def is_copying(self) -> bool:
+        """Then `step` has something to do, and waits a moment if it has nothing else. It need not be `busy`."""
+        return self._scheduler.host.is_copying
+
+    @property
     def load(self) -> Load:
         return self._scheduler.load
 
@@ -81,6 +94,9 @@ class Engine:
 
     def ask_canary(self, request: Canary) -> None:
         self._scheduler.ask_canary(request)
+
+    def canary_passed(self) -> None:
+        self._scheduler.host.canary_passed()
 
     def abort(self, sequence_id: int) -> None:
         self._scheduler.abort(sequence_id)
@@ -95,9 +111,11 @@ class Engine:
         self._runner.stage(staging)
 
     def step(self) -> StepReport | None:
-        """Launches at most one step and retires at most one. None when it retired none and refused nothing."""
+        """Launches at most one step and retires at most one. None when it has no news."""
         if self._unsampled:
             self._sample_under_masks(self._unsampled)
+            self._order_copies()
+        has_copied = self._collect_copies()
         masks = self._update_masks()
         refusals = self._scheduler.take_refusals()
         if (plan := self._scheduler.plan()) is not None:
@@ -111,33 +129,61 @@ class Engine:
                 self._unsampled = launched
             elif plan.masked:
                 self._sample_under_masks(launched)
+        self._order_copies()
         in_flight = self._in_flight
         if in_flight and (plan is None or len(in_flight) >= self._depth or in_flight[0][0].done.query()):
             return self._retire(refusals)
         if masks and not in_flight and masks.are_computing:
             masks.wait_for_one()
             self._runner.progress.waited_for_masks()
-        return StepReport(refusals, self.load) if refusals else None
+        elif not in_flight and self.is_copying:
+            time.sleep(POLL_S)
+            self._runner.progress.waited_for_masks()
+        return StepReport(refusals, self.load) if refusals or (has_copied and not in_flight) else None
 
     def reset(self) -> None:
-        """Forgets every sequence and the prefix cache, as after a step that was interrupted half-way."""
+        """Forgets every sequence and the device's prefix cache, as after a step that was interrupted half-way."""
         self._in_flight.clear()
         self._unsampled = None
         self._drop_masks()
-        self._scheduler = self._new_scheduler()
+        if self._copier:
+            self._copier.drain()
+        self._scheduler = self._new_scheduler(self._scheduler.host.index.entries())
 
     def close(self) -> None:
         """Gives the device's memory back. The engine cannot be used afterwards."""
         if hasattr(self, "_runner"):
             self._in_flight.clear()
             self._drop_masks()
+            if self._copier:
+                self._copier.store.close()
+            self._copier = self._runner.host_store = None
             del self._runner
             gc.collect()
             self._device.release_memory()
 
-    def _new_scheduler(self) -> Scheduler:
+    def _new_scheduler(self, entries: list[Entry]) -> Scheduler:
         costs = layer_costs(self.ready.costs_s, self.ready.mark_shares)
-        return Scheduler(self.capacity, prefix_caching=self._prefix_caching, layer_costs=costs)
+        memory = self._copier.memory(self.ready, entries) if self._copier else None
+        return Scheduler(self.capacity, prefix_caching=self._prefix_caching, layer_costs=costs, host_memory=memory)
+
+    def _order_copies(self) -> None:
+        """A copy follows the steps that have been launched, so it waits for one that is launched only in part."""
+        if self._copier and not self._unsampled:
+            for order in self._scheduler.take_orders():
+                self._share(order)
+                self._copier.submit(order)
+
+    def _collect_copies(self) -> bool:
+        """Whether there was news of them."""
+        before_s, self._polled_s = self._polled_s, time.monotonic()
+        if not (self._copier and self._copier.is_busy):
+            return False
+        was_on, reports = self._scheduler.host.is_on, self._copier.poll()
+        self._scheduler.note_copies(reports, self._polled_s - before_s)
+        if is_switched_off := was_on and not self._scheduler.host.is_on:
+            logger.warning(self.load.host.off_reason)
+        return bool(reports) or is_switched_off
 
     def _sample_under_masks(self, launched: Launched) -> None:
         assert self._masks is not None
@@ -157,6 +203,7 @@ class Engine:
         outputs = refusals + self._scheduler.retire(result, self._took_s)
         if self._masks:
             self._masks.ask()
+        self._order_copies()
         return StepReport(outputs, self.load, Timing(launched.plan.step, work, self._took_s), started)
 
     def _update_masks(self) -> Masks | None:
@@ -184,4 +231,5 @@ def start_engine(
     runner, ready = start_runner(config, device, Alone(), report, segment)
     for fallback in ready.fallbacks:
         logger.warning(fallback)
-    return Engine(config, runner, ready, device, lambda _: None, Vocabulary(config, ready.capacity.vocab_size))
+    vocabulary, copier = Vocabulary(config, ready.capacity.vocab_size), runner.host_store and Copier(runner.host_store)
+    return Engine(config, runner, ready, device, lambda _: None, vocabulary, copier=copier)

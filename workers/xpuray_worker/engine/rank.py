@@ -18,7 +18,8 @@ from xpuray_worker.distributed.interface import Alone, Collective, CollectiveErr
 from xpuray_worker.distributed.numbers import gather_numbers
 from xpuray_worker.distributed.rendezvous import host_store, join_store
 from xpuray_worker.distributed.selection import choose_collective, open_collective
-from xpuray_worker.engine.loop import Engine
+from xpuray_worker.engine.copying import Copier
+from xpuray_worker.engine.loop import POLL_S, Engine
 from xpuray_worker.engine.self_check import SelfCheckError
 from xpuray_worker.engine.startup import start_runner
 from xpuray_worker.engine.step_costs import measure_costs_s
@@ -27,6 +28,7 @@ from xpuray_worker.protocol.messages import (
     Abort,
     AdapterPart,
     Canary,
+    CanaryPassed,
     Failed,
     Hello,
     Loading,
@@ -42,14 +44,16 @@ from xpuray_worker.running.launched import Launched
 from xpuray_worker.running.marks import Marks
 from xpuray_worker.running.runner import Runner
 from xpuray_worker.running.structured_output.vocabulary import Vocabulary
+from xpuray_worker.scheduling.copies import Copied
+from xpuray_worker.scheduling.host.tier import Order
 from xpuray_worker.scheduling.plan import Staging, StepMasks, StepPlan
 
 CONNECT_DEADLINE_S = 30.0
 JOIN_DEADLINE_S = 600.0
-POLL_S = 0.001
 
-FromLeader = StepPlan | StepMasks | Staging | Shutdown
-Peers = list[Channel[FromLeader]]  # the followers on rank 0, and the leader on any other
+FromLeader = StepPlan | StepMasks | Staging | Order | Shutdown
+FromPeer = FromLeader | Copied
+Peers = list[Channel[FromPeer]]  # the followers on rank 0, and the leader on any other
 
 
 def run_rank(config: EngineConfig, wiring: Wiring) -> None:
@@ -84,6 +88,9 @@ def _serve(config: EngineConfig, wiring: Wiring, supervisor: Channel[ToRank], pe
         for peer in peers:
             peer.send_frame(data)
 
+    def reports() -> list[Copied]:
+        return [message for peer in peers for message in peer.receive(0) if isinstance(message, Copied)]
+
     progress = ProgressPage(wiring.progress_folder, wiring.rank)
     if wiring.progress_folder is not None:
         offer_stacks(wiring.progress_folder, wiring.rank)
@@ -92,7 +99,7 @@ def _serve(config: EngineConfig, wiring: Wiring, supervisor: Channel[ToRank], pe
     collective, fallbacks = _join_group(config, wiring, supervisor, peers, progress)
     if device.kind != "cpu":
         on_compilation(progress.started_compiling)
-    runner, ready = start_runner(config, device, collective, supervisor.send)
+    runner, ready = start_runner(config, device, collective, supervisor.send, wiring.host_segment)
     runner.mark = Marks(progress, device).add
     ready = replace(ready, costs_s=measure_costs_s(ready.capacity, time_s), memory=device.used_and_total_bytes())
     vocabulary = Vocabulary(config, ready.capacity.vocab_size)
@@ -100,11 +107,15 @@ def _serve(config: EngineConfig, wiring: Wiring, supervisor: Channel[ToRank], pe
     gc.freeze()  # a full collection over the model's objects would hold up a step
     supervisor.send(ready)
 
+    store = runner.host_store
     if wiring.rank == 0:
-        _lead(Engine(config, runner, ready, device, share, vocabulary, supervisor.send), supervisor, progress)
+        copier = store and Copier(store, wiring.world_size, reports)
+        _lead(Engine(config, runner, ready, device, share, vocabulary, supervisor.send, copier), supervisor, progress)
         share(Shutdown())
     else:
-        _follow(runner, peers[0], supervisor)
+        _follow(runner, store and Copier(store), peers[0], supervisor)
+    if store:
+        store.close()
     device.release_memory()
     collective.close()
 
@@ -135,7 +146,7 @@ def _gather_followers(backend: str, wiring: Wiring, supervisor: Channel[ToRank],
         store, store_address = host_store(wiring)
         supervisor.send(Rendezvous(address, store_address, backend))
         for _ in range(1, wiring.world_size):
-            peers.append(Channel(accept(listener, wiring.secret, JOIN_DEADLINE_S), FromLeader))
+            peers.append(Channel(accept(listener, wiring.secret, JOIN_DEADLINE_S), Copied))
     return store
 
 
@@ -157,7 +168,7 @@ def _lead(engine: Engine, supervisor: Channel[ToRank], progress: ProgressPage) -
         if not engine.busy:
             progress.beat()
         try:
-            messages = supervisor.receive(0 if engine.busy and not is_held_up else BEAT_S)
+            messages = supervisor.receive(0 if (engine.busy and not is_held_up) or engine.is_copying else BEAT_S)
         except ChannelClosedError:
             return
         for message in messages:
@@ -167,6 +178,8 @@ def _lead(engine: Engine, supervisor: Channel[ToRank], progress: ProgressPage) -
                 engine.abort(message.id)
             elif isinstance(message, Canary):
                 engine.ask_canary(message)
+            elif isinstance(message, CanaryPassed):
+                engine.canary_passed()
             elif isinstance(message, AdapterPart):
                 engine.receive(message)
             elif isinstance(message, Shutdown):
@@ -180,10 +193,10 @@ def _lead(engine: Engine, supervisor: Channel[ToRank], progress: ProgressPage) -
         is_held_up = report is None and not engine.is_computing
 
 
-def _follow(runner: Runner, leader: Channel[FromLeader], supervisor: Channel[ToRank]) -> None:
+def _follow(runner: Runner, copier: Copier | None, leader: Channel[FromPeer], supervisor: Channel[ToRank]) -> None:
     in_flight: deque[Launched] = deque()
     while True:
-        messages = leader.receive(POLL_S if in_flight else BEAT_S)
+        messages = leader.receive(POLL_S if in_flight or (copier and copier.is_busy) else BEAT_S)
         for message in messages:
             if isinstance(message, Shutdown):
                 return
@@ -191,8 +204,13 @@ def _follow(runner: Runner, leader: Channel[FromLeader], supervisor: Channel[ToR
                 runner.stage(message)
             elif isinstance(message, StepMasks):
                 in_flight.append(runner.sample(message))
-            elif not (launched := runner.launch(message)).plan.masked:
+            elif copier and isinstance(message, Order):
+                copier.submit(message)
+            elif isinstance(message, StepPlan) and not (launched := runner.launch(message)).plan.masked:
                 in_flight.append(launched)
+        with suppress(ChannelClosedError):  # its word to shut down may be unread yet
+            for report in copier.poll() if copier else ():
+                leader.send(report)
         # Waiting on the only step in flight would hold up the launch of the next, so that one is polled.
         while len(in_flight) > 1 or (in_flight and in_flight[0].done.query()):
             in_flight.popleft().wait()

@@ -12,7 +12,7 @@ from xpuray_worker.scheduling.plan import Admission, StepPlan, decode_plan, made
 _GROWTH = 4
 _CLEARLY_SLOWER = 1.5
 _LEAST_SHARE = 0.1  # of a step's time: a smaller difference may be noise, so it counts as this much
-_MARGIN = 2.0  # the predictor soon lowers a cost that is too high, and is slow to raise one
+MARGIN = 2.0  # the predictor soon lowers a cost that is too high, and is slow to raise one
 _FIRST_CHUNK, _FIRST_CONTEXT = 16, 512
 
 
@@ -41,7 +41,7 @@ def measure_costs_s(capacity: Capacity, time_s: Callable[[StepPlan], float]) -> 
     scored_s = decode_s + token_s  # each is a row of logits, as a decode is
     drafts_s = _draft_costs_s(capacity, capacity.speculation, time_s) if capacity.speculation else (decode_s, step_s)
     costs_s = step_s, decode_s, token_s, position_s / chunk, context_s, scored_s, *drafts_s
-    return tuple(_MARGIN * cost for cost in costs_s)
+    return tuple(MARGIN * cost for cost in costs_s)
 
 
 def _draft_costs_s(

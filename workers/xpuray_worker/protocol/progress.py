@@ -30,7 +30,7 @@ class Progress(NamedTuple):
     collectives_left: int = 0
     waited_ns: int = 0  # within collectives
     beats: int = 0  # rises while the rank waits for work
-    mask_waits: int = 0  # rises while rank 0 has nothing to do but wait for masks
+    mask_waits: int = 0  # rises while rank 0 has nothing to do but wait for masks or copies, which have deadlines
     marks: int = 0  # rises with each layer of a prompt that the device has finished
     compilations: int = 0  # rises with each kernel that starts to compile, and is odd while one may be compiling
     in_flight: Work = Work()  # of the steps planned and not completed; on rank 0 only

@@ -71,6 +71,9 @@ class HostStore(Protocol):
 
     def poll(self) -> list[Copied]: ...
 
+    def wait(self) -> list[Copied]:
+        """Polls once every order has ended, and raises if one does not."""
+
     def confirm(self, copy_id: int) -> None:
         """Vouches for what the copies up to this one wrote, and for the entries from start-up. Never blocks."""
 

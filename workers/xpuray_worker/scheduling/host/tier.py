@@ -48,7 +48,6 @@ class HostTier:
     def __init__(self, capacity: Capacity, cache: Cache, memory: HostMemory | None) -> None:
         self.is_on = memory is not None and capacity.num_host_slabs > 0
         memory = memory or HostMemory()
-        self._cache = cache
         self._block_size = capacity.block_size
         self._world_size = memory.world_size
         self.index = HostIndex(capacity, memory.entries)
@@ -140,7 +139,6 @@ class HostTier:
         copy.failed.update(report.failed)
         if copy.num_reports == self._world_size:
             self._quiet_s = 0.0
-            self._cache.slabs.num_changes += 1
             self._open.pop(report.id).conclude(copy.failed)
 
     def tick(self, elapsed_s: float) -> None:
@@ -148,7 +146,6 @@ class HostTier:
         self._quiet_s = self._quiet_s + min(elapsed_s, _LONGEST_TICK_S) if self.is_copying else 0.0
         if self._quiet_s > DEADLINE_S:
             self.is_on, self._off_reason = False, STUCK
-            self._cache.slabs.num_changes += 1
 
     def _add_copy(self, items: list[Item], conclude: Callable[[set[int]], None], *, is_save: bool) -> None:
         self._last_id += 1
