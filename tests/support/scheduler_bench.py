@@ -68,24 +68,39 @@ def random_speculation(rng, tokens):
 class Bench:
     """The real scheduler over the hash model, with up to `depth` steps in flight."""
 
-    def __init__(self, capacity, depth=2, num_right=None, **options):
-        self.scheduler = Scheduler(capacity, **{"prefix_caching": True} | options)
-        self.model = HashModel(capacity, num_right)
+    def __init__(self, capacity, depth=2, num_right=None, host=None, **options):
+        self.host, self.items_a_step = host, None  # a `FakeHost`, and the most that each of its ranks copies
+        self._settings = capacity, num_right, {"prefix_caching": True} | options
+        self.restart()
         self.limits = lambda plan: None  # of the masks that are late
         self.time_s = lambda plan: 0.0
         self.depth = depth
-        self.in_flight = deque()
         self.plans = []
         self.fetches = []
         self.outputs = defaultdict(list)
 
+    def restart(self, **trust):
+        """A new group, which has nothing of the last but host memory."""
+        capacity, num_right, options = self._settings
+        self.scheduler = Scheduler(capacity, host_memory=self.host and self.host.open(**trust), **options)
+        self.model = HashModel(capacity, num_right)
+        self.in_flight = deque()
+
+    def order_copies(self):
+        if self.host:
+            self.host.submit(self.scheduler.take_orders(), self.model.memory)
+
     def step(self):
+        if self.host:
+            self.scheduler.note_copies(self.host.work(self.model.memory, self.items_a_step), 0.0)
         outputs = self.scheduler.take_refusals()
         if (plan := self.scheduler.plan()) is not None:
             self.plans.append(plan)
             self.in_flight.append((self.model.run(plan, self.limits(plan)), self.time_s(plan)))
+        self.order_copies()
         if self.in_flight and (plan is None or len(self.in_flight) >= self.depth):
             outputs += self.scheduler.retire(*self.in_flight.popleft())
+            self.order_copies()
         for output in outputs:
             self.outputs[output.id].append(output)
         if fetch := self.scheduler.next_fetch():
@@ -93,9 +108,11 @@ class Bench:
             self.model.stage(self.scheduler.receive(AdapterPart(fetch.adapter, fetch.index, PARTS_OF_AN_ADAPTER)))
 
     def finish(self):
+        self.order_copies()
         for _ in range(20_000):
-            if not self.scheduler.busy:
+            if not (self.scheduler.busy or (self.host and (self.host.is_busy or self.scheduler.host.is_copying))):
                 assert self.scheduler.load.num_used_pages == 0
+                assert (slabs := self.scheduler.host.index.slabs).num_free == slabs.num_slabs
                 return
             self.step()
         raise AssertionError("the requests never ended")

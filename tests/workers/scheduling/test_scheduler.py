@@ -3,9 +3,11 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from tests.support.fake_host import FakeHost, random_intervals
 from tests.support.hash_model import POISON, VOCAB_SIZE, expected_output, score
 from tests.support.scheduler_bench import Bench, capacity_of, random_request, random_speculation, with_slabs
 from xpuray_worker.protocol.messages import CacheGroup, Constraint, Sampling, Submit
+from xpuray_worker.scheduling.host.prefixes import Speeds
 
 
 def make_masks_late(bench, rng):
@@ -46,12 +48,30 @@ def random_capacity(rng, has_states, has_drafts):
     return with_slabs(capacity, rng.choice([0, 0, 1, 3, 8, 30]), has_states=has_states)
 
 
-def run_random_workload(seed, has_states, has_drafts):
+def random_host(rng, capacity):
+    capacity = replace(capacity, num_host_slabs=rng.choice([1, 5, 20, 100, 1000]))
+    speeds = Speeds(slab_s=rng.choice([0, 0, 0.04, 0.4]), token_s=0.1, latency_s=0)
+    return capacity, FakeHost(capacity, rng, rng.randint(1, 3), speeds, random_intervals(rng, capacity.block_size))
+
+
+def strike(bench, rng, requests):
+    """Damages an entry, or kills the group in the midst of its copies. These requests go on in the next."""
+    if rng.random() < 0.4:
+        bench.host.damage()
+        return
+    bench.restart(drops_unconfirmed=rng.random() < 0.1)
+    for request in requests:
+        if not any(output.finish_reason for output in bench.outputs[request.id]):
+            bench.scheduler.submit(replace(request, output=request.output + bench.tokens(request.id)))
+
+
+def run_random_workload(seed, has_states, has_drafts, has_host=False):
     rng = random.Random(seed)
     capacity = random_capacity(rng, has_states, has_drafts)
-    bench = Bench(
-        capacity, rng.choice([1, 2, 2]), prefix_caching=rng.random() < 0.8, lookahead_tokens=rng.choice([0, 0, 3, 128])
-    )
+    capacity, host = random_host(rng, capacity) if has_host else (capacity, None)
+    depth, prefix_caching, lookahead = rng.choice([1, 2, 2]), rng.random() < 0.8 or has_host, rng.choice([0, 0, 3, 128])
+    bench = Bench(capacity, depth, host=host, prefix_caching=prefix_caching, lookahead_tokens=lookahead)
+    bench.items_a_step, has_faults = (None, 1, 4)[seed % 3], has_host and seed % 5 < 3
     bench.time_s = lambda _: seed % 2
     if has_masks := has_drafts and rng.random() < 0.4:
         make_masks_late(bench, rng)
@@ -76,7 +96,12 @@ def run_random_workload(seed, has_states, has_drafts):
             victim = rng.randrange(number + 1)
             bench.scheduler.abort(victim)
             aborted.setdefault(victim, len(bench.outputs[victim]))
+        if has_faults and rng.random() < 0.2:
+            strike(bench, rng, [each for each in requests if each.id not in aborted])
     bench.finish()
+    if has_host and not has_faults:
+        assert not bench.scheduler.load.host.num_damaged_entries
+        assert set(host.entries()) == set(bench.scheduler.host.index.entries())
 
     for request in requests:
         whole, reason = expected_output(request.prompt, request.sampling)
@@ -120,6 +145,14 @@ def test_random_workloads_with_drafts_adapters_and_late_masks_end_the_same(seeds
     assert sum(load.num_preemptions > 0 for load in loads) > len(seeds) / 20
     assert sum(load.num_prefix_hits > 0 for load in loads) > len(seeds) / 4
     assert sum(any(load.drafts.accepted_by_position[1:]) for load in loads) > len(seeds) / 4
+
+
+@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 4000), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("has_states", [False, True])
+def test_random_workloads_with_host_memory_kills_and_damage_end_the_same(seeds, has_states):
+    loads = [run_random_workload(seed, has_states, has_drafts=seed % 7 < 3, has_host=True).host for seed in seeds]
+    assert sum(load.num_restored_tokens > 0 for load in loads) > len(seeds) / 5
+    assert any(load.num_damaged_entries for load in loads)
 
 
 @pytest.mark.parametrize("clients", [3, 4, 5, 16])

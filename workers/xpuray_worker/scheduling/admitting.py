@@ -9,7 +9,11 @@ from xpuray_worker.protocol.messages import Capacity
 from xpuray_worker.scheduling.adapters import AdapterPlaces
 from xpuray_worker.scheduling.admission import Queue
 from xpuray_worker.scheduling.cache import Cache, Ends, Hit
+from xpuray_worker.scheduling.host.restoring import Restore
+from xpuray_worker.scheduling.host.tier import HostTier
 from xpuray_worker.scheduling.sequence import NO_ROW, Sequence
+
+Found = Hit | Restore
 
 _MOST_FAILED_PASSES = 32  # in one step, which bounds the time that they take
 
@@ -19,6 +23,7 @@ class Admitter:
         self,
         capacity: Capacity,
         cache: Cache,
+        host: HostTier,
         adapters: AdapterPlaces,
         waiting: Queue,
         running: dict[int, Sequence],
@@ -26,6 +31,7 @@ class Admitter:
     ) -> None:
         self.capacity = capacity
         self.cache = cache
+        self.host = host
         self.adapters = adapters
         self.waiting = waiting
         self.running = running
@@ -53,12 +59,19 @@ class Admitter:
         lengths |= {each: max(end, lengths[each]) for each, end in at_least}
         return self.cache.pages_missing(lengths.items())
 
+    def begin_restore(self, sequence: Sequence, restore: Restore) -> None:
+        """It waits on, in its place in the queue."""
+        self.host.restore(sequence, restore, self.horizon(sequence))
+        sequence.num_new_tokens = 0
+        if len(self.cache.pools) > 1:
+            self.cache.promise(self.pages_owed())
+
     def search(self) -> "Search":
         return Search(self)
 
 
 class Search:
-    """The admissions of one step. A sequence that is given a hit must be started before the next attempt."""
+    """The admissions of one step. A sequence that is given a hit must be started, or its restore begun, before the next attempt."""
 
     def __init__(self, admitter: Admitter) -> None:
         self._admitter = admitter
@@ -84,7 +97,7 @@ class Search:
             return None
         return sequence.num_new_tokens or sequence.num_tokens
 
-    def attempt(self, sequence: Sequence, passed: Sequence | None, most: int) -> Hit | Literal["coming", "blocked"]:
+    def attempt(self, sequence: Sequence, passed: Sequence | None, most: int) -> Found | Literal["coming", "blocked"]:
         """To start with at `most` so many new tokens, ahead of the one that is `passed`."""
         if passed and passed.row != NO_ROW:
             ahead = takewhile(lambda each: each is not sequence, self.ready)
@@ -101,6 +114,8 @@ class Search:
         if sequence.num_new_tokens > most or not self._fits(sequence, hit):
             return "blocked"
         self._num_failed_passes -= passed is not None
+        if isinstance(hit, Restore):
+            return hit
         self.started.append(sequence)
         for earlier, slabs in self._passers.items():
             slabs += [self._slabs_alone(sequence)] * (sequence.arrival > earlier.arrival)
@@ -124,20 +139,27 @@ class Search:
         unstarted = [each for each in sequences if not each.is_held and each.row == NO_ROW]
         return self._admitter.adapters.admissible(unstarted, self._running)
 
-    def _look_up(self, sequence: Sequence) -> Hit | None:
+    def _look_up(self, sequence: Sequence) -> Found | None:
         """None if it gains by waiting."""
+        host, sequence.num_new_tokens = self._admitter.host, 0
+        if host.is_restoring(sequence):
+            return None
         hit = self._cache.find(sequence)
-        if self._cache.is_coming(sequence, hit, self._unfinished()):
-            sequence.num_new_tokens = 0
+        if restore := host.find(sequence, hit, is_alone=not self._running):
+            hit = restore.hit
+        if self._cache.is_coming(sequence, hit, self._unfinished()) or (restore and host.is_coming(restore)):
             return None
         sequence.num_new_tokens = sequence.num_tokens - hit.num_pages * self._admitter.capacity.block_size
-        return hit
+        return restore or hit
 
-    def _fits(self, sequence: Sequence, hit: Hit) -> bool:
+    def _fits(self, sequence: Sequence, hit: Found) -> bool:
         """Beside the pages that the others are owed."""
         horizon = self._admitter.horizon
         growing = self._cache.pages_missing((each, horizon(each)) for each in self._unfinished())
-        wanted = self._cache.pages_wanted(hit, horizon(sequence))
+        if isinstance(hit, Restore):
+            hit, wanted = hit.hit, self._admitter.host.pages_wanted(hit, horizon(sequence))
+        else:
+            wanted = self._cache.pages_wanted(hit, horizon(sequence))
         return self._cache.fits([sum(each) for each in zip(self._owed_to_the_rest, growing, wanted, strict=True)], hit)
 
     def _slabs_alone(self, sequence: Sequence) -> int:

@@ -23,6 +23,8 @@ from xpuray_worker.scheduling.admitting import Admitter
 from xpuray_worker.scheduling.budget import LayerCosts
 from xpuray_worker.scheduling.cache import Cache, Hit
 from xpuray_worker.scheduling.canary import CanarySteps
+from xpuray_worker.scheduling.copies import Copied
+from xpuray_worker.scheduling.host.tier import HostMemory, HostTier, Order
 from xpuray_worker.scheduling.pages import pages_for
 from xpuray_worker.scheduling.plan import Admission, Guess, Staging, StepPlan, StepResult, bucket_for
 from xpuray_worker.scheduling.prompt_keys import PromptKeys
@@ -48,16 +50,20 @@ class Scheduler:
         prefix_caching: bool,
         lookahead_tokens: int = LOOKAHEAD_TOKENS,
         layer_costs: LayerCosts | None = None,
+        host_memory: HostMemory | None = None,
     ) -> None:
         self._capacity = capacity
         self._block_size = capacity.block_size
         self._cache = Cache(capacity, prefix_caching=prefix_caching)
         self._states = self._cache.states
+        self.host = HostTier(capacity, self._cache, host_memory if prefix_caching else None)
         self._waiting = Queue()
         self._keys = PromptKeys()
         self._running: dict[int, Sequence] = {}  # in order of admission
         self._adapters = AdapterPlaces(capacity.max_loras, capacity.max_cpu_loras)
-        self._admitter = Admitter(capacity, self._cache, self._adapters, self._waiting, self._running, lookahead_tokens)
+        self._admitter = Admitter(
+            capacity, self._cache, self.host, self._adapters, self._waiting, self._running, lookahead_tokens
+        )
         self._sharing = StepSharing(capacity, self._cache, self._admitter, layer_costs or LayerCosts())
         self._admissions: list[Admission] = []  # of the step that is being planned
         self._drafts = DraftPlanner(capacity, capacity.speculation) if capacity.speculation else None
@@ -82,6 +88,7 @@ class Scheduler:
             self._cache.num_queries,
             self._cache.num_hits,
             self._drafts.counts if self._drafts else DraftCounts(),
+            self.host.load,
         )
 
     def submit(self, request: Submit) -> None:
@@ -96,6 +103,7 @@ class Scheduler:
     def ask_canary(self, request: Canary) -> None:
         """Its steps come next. It must have answered before it is asked again."""
         self._canary = CanarySteps(request, self._capacity)
+        self.host.canary_asked()
 
     def take_refusals(self) -> list[Output]:
         refused, self._refused = self._refused, []
@@ -148,6 +156,15 @@ class Scheduler:
         self._admitter.look_again()
         return self._adapters.receive(part)
 
+    def take_orders(self) -> list[Order]:
+        """For the ranks' stores of host memory, once every step that is planned has been launched."""
+        return self.host.take_orders(is_pressed=bool(self._waiting) or not self._in_flight)
+
+    def note_copies(self, reports: list[Copied], elapsed_s: float) -> None:
+        """Just before `plan`, so that requests get the memory that comes free before more saves do."""
+        if self.host.receive(reports, elapsed_s):
+            self._admitter.look_again()
+
     def plan(self) -> StepPlan | None:
         """The next step, or None when nothing can be done until a step is retired or a request comes."""
         if self._canary and (plan := self._canary.plan(self._num_steps + 1)):
@@ -157,7 +174,7 @@ class Scheduler:
         self._cache.slide_windows(self._running.values())
         decodes, prompts = self._continue_running()
         while not self._has_pages_for(decodes, prompts):
-            if self._in_flight:
+            if self._in_flight or self.host.is_copying:
                 return None  # retiring may free enough, and a victim must have all its tokens on the host
             self._preempt_youngest()
             decodes, prompts = self._continue_running()
@@ -198,6 +215,7 @@ class Scheduler:
             if not sequences[index].ended and (count := result.counts[index] if result.counts else 1)
         ]
         self._states.retire(result.counts or plan.counts)
+        self.host.retire(sequences, result.counts or plan.counts, took_s)
         for sequence in sequences:
             sequence.num_steps_in_flight -= 1
             if sequence.ended and not sequence.num_steps_in_flight:
@@ -281,6 +299,7 @@ class Scheduler:
         self._running[sequence.id] = sequence
         sequence.row = self._admitter.free_rows.pop()
         self._cache.start(sequence, hit)
+        self.host.start(sequence)
         if len(self._cache.pools) > 1:
             self._cache.promise(self._admitter.pages_owed())
         self._adapters.assign(sequence, self._num_arrivals)
@@ -349,6 +368,7 @@ class Scheduler:
         for token_id in result.token_ids[first : first + count]:
             if token_id < 0:
                 self._cache.forget(sequence)  # its pages and its snapshots may hold the NaN
+                self.host.forget(sequence)
                 sequence.failed = True
                 output.finish_reason, output.error, output.error_kind = "error", NOT_FINITE, "not_finite"
             else:
@@ -370,6 +390,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self._cache.release(sequence)
+        self.host.release(sequence)
         self._adapters.release(sequence)
         if self._drafts:
             self._drafts.forget(sequence)

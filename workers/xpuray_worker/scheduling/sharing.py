@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from xpuray_worker.protocol.messages import Capacity
 from xpuray_worker.scheduling.admission import turn
-from xpuray_worker.scheduling.admitting import Admitter, Search
+from xpuray_worker.scheduling.admitting import Admitter, Found, Search
 from xpuray_worker.scheduling.budget import LayerCosts, StepBudget
 from xpuray_worker.scheduling.cache import Cache, Hit
+from xpuray_worker.scheduling.host.restoring import Restore
 from xpuray_worker.scheduling.plan import StepPlan
 from xpuray_worker.scheduling.sequence import NO_ROW, Sequence
 
@@ -29,7 +30,7 @@ _STEPS_BETWEEN_LOOKS = 16  # decodes also change the cache, but seldom so that a
 
 class _Turn(NamedTuple):
     sequence: Sequence
-    hit: Hit | None  # if it has yet to start
+    hit: Found | None  # if it has yet to start
     budget: StepBudget
 
 
@@ -57,6 +58,9 @@ class StepSharing:
         counts: dict[Sequence, int] = {}
         wanted: dict[Sequence, int] = {}
         for sequence, hit, budget in self._turns(prompts, num_decodes):
+            if isinstance(hit, Restore):
+                self._admitter.begin_restore(sequence, hit)
+                continue
             if hit is not None:
                 start(sequence, hit)
             most = wanted.setdefault(sequence, min(sequence.longest_chunk, self.longest_chunk(num_decodes)))
@@ -128,7 +132,7 @@ class StepSharing:
                 return
             if sequence.row != NO_ROW:
                 yield _Turn(sequence, None, budget)
-            elif isinstance(hit := search.attempt(sequence, passed, min(longest, _TIMES_SHORTER * count)), Hit):
+            elif isinstance(hit := search.attempt(sequence, passed, min(longest, _TIMES_SHORTER * count)), Found):
                 yield _Turn(sequence, hit, budget)
 
     def _in_order(self, search: Search, prompts: list[Sequence], budget: StepBudget, longest: int) -> Iterator[_Turn]:
@@ -143,7 +147,7 @@ class StepSharing:
                     yield _Turn(sequence, None, budget)
             elif passed is None or (sequence.num_new_tokens or sequence.num_tokens) <= small:
                 found = search.attempt(sequence, passed, small if passed else longest)
-                if isinstance(found, Hit):
+                if isinstance(found, Found):
                     yield _Turn(sequence, found, budget)
                 elif found == "blocked":
                     passed = passed or sequence

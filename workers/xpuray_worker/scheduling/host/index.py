@@ -53,6 +53,9 @@ class HostIndex:
     def has(self, group: int, key: bytes) -> bool:
         return key in self.pools[group]
 
+    def is_arriving(self, group: int, key: bytes) -> bool:
+        return (group, key) in self._arriving
+
     def will_have(self, group: int, key: bytes) -> bool:
         return key in self.pools[group] or (group, key) in self._arriving
 
@@ -92,7 +95,8 @@ class HostIndex:
             self.pools[group].release((page,))
 
     def is_held(self, group: int, key: bytes) -> bool:
-        return self.has(group, key) and self.pools[group].is_held(self.pools[group][key])
+        pool = self.pools[group]
+        return pool.is_held(pool[key]) if key in pool else (group, key) in self._arriving
 
     def drop(self, group: int, key: bytes) -> None:
         if (page := self._arriving.pop((group, key), None)) is not None:

@@ -76,10 +76,9 @@ class Restorer:
             return None
         return Restore(Hit(count, pages, count), missing, first)
 
-    def fits(self, restore: Restore, end: int, owed: list[int]) -> bool:
-        """Whether the sequence could also start, and reach the length `end`."""
-        counts = [sum(each) for each in zip(owed, *self._new_pages(restore, end), strict=True)]
-        return self._cache.fits(counts, restore.hit)
+    def pages_wanted(self, restore: Restore, end: int) -> list[int]:
+        """In each group, for the sequence to reach the length `end`."""
+        return [sum(each) for each in zip(*self._new_pages(restore, end), strict=True)]
 
     def begin(self, sequence: Sequence, restore: Restore, end: int) -> tuple[Reservation, list[list[Item]]]:
         """The snapshot's slab stands in for that of the state, which may take its place at the start."""

@@ -246,8 +246,11 @@ class Saver:
 
     def _settle(self, trail: Trail) -> None:
         """A point replaces older ones only once it is whole."""
-        while trail.under_way and self._is_whole(trail, trail.under_way[0]):
+        while trail.under_way and (parts := self._parts_once_copied(trail, trail.under_way[0])):
             point = trail.under_way.popleft()
+            if not all(self._host.has(*part) for part in parts):
+                self._drop_own(trail, point)
+                continue
             self.num_saved_tokens += (point.count - trail.num_saved) * self._block_size
             trail.num_saved = point.count
             if trail.saved and trail.saved[-1].is_passing:
@@ -256,11 +259,13 @@ class Saver:
         if trail in self._ended and not trail.num_copies and trail not in self._due:
             self._finish(trail)
 
-    def _is_whole(self, trail: Trail, point: _Point) -> bool:
+    def _parts_once_copied(self, trail: Trail, point: _Point) -> list[Part] | None:
+        """Its checkpoint and its last pages. Saves end in their order, so the others have come before."""
         if point.left or trail.cursor < point.count:
-            return False
-        last = [(group, trail.sequence.keys[point.count - 1]) for group in self._prefixes.whole_groups]
-        return all(self._host.has(*part) for part in (*last, *((entry.group, entry.key) for entry in point.held)))
+            return None
+        parts = [(group, trail.sequence.keys[point.count - 1]) for group in self._prefixes.whole_groups]
+        parts += [(entry.group, entry.key) for entry in point.held]
+        return None if any(self._host.is_arriving(*part) for part in parts) else parts
 
     def _drop_own(self, trail: Trail, point: _Point) -> None:
         self._host.release(point.held)

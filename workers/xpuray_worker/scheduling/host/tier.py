@@ -82,8 +82,8 @@ class HostTier:
     def is_coming(self, restore: Restore) -> bool:
         return self._restorer.is_coming(restore)
 
-    def fits(self, restore: Restore, end: int, owed: list[int]) -> bool:
-        return self._restorer.fits(restore, end, owed)
+    def pages_wanted(self, restore: Restore, end: int) -> list[int]:
+        return self._restorer.pages_wanted(restore, end)
 
     def restore(self, sequence: Sequence, restore: Restore, end: int) -> None:
         """It goes on if the sequence is aborted, as a client that gave up is likely to ask again."""
@@ -132,20 +132,23 @@ class HostTier:
             self._to_confirm = None
         return orders
 
-    def receive(self, report: Copied) -> None:
-        """Of one rank. Call it just before planning, so that requests get freed memory before more saves do."""
-        copy = self._open[report.id]
-        copy.num_reports += 1
-        copy.failed.update(report.failed)
-        if copy.num_reports == self._world_size:
-            self._quiet_s = 0.0
-            self._open.pop(report.id).conclude(copy.failed)
+    def receive(self, reports: list[Copied], elapsed_s: float) -> bool:
+        """Takes one report of each rank for each copy. True if a sequence that could not start might now.
 
-    def tick(self, elapsed_s: float) -> None:
-        """A copy that is stuck keeps its memory, as it may yet read or write there. Nothing waits for it any more."""
-        self._quiet_s = self._quiet_s + min(elapsed_s, _LONGEST_TICK_S) if self.is_copying else 0.0
-        if self._quiet_s > DEADLINE_S:
+        A copy that is stuck keeps its memory, as it may yet read or write there. Nothing waits for it any more.
+        """
+        num_open = len(self._open)
+        for report in reports:
+            copy = self._open[report.id]
+            copy.num_reports += 1
+            copy.failed.update(report.failed)
+            if copy.num_reports == self._world_size:
+                self._open.pop(report.id).conclude(copy.failed)
+        has_ended = len(self._open) < num_open
+        self._quiet_s = self._quiet_s + min(elapsed_s, _LONGEST_TICK_S) if self.is_copying and not has_ended else 0.0
+        if is_stuck := self._quiet_s > DEADLINE_S:
             self.is_on, self._off_reason = False, STUCK
+        return has_ended or is_stuck
 
     def _add_copy(self, items: list[Item], conclude: Callable[[set[int]], None], *, is_save: bool) -> None:
         self._last_id += 1
