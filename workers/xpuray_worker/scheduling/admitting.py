@@ -71,7 +71,7 @@ class Admitter:
 
 
 class Search:
-    """The admissions of one step. A sequence that is given a hit must be started, or its restore begun, before the next attempt."""
+    """The admissions of one step. What an attempt finds must be started or restored before the next one."""
 
     def __init__(self, admitter: Admitter) -> None:
         self._admitter = admitter

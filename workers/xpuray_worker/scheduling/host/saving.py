@@ -74,7 +74,7 @@ class Saver:
         self._running: dict[Sequence, Trail] = {}
         self._ended: list[Trail] = []
         self._due: dict[Trail, None] = {}
-        self._turns: OrderedDict[bytes, list[Entry]] = OrderedDict()  # by a point's key: all that its sequence left
+        self._turns: OrderedDict[bytes, tuple[Entry, ...]] = OrderedDict()  # by a point: all that its sequence left
         self._num_copies = 0
         self._num_slabs = 0.0  # in open copies
         self.num_saved_tokens = 0
@@ -285,7 +285,7 @@ class Saver:
         source, keys = trail.source, trail.sequence.keys
         kept = [point for point in trail.saved if not point.is_fork and point.held]
         is_next_turn = source and source.count * self._block_size < prompt_end(trail.sequence, self._block_size)
-        outdated = self._turns.pop(keys[source.count - 1], []) if source and kept and is_next_turn else []
+        outdated = self._turns.pop(keys[source.count - 1], ()) if source and kept and is_next_turn else ()
         for point in (*([source] if source else []), *reversed((*trail.saved, *trail.under_way))):
             self._host.release(point.held)
         trail.under_way.clear()
@@ -296,6 +296,6 @@ class Saver:
                 self._host.pools[entry.group].touch(entry.key, goes_first=True)
 
     def _note_turn(self, keys: list[bytes], entries: Iterable[Entry]) -> None:
-        self._turns.update(dict.fromkeys(keys, list(entries)))
+        self._turns.update(dict.fromkeys(keys, tuple(entries)))
         while len(self._turns) > _MOST_TURNS:
             self._turns.popitem(last=False)
