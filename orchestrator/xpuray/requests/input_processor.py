@@ -38,7 +38,7 @@ class InputProcessor:
         self._remembers = (
             settings.enable_prefix_caching
         )  # which also promises that time tells nothing of earlier prompts
-        self._token_cache = self.tokenizer and TokenCache(self.tokenizer.backend, self.tokenizer.template_text)
+        self._token_cache = TokenCache(self.tokenizer.backend, self.tokenizer.template_text) if self.tokenizer else None
         self._seeds = random.Random(settings.seed)
 
     @property
