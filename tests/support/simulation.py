@@ -17,7 +17,7 @@ from tests.support.virtual_time import run_in_virtual_time
 from xpuray.config.settings import parse_settings
 from xpuray.supervision.streams import CONVICTED, GIVEN_UP
 from xpuray.supervision.supervisor import Supervisor
-from xpuray_worker.protocol.messages import Sampling, Work
+from xpuray_worker.protocol.messages import CacheGroup, Sampling, Work
 
 PATIENCE_S = 50_000
 LONG_CONTEXT = replace(CAPACITY, max_model_len=32_768, block_size=64, num_pages=1024)
@@ -96,6 +96,8 @@ async def simulate(seed):
         executor.capacity = replace(
             executor.capacity, speculation=speculation, graph_buckets=buckets, num_state_slots=slots
         )
+    if rng.random() < 0.3:
+        executor.capacity = replace(executor.capacity, groups=(CacheGroup(), CacheGroup(window=20, pages_per_slab=16)))
     load_s = max(2 * prompt_s(machine, len(loads[0][0][0])), min(400 * machine.time_s(Work(1, 1)), 100))
 
     async def client(sequences):
