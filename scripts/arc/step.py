@@ -42,6 +42,7 @@ def launch_everything(
     for cache_dtype in (dtype, torch.float8_e4m3fn) if group in FP8_GROUPS or head_size == 256 else (dtype,):
         cache = backend.allocate_cache(CacheShape(kv_heads, head_size, cache_dtype), 2, block_size, device)
         backend.attend(query, cache, batch, 1.0, window)
+        backend.attend(query, cache, replace(batch, num_decodes=0, host_context_lens=None), 1.0, window)
         for width in DECODE_WIDTHS:
             wide = replace(batch, num_decodes=rows, host_query_lens=[width] * rows, decode_width=width)
             wide_query = empty(rows * width, *fused.shape[1:])[:, : query.shape[1]]

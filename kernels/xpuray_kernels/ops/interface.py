@@ -63,10 +63,13 @@ class Batch:
     """The sequences of one step, their new tokens laid end to end.
 
     The first `num_decodes` sequences have `decode_width` new tokens each, and the rest have one or more. A width over
-    1 is for steps of decodes alone. Under a graph all are decodes and `host_context_lens` is None, as the lengths
-    change between replays. Padding is a decode with no earlier context, whose table names page 0 throughout. Table
-    entries past a sequence's context name any valid page, and slots past it may hold anything, NaN included. No other
-    sequence has tokens in those slots, so attention may overwrite them.
+    1 is for steps of decodes alone. Under a graph `host_context_lens` is None, as the lengths change between replays,
+    and all are decodes or none is. If none is, `host_query_lens` are only upper bounds, the last sequences may have no
+    tokens, and a delta net may be given rows after the last sequence's, whose results are not defined.
+
+    Padding is a sequence with no earlier context, whose table names page 0 throughout. Table entries past a sequence's
+    context name any valid page, and slots past it may hold anything, NaN included. No other sequence has tokens in
+    those slots, so attention may overwrite them.
     """
 
     positions: Tensor  # [tokens] int64
@@ -83,6 +86,7 @@ class Batch:
     decode_width: int = 1
     is_tentative: bool = False  # states stay as they are until `accept_tokens`; only decodes with earlier context
     is_causal: bool = True  # otherwise each of a decode's new tokens sees all of them
+    prefixes: "Prefixes | None" = None  # for the layers with states; backends ignore it
     scratch: dict[Any, Any] = field(default_factory=dict)  # what a backend works out once for all layers
 
     @property
@@ -124,10 +128,29 @@ class Batch:
         single: Batch = scratch["token by token"]
         return single
 
+    def with_host_lengths(self) -> "Batch":
+        """For a backend on the CPU, where the lengths of a graph's prompts are at hand."""
+        if self.host_context_lens is not None or self.num_decodes:
+            return self
+        counts = [count for count in self.query_starts.diff().tolist() if count]
+        lengths = self.context_lens[: len(counts)].tolist()
+        return replace(self, host_query_lens=counts, host_context_lens=lengths, scratch={})
+
     def require_state_slots(self) -> Tensor:
         if self.state_slots is None:
             raise ValueError("A delta-net layer needs the slot of each sequence. Set the batch's state_slots.")
         return self.state_slots
+
+
+@dataclass(frozen=True)
+class Prefixes:
+    """The first tokens of some of a step's sequences, after which a state is to be saved.
+
+    They are computed once more, as sequences of their own whose slots hold a copy of the state before the step.
+    """
+
+    tokens: Tensor  # their indices in the step
+    batch: Batch
 
 
 @dataclass(frozen=True)
@@ -151,6 +174,7 @@ class Backend(Protocol):
     """A backend is a class that inherits the Protocol of each operation that it has kernels for."""
 
     name: str
+    replays_prompts: bool = False  # whether its attention and its delta net take prompts under a graph
 
     @property
     def operations(self) -> tuple[str, ...]:

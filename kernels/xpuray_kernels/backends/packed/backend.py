@@ -24,6 +24,7 @@ class PackedBackend(Norm, Attention, Linear):
     """Keys are [pages, kv_heads, head_size, block_size], and values [pages, kv_heads, block_size, head_size]."""
 
     name = "packed"
+    replays_prompts = True
 
     def __init__(self, device: torch.device) -> None:
         if torch.backends.quantized.engine not in ("x86", "fbgemm"):
@@ -75,6 +76,7 @@ class PackedBackend(Norm, Attention, Linear):
         return None
 
     def attend(self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+        batch = batch.with_host_lengths()
         if batch.decode_width <= _NARROW_DECODE and batch.is_causal:
             batch = batch.token_by_token()
         scratch = batch.lasting_scratch

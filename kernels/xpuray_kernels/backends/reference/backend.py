@@ -16,7 +16,7 @@ class ReferenceBackend(EveryOperation):
 
     def __init__(self, device: torch.device | None = None) -> None:
         # Under a graph it must read the longest possible context for every sequence.
-        self.capturable = device is None or device.type == "cpu"
+        self.capturable = self.replays_prompts = device is None or device.type == "cpu"
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(x, weight.shape, weight, eps)
@@ -49,6 +49,7 @@ class ReferenceBackend(EveryOperation):
         self.write_cache(key, value, cache, batch.slots)
 
     def attend(self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+        batch = batch.with_host_lengths()
         if batch.host_context_lens is None:
             reads = attention.plan_any_lengths(batch, cache, window, query.dtype)
             return attention.attend(query, cache, reads, scale)

@@ -20,7 +20,7 @@ _LEAST_LOG_DECAY = -40.0
 
 
 def delta_net(projected: Tensor, weights: DeltaWeights, states: States, batch: Batch) -> Tensor:
-    shape, state_slots = weights.shape, batch.require_state_slots()
+    shape, state_slots, batch = weights.shape, batch.require_state_slots(), batch.with_host_lengths()
     if batch.is_tentative:
         states.require_log(len(projected))
     output = projected.new_empty((len(projected), shape.value_heads * shape.value_size))

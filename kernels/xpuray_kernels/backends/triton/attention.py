@@ -1,4 +1,4 @@
-"""Launches attention: one kernel for a step's decodes, and one for its prompts."""
+"""Launches attention: one kernel for a step's decodes, and one for its prompts. Both split long contexts."""
 
 import math
 from dataclasses import replace
@@ -21,6 +21,9 @@ from xpuray_kernels.ops.interface import Batch, KVCache
 _NO_WINDOW = 1 << 30
 _LOG2_E = math.log2(math.e)
 _MERGE_WIDENING = 4  # several tokens for each sequence would otherwise make too many small programs
+_PARTIAL_EXTRA = 4  # room for three numbers after a head, in a size that keeps rows aligned
+_MAX_PROMPT_SPLITS, _MERGED_PROMPT_SPLITS = 32, 4  # in all, and at a time
+PROMPT_PARTIALS_BYTES = 96 << 20
 
 
 def attend(
@@ -80,14 +83,48 @@ def _prefill(
     kv_heads, sequences, decodes = cache.keys.shape[1], len(batch.host_query_lens), batch.num_decodes
     group, width = heads // kv_heads, max(MIN_DOT_SIZE, padded(head_size))
     row_tiles = (tokens - decodes) * group // tile.rows + sequences - decodes
-    kernels.prefill[(row_tiles * kv_heads,)](
-        query, cache.keys, cache.values, output,
-        batch.page_tables, batch.query_starts.contiguous(), batch.context_lens.contiguous(),
+    starts, lengths = batch.query_starts.contiguous(), batch.context_lens.contiguous()
+    splits, partial, target, choice = _most_splits(query, batch, window, tiles), 0, output, output
+    if splits > 1:
+        partial = head_size + _PARTIAL_EXTRA
+        target = query.new_empty((tokens - decodes) * heads * splits * partial, dtype=torch.float32)
+        scratch, entry = batch.lasting_scratch, ("triton", "splits", window, kv_heads, group, splits, tile)
+        if entry not in scratch:
+            scratch[entry] = starts.new_empty(2)
+            kernels.choose_splits[(1,)](
+                scratch[entry], starts, lengths, window, decodes, sequences, splits, tiles.prefill_programs,
+                kv_heads, group, tile.rows, tile.keys, tiles.split_overhead, _MAX_PROMPT_SPLITS, num_warps=1,
+            )  # fmt: skip
+        choice = scratch[entry]
+    kernels.prefill[(row_tiles * kv_heads, splits)](
+        query, cache.keys, cache.values, target, choice, batch.page_tables, starts, lengths,
         scale, window, decodes, sequences, batch.page_tables.stride(0), query.stride(0), query.stride(1),
         kv_heads, group, cache.block_size, head_size, width,
-        tile.rows, tile.keys, tile.depth or width, tile.lean, tiles.has_fp8, DESCRIPTORS=tile.descriptors,
+        tile.rows, tile.keys, tile.depth or width, tile.lean, tiles.has_fp8,
+        partial, splits > 1 and _as_float16(query, cache, tiles), DESCRIPTORS=tile.descriptors,
         num_warps=tile.warps, num_stages=tile.stages, **register_options(tile.large_registers),
     )  # fmt: skip
+    if splits > 1:
+        kernels.merge[((tokens - decodes) * heads, 1)](
+            target, output[decodes:], splits, head_size, partial, _MERGED_PROMPT_SPLITS, width,
+            num_warps=tiles.warps(width),
+        )  # fmt: skip
+
+
+def _most_splits(query: Tensor, batch: Batch, window: int, tiles: Tiles) -> int:
+    """Of a prompt's context, as memory allows. The device chooses how many it uses."""
+    tokens, heads, head_size = query.shape
+    if (lengths := batch.host_context_lens) is not None:
+        prompts = zip(lengths[batch.num_decodes :], batch.host_query_lens[batch.num_decodes :], strict=True)
+        if min(window, max(length - count for length, count in prompts)) < tiles.long_context:
+            return 1
+    split_bytes = 4 * (tokens - batch.num_decodes) * heads * (head_size + _PARTIAL_EXTRA)
+    return max(1, min(_MAX_PROMPT_SPLITS, tiles.max_splits, PROMPT_PARTIALS_BYTES // split_bytes))
+
+
+def _as_float16(query: Tensor, cache: KVCache, tiles: Tiles) -> bool:
+    """Such a device turns FP8 into float16 directly, but into bfloat16 only by way of float16 and float32."""
+    return tiles.has_fp8 and cache.keys.dtype == torch.uint8 and query.dtype == torch.bfloat16
 
 
 def _decode(
@@ -104,10 +141,8 @@ def _decode(
     # A split writes a partial for each row, so where keys are few, taller tiles gain less from it.
     cost = count_tiles(tile.rows, MIN_DOT_SIZE) if has_several else 1
     short_splits = max(1, min(tiles.short_splits, tiles.decode_programs // (programs * cost)))
-    partial = head_size + 4  # room for three numbers more, in a size that keeps rows aligned
+    partial = head_size + _PARTIAL_EXTRA
     partials = query.new_empty(tokens * heads * splits * partial if splits > 1 else 1, dtype=torch.float32)
-    # Such a device turns FP8 into float16 directly, but into bfloat16 only by way of float16 and float32.
-    as_float16 = tiles.has_fp8 and cache.keys.dtype == torch.uint8 and query.dtype == torch.bfloat16
     kernels.decode[(programs, splits)](
         query, cache.keys, cache.values, output, partials,
         batch.page_tables, batch.query_starts.contiguous(), batch.context_lens.contiguous(),
@@ -115,7 +150,7 @@ def _decode(
         short_splits, count_tiles(tiles.split_keys, tile.keys),
         batch.page_tables.stride(0), query.stride(0), query.stride(1),
         kv_heads, group, cache.block_size, head_size, width,
-        tile.rows, tile.keys, tile.depth or width, partial, has_several, as_float16, tiles.has_fp8,
+        tile.rows, tile.keys, tile.depth or width, partial, has_several, _as_float16(query, cache, tiles), tiles.has_fp8,
         DESCRIPTORS=tile.descriptors, num_warps=tile.warps, num_stages=tile.stages,
         **register_options(tile.large_registers),
     )  # fmt: skip

@@ -28,12 +28,13 @@ _FEW_TOKENS = 16
 class TritonBackend(EveryOperation):
     """Keys and values are each [pages, kv_heads, block_size, head_size].
 
-    For one model, every kernel has compiled after a step with a prompt, a step with one decode, and a greedy and a
-    random sample for each dtype of logits.
+    For one model, every kernel has compiled after a step with a prompt, one with a chunk after a long context, one
+    with a decode, and a greedy and a random sample for each dtype of logits.
     """
 
     name = "triton"
     joins_lora = True
+    replays_prompts = True
     descriptors = False  # whether the matrix products load through tensor descriptors
     pack_quantized = staticmethod(quantized.pack)
     pack_experts = staticmethod(experts.pack)

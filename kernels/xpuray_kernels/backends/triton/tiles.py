@@ -43,6 +43,9 @@ class Tiles:
     max_splits: int  # but no further than this
     short_splits: int = 16  # and past this many,
     split_keys: int = 256  # only where each split gets this many keys
+    prefill_programs: int = 132  # that the card runs at once
+    long_context: int = 512  # a prompt's attention may be split if it has this many tokens before it
+    split_overhead: int = 6  # tiles of keys that take as long as writing and merging a program's partials
     matvec: tuple[int, int, int] = (2, 2048, 4)  # rows, columns, warps
     long_matvec: tuple[int, int, int] = (4, 512, 4)  # for a weight with few rows and many columns
     matvec_results: int = 5120  # the most, tokens times outputs, for which several tokens take the matvec
@@ -113,6 +116,7 @@ _BATTLEMAGE = Tiles(
     decode_programs=320,
     max_splits=160,
     short_splits=32,
+    prefill_programs=64,
     matvec=(4, 512, 8),
     long_matvec=(4, 512, 8),
     shrink=LoraTile(columns=32, depth=32, warps=8, parts=8),
@@ -161,6 +165,9 @@ TILES = {
         max_splits=3,
         short_splits=2,
         split_keys=64,
+        prefill_programs=24,
+        long_context=160,
+        split_overhead=0,
         matvec=(64, 64, 1),
         long_matvec=(64, 4096, 1),
         matvec_results=64,

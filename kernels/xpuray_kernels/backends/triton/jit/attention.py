@@ -83,6 +83,12 @@ def _scores_and_values(
 
 
 @triton.jit
+def _saturate_to_float16(queries):
+    """They saturate, as the keys of an FP8 cache have."""
+    return tl.clamp(queries.to(tl.float32), -65504.0, 65504.0, tl.PropagateNan.ALL).to(tl.float16)
+
+
+@triton.jit
 def _empty_softmax(ROWS: tl.constexpr, HEAD_PAD: tl.constexpr):
     # The peak starts finite, so that a row that sees nothing in a tile does not subtract -inf from -inf.
     return tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, HEAD_PAD], tl.float32)
@@ -151,8 +157,8 @@ def decode(
     queries = query + tl.where(exists, tokens * query_stride + heads * query_head_stride, 0)[:, None]
     if DEPTH == HEAD_PAD:
         queries = tl.load(queries + columns, exists[:, None] & (columns < HEAD), 0.0)
-        if AS_FLOAT16:  # they saturate, as the keys of an FP8 cache have
-            queries = tl.clamp(queries.to(tl.float32), -65504.0, 65504.0, tl.PropagateNan.ALL).to(tl.float16)
+        if AS_FLOAT16:
+            queries = _saturate_to_float16(queries)
 
     first = tl.maximum(end - count + 1 - window, 0)
     num_tiles = tl.maximum(tl.cdiv(end, KEYS) - first // KEYS, 1)
@@ -210,7 +216,7 @@ def _join(partials, rows, splits, used, columns, least_peak, HEAD: tl.constexpr,
 
 @triton.jit(do_not_specialize=["splits"])
 def merge(partials, output, splits, HEAD: tl.constexpr, PARTIAL: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr):
-    """Joins the splits of `decode`, ROWS at a time, for a tile of one head's columns."""
+    """Joins the splits of `decode` or `prefill`, ROWS at a time, for a tile of one head's columns."""
     head = tl.program_id(0).to(tl.int64)
     rows, columns = tl.arange(0, ROWS), tl.program_id(1) * TILE + tl.arange(0, TILE)
     partials += head * splits * PARTIAL
@@ -230,21 +236,53 @@ def _first_tile(query_starts, sequence, num_decodes, GROUP: tl.constexpr, ROWS: 
 
 
 @triton.jit(
+    do_not_specialize=["query_starts", "context_lens", "window", "num_decodes", "num_sequences", "most", "at_once"]
+)
+def choose_splits(
+    choice, query_starts, context_lens, window, num_decodes, num_sequences, most, at_once,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, OVERHEAD: tl.constexpr,
+    OPTIONS: tl.constexpr,
+):  # fmt: skip
+    """For `prefill`: the splits of the longest context, and the tiles of keys in each, with which it ends soonest.
+
+    Programs run in waves of `at_once`, and each takes as long as its tiles of keys and OVERHEAD more.
+    """
+    longest = 1
+    for sequence in range(num_decodes, num_sequences):
+        count = tl.load(query_starts + sequence + 1) - tl.load(query_starts + sequence)
+        longest = tl.maximum(longest, tl.cdiv(tl.minimum(tl.load(context_lens + sequence), window + count), KEYS))
+    splits = tl.minimum(1 + tl.arange(0, OPTIONS), most)
+    shares, programs = tl.cdiv(longest, splits), tl.zeros([OPTIONS], tl.int32)
+    for sequence in range(num_decodes, num_sequences):
+        count = tl.load(query_starts + sequence + 1) - tl.load(query_starts + sequence)
+        tiles = tl.cdiv(tl.minimum(tl.load(context_lens + sequence), window + count), KEYS)
+        programs += KV_HEADS * tl.cdiv(count * GROUP, ROWS) * ((tiles + shares - shares // 4 - 1) // shares)
+    times = tl.cdiv(programs, at_once) * (shares + OVERHEAD)  # programs under a quarter of a share fill the gaps
+    best = tl.min(tl.where(times == tl.min(times, 0), splits, most), 0)
+    tl.store(choice, best)
+    tl.store(choice + 1, tl.cdiv(longest, best))
+
+
+@triton.jit(
     do_not_specialize=[
         "page_tables", "query_starts", "context_lens", "window", "num_decodes", "num_sequences", "table_stride",
     ]
 )  # fmt: skip
 def prefill(
-    query, key_cache, value_cache, output, page_tables, query_starts, context_lens,
+    query, key_cache, value_cache, output, choice, page_tables, query_starts, context_lens,
     scale, window, num_decodes, num_sequences, table_stride, query_stride, query_head_stride,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, HEAD: tl.constexpr, HEAD_PAD: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, DEPTH: tl.constexpr, LEAN: tl.constexpr, HAS_FP8: tl.constexpr,
-    DESCRIPTORS: tl.constexpr,
+    PARTIAL: tl.constexpr, AS_FLOAT16: tl.constexpr, DESCRIPTORS: tl.constexpr,
 ):  # fmt: skip
     """A tile of rows for one KV head. A row is a token and a head of the group, so any group fills the tile.
 
     LEAN spends arithmetic to save registers: every tile of keys takes the masked loop, and little is kept through it.
+    With a PARTIAL size, a program takes one split of the `choice`, and `output` gets partials as those of `decode`.
     """
+    if PARTIAL:
+        if tl.program_id(1) >= tl.load(choice):
+            return
     kv_head = tl.program_id(0) % KV_HEADS
     # Late tokens see the most keys, so they start first and the short tiles fill the gaps at the end.
     row_tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
@@ -268,6 +306,8 @@ def prefill(
     inside = (rows < count * GROUP) & (columns < HEAD)
     if DEPTH == HEAD_PAD:
         queries = tl.load(query + tokens * query_stride + heads * query_head_stride + columns, inside, 0.0)
+        if AS_FLOAT16:
+            queries = _saturate_to_float16(queries)
     else:
         queries = query + tl.minimum(tokens, first_token + count - 1) * query_stride + heads * query_head_stride
 
@@ -277,6 +317,16 @@ def prefill(
     first = tl.maximum(earliest + 1 - window, 0)
     first_full = tl.cdiv(tl.maximum(end - window, 0), KEYS)
     end_full = tl.maximum((earliest + 1) // KEYS, first_full)
+    first_tile, end_tile = first // KEYS, tl.cdiv(end, KEYS)
+    if PARTIAL:
+        share = tl.maximum(tl.load(choice + 1), tl.cdiv(end_tile - first_tile, tl.load(choice)))
+        used = tl.cdiv(end_tile - first_tile, share)
+        if tl.program_id(1) >= used:
+            return
+        first_tile += tl.program_id(1) * share
+        end_tile = tl.minimum(first_tile + share, end_tile)
+        first_full = tl.minimum(tl.maximum(first_full, first_tile), end_tile)
+        end_full = tl.minimum(tl.maximum(end_full, first_full), end_tile)
 
     table = page_tables + sequence.to(tl.int64) * table_stride
     peak, total, weighted = _empty_softmax(ROWS, HEAD_PAD)
@@ -292,7 +342,7 @@ def prefill(
 
     own = tl.minimum(cached + rows // GROUP, end - 1)
     num_full = end_full - first_full
-    for edge in range(first // KEYS, tl.cdiv(end, KEYS) - num_full):
+    for edge in range(first_tile, end_tile - num_full):
         start = tl.where(edge < first_full, edge, edge + num_full) * KEYS
         scores, values = _scores_and_values(
             queries, key_cache, value_cache, table, kv_head, start, first, end,
@@ -316,4 +366,12 @@ def prefill(
         tokens = (first_token + rows // GROUP).to(tl.int64)
         heads = kv_head * GROUP + rows % GROUP
         inside = (rows < count * GROUP) & (columns < HEAD)
-    tl.store(output + (tokens * (KV_HEADS * GROUP) + heads) * HEAD + columns, weighted / total[:, None], inside)
+    if PARTIAL:
+        outputs = (tokens - num_decodes) * (KV_HEADS * GROUP) + heads
+        partial, exists = output + (outputs * tl.num_programs(1) + tl.program_id(1)) * PARTIAL, rows < count * GROUP
+        tl.store(partial + columns, weighted, inside)
+        tl.store(partial + HEAD, peak[:, None], exists)
+        tl.store(partial + HEAD + 1, total[:, None], exists)
+        tl.store(partial + HEAD + 2, used.to(tl.float32), exists)
+    else:
+        tl.store(output + (tokens * (KV_HEADS * GROUP) + heads) * HEAD + columns, weighted / total[:, None], inside)

@@ -148,6 +148,8 @@ def delta_scan(
     is_column = (columns if VALUE % COLUMNS else part_columns) < VALUE  # the second is known to be true
     first = tl.load(query_starts + sequence)
     count = tl.load(query_starts + sequence + 1) - first
+    if count == 0:
+        return
     states += tl.load(state_slots + sequence) * slot_stride + head * (KEY * VALUE)
     state = tl.load(states + (rows * VALUE + columns), (rows < KEY) & is_column, 0.0)
     state = tl.where(tl.load(context_lens + sequence) > count, state / HEADROOM, 0.0)
