@@ -81,19 +81,9 @@ def check_recording(
     Those of the sampler are among them. It raises if recording does, or if eager calls are wrong afterwards. The group
     is then of no further use.
     """
-    results = {}
+    results: dict[str, bool] = {}
     for rows in sorted({1, max_rows}, reverse=True):
-        shape = rows, largest[1]
-        inputs = _Patterns(collective, device, dtype, 0).own(shape)
-        replay = _record_sums(collective, device, inputs, num_sums)
-        matches = []
-        for seed in range(1, 1 + _REPLAYS):
-            patterns = _Patterns(collective, device, dtype, seed)
-            inputs.copy_(patterns.own(shape))
-            total = patterns.total(shape).float()
-            expected = total * (num_sums - num_sums // 2) - total.flip(1) * (num_sums // 2)
-            matches.append(torch.equal(replay(), expected))
-        results[f"a replayed all-reduce of {rows:,} x {shape[1]:,}"] = all(matches)
+        results |= _replay_sums(collective, device, (rows, largest[1]), dtype, num_sums)
     for shape in _sampled_shapes(collective.world_size, max(max_rows, _ROWS_WITH_DRAFTS)):
         call = f"a replayed all-reduce of {shape[0]:,} x {shape[1]:,} int32"
         results[call] = _are_words_replayed(collective, device, shape)
@@ -102,6 +92,28 @@ def check_recording(
     except CollectiveError as error:
         raise CollectiveError(f"after a graph was replayed, {error}") from error
     return _first_problem(results, collective, device)
+
+
+def check_larger_recording(
+    collective: Collective, device: Device, shape: Shape, dtype: torch.dtype, *, num_sums: int
+) -> str | None:
+    """After `check_recording` has passed, for one more size. A library may change its algorithm with the size."""
+    return _first_problem(_replay_sums(collective, device, shape, dtype, num_sums), collective, device)
+
+
+def _replay_sums(
+    collective: Collective, device: Device, shape: Shape, dtype: torch.dtype, num_sums: int
+) -> dict[str, bool]:
+    inputs = _Patterns(collective, device, dtype, 0).own(shape)
+    replay = _record_sums(collective, device, inputs, num_sums)
+    matches = []
+    for seed in range(1, 1 + _REPLAYS):
+        patterns = _Patterns(collective, device, dtype, seed)
+        inputs.copy_(patterns.own(shape))
+        total = patterns.total(shape).float()
+        expected = total * (num_sums - num_sums // 2) - total.flip(1) * (num_sums // 2)
+        matches.append(torch.equal(replay(), expected))
+    return {f"a replayed all-reduce of {shape[0]:,} x {shape[1]:,}": all(matches)}
 
 
 # oneCCL may keep handles to a graph's memory, and torch cannot record into a pool whose last graph is gone.

@@ -10,7 +10,15 @@ from torch import Tensor
 from xpuray_worker.distributed.interface import Collective
 from xpuray_worker.protocol.messages import Capacity, Sampling
 from xpuray_worker.running.runner import Runner
-from xpuray_worker.scheduling.plan import Admission, StepPlan, decode_plan, made_up_pages, prefill_plan
+from xpuray_worker.scheduling.plan import (
+    MAX_TURN_SEQS,
+    Admission,
+    PrefixSave,
+    StepPlan,
+    decode_plan,
+    made_up_pages,
+    prefill_plan,
+)
 
 # Of a token's final hidden state, relative to its length. Rounding stays well under these, and gibberish is near 1.
 _TOLERANCES = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.3}
@@ -91,6 +99,48 @@ class SelfCheck:
         count = len(buckets) * len(self._slot_counts)
         self.proofs.append(f"All {count} graphs of plain decoding agree with eager steps, within {errors[bucket]:.1e}.")
         return None
+
+    def turn_problem(self, buckets: Sequence[int]) -> str | None:
+        """Likewise, of the graphs of steps with prompt tokens."""
+        errors = dict.fromkeys(buckets, 0.0)
+        for num_slots in self._slot_counts:
+            self._num_slots = num_slots
+            self._admit(self._text, 1)
+            whole = self._prefill(0, self._length)
+            self._admit(self._other_text, 1)
+            self._prefill(0, self._length)
+            self._admit(self._text, min(self._capacity.max_num_seqs, MAX_TURN_SEQS))
+            for start, bucket in enumerate(reversed(buckets)):
+                plan = self._turn(start, bucket)
+                expected = [whole[first : first + count] for first, count in zip(plan.starts, plan.counts, strict=True)]
+                errors[bucket] = max(errors[bucket], self._worst(self._compute(plan), torch.cat(expected)))
+        self._num_slots = 0
+        bucket = max(errors, key=errors.__getitem__)
+        if errors[bucket] > self._tolerance:
+            return f"the graph for {bucket} tokens failed its check: its results are off by {errors[bucket]:.2g}"
+        count = len(buckets) * len(self._slot_counts)
+        self.proofs.append(
+            f"All {count} graphs of short prompts agree with whole prefill, within {errors[bucket]:.1e}."
+        )
+        return None
+
+    def _turn(self, start: int, bucket: int) -> StepPlan:
+        """A decode and chunks from `start`, in the text's pages. The last chunk saves the state for the next start."""
+        counts = [min(self._length - start, bucket - 2)]
+        for row in range(1, min(self._capacity.max_num_seqs, MAX_TURN_SEQS)):
+            count = 1 if row == 1 else max(1, counts[-1] - row)
+            if sum(counts) + count < bucket:  # the rest is padding
+                counts.insert(0, count)
+        rows, last = list(range(len(counts))), self._snapshot_slot
+        return StepPlan(
+            rows=rows,
+            starts=[start] * len(rows),
+            counts=counts,
+            num_decodes=0,
+            token_bucket=bucket,
+            state_restores=[(last, 1 + row) for row in rows if last and start],
+            prefix_saves=[PrefixSave(rows[-1], 1, last)] if last else [],
+        )
 
     def _require(self, claim: str, actual: Tensor, expected: Tensor, advice: str) -> None:
         error = self._worst(actual, expected)

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from msgspec.structs import replace
 
 from xpuray_kernels.autotune.trial.records import Shapes
-from xpuray_kernels.ops.interface import UnsupportedError
+from xpuray_kernels.ops.interface import Kernels, UnsupportedError
 from xpuray_kernels.out_of_memory import is_out_of_memory
 from xpuray_worker.config import ConfigError, EngineConfig
 from xpuray_worker.device import Device
-from xpuray_worker.distributed.check import check_collective, check_recording
+from xpuray_worker.distributed.check import check_collective, check_larger_recording, check_recording
 from xpuray_worker.distributed.interface import Collective
 from xpuray_worker.distributed.numbers import gather_numbers
 from xpuray_worker.engine.capacity import dtype_on, limits_on, measure_room, shortfalls
@@ -106,7 +107,8 @@ def start_runner(
         model.pin_routes(True)
         check = SelfCheck(runner, capacity, collective, dtype, has_fp8_cache=has_fp8_cache)
         steps = StepCheck(runner, capacity, collective, device, dtype, has_fp8_cache=has_fp8_cache)
-        proving = Proving(runner, capacity, check, steps, collective, report)
+        turn_obstacle = partial(_turn_obstacle, kernels, capacity, architecture, dtype, device, collective)
+        proving = Proving(runner, capacity, check, steps, collective, report, turn_obstacle)
         capacity, problem = proving.prove(may_record=not obstacle and not config.enforce_eager, device=device)
         obstacle = obstacle or problem
         fallbacks += proving.fallbacks
@@ -211,6 +213,27 @@ def _try_recording(
         max_rows=graph_buckets(limits.max_num_seqs)[-1],
         num_sums=1 + 2 * architecture.num_layers,
     )
+
+
+def _turn_obstacle(
+    kernels: Kernels,
+    capacity: Capacity,
+    architecture: Architecture,
+    dtype: torch.dtype,
+    device: Device,
+    collective: Collective,
+    num_tokens: int,
+) -> str | None:
+    """Why a group that has graphs for decodes cannot have them for steps of so many prompt tokens."""
+    backends = {"attention": kernels.attention} | ({"delta net": kernels.delta} if capacity.num_state_slots else {})
+    unable = [f"{backend.name}'s {name}" for name, backend in backends.items() if not backend.replays_prompts]
+    if any(gather_numbers(bool(unable), device, collective)):
+        culprit = unable[0] if unable else "another rank's backend"
+        return f"{culprit} takes no prompts under a graph, as those of --kernels triton do"
+    if collective.world_size == 1 or num_tokens <= graph_buckets(capacity.max_num_seqs)[-1]:
+        return None
+    shape = num_tokens, architecture.hidden_size
+    return check_larger_recording(collective, device, shape, dtype, num_sums=1 + 2 * architecture.num_layers)
 
 
 def _warm_up(runner: Runner, capacity: Capacity, report: Report) -> None:

@@ -57,6 +57,7 @@ class StepCheck:
         self._start = min(_PROMPT_LEN, capacity.max_num_batched_tokens, capacity.max_model_len // 4)
         self._text = random.Random(1).choices(range(min(capacity.vocab_size, 2000)), k=min(capacity.max_model_len, 200))
         self._num_slots = 0  # as in `SelfCheck`
+        self._logprobs: dict[int, list[float]] = {}  # of plain decoding, by the number of slots
         self.worst = 0.0
 
     def problem(self, shapes: Iterable[tuple[int, int]], *, uses_graphs: bool) -> str | None:
@@ -64,10 +65,11 @@ class StepCheck:
         if not (shapes := list(shapes)) or not self._start:
             return None
         widest = max(width for _, width in shapes)
-        for num_slots in sorted({0, self._capacity.max_loras}):
+        for num_slots in sorted({0, self._capacity.max_loras if widest > 1 else 0}):
             self._num_slots = num_slots
             expected = self._plain(sum(count for _, count in self._steps(widest, uses_graphs=uses_graphs)))
-            for size, width in shapes:
+            # In a plain step adapters change only the model's graph, which `SelfCheck` proves.
+            for size, width in (shape for shape in shapes if shape[1] > 1 or not num_slots):
                 error = self._error(size, width, expected, uses_graphs=uses_graphs)
                 error = float(self._collective.all_gather(self._device.upload([error], np.float32)).max())
                 if not error <= self._tolerance:
@@ -76,13 +78,31 @@ class StepCheck:
                 self.worst = max(self.worst, error)
         return None
 
+    def turn_problem(self, bucket: int) -> str | None:
+        """With sampling after a prompt under a graph, which is the same for all buckets."""
+        self._num_slots, gaps = 0, []
+        samplings = [sampling for sampling, _ in self._steps(1, uses_graphs=True)]
+        pairs = zip(samplings, self._plain(len(samplings)), strict=False)
+        for length, (sampling, expected) in enumerate(pairs, self._start + 1):
+            plan = replace(prefill_plan(0, 0, length), token_bucket=bucket)
+            result = self._run(self._admitted(plan, length, sampling))
+            gaps.append(
+                abs(result.logprobs[0].chosen - expected) if result.token_ids == [self._text[length]] else _WRONG
+            )
+        error = np.nan_to_num(np.mean(gaps), nan=_WRONG)
+        if float(self._collective.all_gather(self._device.upload([error], np.float32)).max()) > self._tolerance:
+            return "sampling after a prompt failed its check against plain decoding"
+        return None
+
     def _plain(self, count: int) -> list[float]:
         """The logprobs of the tokens after the prompt. The state at its end stays in the last slot."""
         last = self._snapshot_slot
         prompt = replace(prefill_plan(0, 0, self._start), state_saves=[(1, last)] if last else [])
         self._run(self._admitted(prompt, self._start, _GREEDY))
-        steps = (self._run(decode_plan([0], [self._start + offset], ())) for offset in range(count))
-        return [result.logprobs[0].chosen for result in steps]
+        if len(self._logprobs.get(self._num_slots, ())) < count:
+            steps = (self._run(decode_plan([0], [self._start + offset], ())) for offset in range(count))
+            self._logprobs[self._num_slots] = [result.logprobs[0].chosen for result in steps]
+        return self._logprobs[self._num_slots]
 
     def _steps(self, width: int, *, uses_graphs: bool) -> list[tuple[Sampling, int]]:
         """Each with the tokens that must stand: all but the last draft, then the first draft alone, and then none."""

@@ -23,6 +23,8 @@ class GatedDeltaNet:
 
     def forward(self, x: Tensor, batch: Batch, states: States) -> Tensor:
         projected = self._input.forward(x, batch.routing)
+        if prefixes := batch.prefixes:
+            self._delta_net(projected.index_select(0, prefixes.tokens), self._weights, states, prefixes.batch)
         return self._output.forward(self._delta_net(projected, self._weights, states, batch), batch.routing)
 
     def accept_tokens(self, states: States, accepted: Accepted) -> None:

@@ -290,6 +290,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     vocab_size: int
     max_chunk_beside_decodes: int = 0  # tokens of one prompt; 0 is no limit
     graph_buckets: tuple[int, ...] = ()
+    token_buckets: tuple[int, ...] = ()  # the sizes of the graphs for steps with prompt tokens
     max_loras: int = 0  # device slots
     max_cpu_loras: int = 0
     num_state_slots: int = 0  # likewise: the slabs, of which there are more than max_num_seqs, if the model has states

@@ -1,21 +1,25 @@
 """The state of the running sequences, which stays on the device from admission to the end."""
 
+from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from msgspec import structs
 from numpy.typing import NDArray
 from torch import Tensor
 
 from xpuray_kernels.ops.candidates import are_candidates_enough
-from xpuray_kernels.ops.interface import Batch, SamplingInputs
+from xpuray_kernels.ops.interface import Batch, Prefixes, SamplingInputs
 from xpuray_kernels.ops.lora import Routing, decode_routing, encode_routing, find_segments
 from xpuray_worker.device import Device
 from xpuray_worker.protocol.messages import NO_PENALTIES, Capacity, Sampling
 from xpuray_worker.scheduling.layout import Layout
 from xpuray_worker.scheduling.pages import pages_for
 from xpuray_worker.scheduling.plan import NewPages, StepPlan
+
+Integers = NDArray[np.int64]
 
 
 class Inputs(NamedTuple):
@@ -80,14 +84,13 @@ class InputBatch:
     def inputs(self, plan: StepPlan) -> Inputs:
         """Of a step with prompt tokens."""
         rows, starts, counts = (np.array(column) for column in (plan.rows, plan.starts, plan.counts))
-        query_starts = np.concatenate(([0], counts.cumsum()))
+        query_starts, host_positions = lay_end_to_end(starts, counts)
         context_lens = starts + counts
-        host_positions = np.arange(query_starts[-1]) + (starts - query_starts[:-1]).repeat(counts)
         upload = self._device.upload
         sequence_rows, token_rows, positions = upload(rows), upload(rows.repeat(counts)), upload(host_positions)
         batch = Batch(
             positions=positions,
-            **self._tables(sequence_rows, token_rows, positions),
+            **self.tables(sequence_rows, token_rows, positions),
             query_starts=upload(query_starts, np.int32),
             context_lens=upload(context_lens, np.int32),
             num_decodes=plan.num_decodes,
@@ -96,6 +99,10 @@ class InputBatch:
             routing=self.route(plan.adapter_slots, plan.counts, plan.num_decodes),
             state_slots=self.state_slots(sequence_rows),
         )
+        if plan.prefix_saves:
+            tokens, firsts, lengths, slots = prefix_columns(plan, query_starts)
+            on_host = [save.count for save in plan.prefix_saves], lengths.tolist()
+            batch = with_prefixes(batch, upload(tokens), upload(firsts), upload(lengths), upload(slots), *on_host)
         return Inputs(self.token_ids(token_rows, positions), batch, sequence_rows, token_rows)
 
     def route(self, slots: list[int], counts: list[int], num_decodes: int) -> Routing | None:
@@ -110,7 +117,7 @@ class InputBatch:
         positions, query_starts = self.positions(starts, width), self._counting[: len(rows) + 1]
         return Batch(
             positions=positions.flatten(),
-            **self._tables(rows, rows[:, None], positions),
+            **self.tables(rows, rows[:, None], positions),
             query_starts=query_starts if width == 1 else query_starts * width,
             context_lens=(starts + width).int(),
             num_decodes=len(rows),
@@ -139,6 +146,13 @@ class InputBatch:
         # A step in flight reads the token of a row that failed before the host can know, so it must be a valid id.
         self.tokens[rows, positions] = token_ids.clamp(min=0).int()
 
+    def tables(self, rows: Tensor, token_rows: Tensor, positions: Tensor) -> dict[str, Any]:
+        """The fields of a batch that each cache group has its own of."""
+        pages = self._page_tables[:, token_rows, positions // self._block_size]
+        slots = torch.add(positions % self._block_size, pages, alpha=self._block_size).flatten(1)
+        (own_slots, own_tables), *others = zip(slots, self._page_tables.index_select(1, rows), strict=True)
+        return {"slots": own_slots, "page_tables": own_tables, "other_groups": tuple(others)}
+
     def _note(self, row: int, sampling: Sampling) -> None:
         self.sampling[row] = sampling
         is_adjusted = bool(sampling.logit_bias or sampling.min_tokens) or sampling.penalties != NO_PENALTIES
@@ -148,7 +162,7 @@ class InputBatch:
         for rows, is_wanted in zip((self.adjusted, self.random, self.needing_floors, self.scored), wants, strict=True):
             (rows.add if is_wanted else rows.discard)(row)
 
-    def _table_entries(self, new_pages: list[NewPages]) -> NDArray[np.int64]:
+    def _table_entries(self, new_pages: list[NewPages]) -> Integers:
         """Their cells in the tables of all groups, and each page's number among those of a layer's tensor."""
         _, num_rows, width = self._page_tables.shape
         layout, parts = self._layout, []
@@ -161,9 +175,29 @@ class InputBatch:
                 parts.append(np.stack((cells, (layout.page_offset(group, pages) - own.offset) // own.tensor_bytes)))
         return np.concatenate(parts, axis=1)
 
-    def _tables(self, rows: Tensor, token_rows: Tensor, positions: Tensor) -> dict[str, Any]:
-        """The fields of a batch that each cache group has its own of."""
-        pages = self._page_tables[:, token_rows, positions // self._block_size]
-        slots = torch.add(positions % self._block_size, pages, alpha=self._block_size).flatten(1)
-        (own_slots, own_tables), *others = zip(slots, self._page_tables.index_select(1, rows), strict=True)
-        return {"slots": own_slots, "page_tables": own_tables, "other_groups": tuple(others)}
+
+def lay_end_to_end(starts: Integers, counts: Integers) -> tuple[Integers, Integers]:
+    """Of runs of consecutive numbers: where each begins and the last ends, and the numbers."""
+    bounds = np.concatenate(([0], counts.cumsum()))
+    return bounds, np.arange(bounds[-1]) + (starts - bounds[:-1]).repeat(counts)
+
+
+def prefix_columns(plan: StepPlan, query_starts: Integers) -> tuple[Integers, Integers, Integers, Integers]:
+    """The tensors of `with_prefixes`, on the host."""
+    indices, counts, slots = np.array([structs.astuple(save) for save in plan.prefix_saves], np.int64).reshape(-1, 3).T
+    firsts, tokens = lay_end_to_end(query_starts[indices], counts)
+    return tokens, firsts, np.array(plan.starts)[indices] + counts, slots.copy()
+
+
+def with_prefixes(
+    batch: Batch,
+    tokens: Tensor,
+    query_starts: Tensor,
+    context_lens: Tensor,
+    slots: Tensor,
+    host_query_lens: list[int],
+    host_context_lens: list[int] | None,
+) -> Batch:
+    lengths = query_starts.int(), context_lens.int(), 0, host_query_lens, host_context_lens
+    unused = tokens[:0]
+    return replace(batch, prefixes=Prefixes(tokens, Batch(unused, unused, unused, *lengths, state_slots=slots)))

@@ -1,7 +1,6 @@
 """Carries out a step plan on one rank, without waiting for the device."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
@@ -16,12 +15,13 @@ from xpuray_worker.layers.model import Kept, Model, Taps
 from xpuray_worker.models.tensors import HEAD
 from xpuray_worker.protocol.messages import Capacity
 from xpuray_worker.running.decoding import Decoder, DecodeStep
-from xpuray_worker.running.drafters.interface import Computed, Drafter
-from xpuray_worker.running.input_batch import InputBatch, Inputs
+from xpuray_worker.running.drafters.interface import Drafter
+from xpuray_worker.running.input_batch import InputBatch
 from xpuray_worker.running.launched import Launched
 from xpuray_worker.running.penalties import Places, adjust
 from xpuray_worker.running.sampler import Sampler, Scores
 from xpuray_worker.running.storage import Storage
+from xpuray_worker.running.turns import Picks, Turns
 from xpuray_worker.scheduling.copies import HostStore
 from xpuray_worker.scheduling.layout import Layout
 from xpuray_worker.scheduling.plan import Staging, StepMasks, StepPlan
@@ -50,10 +50,11 @@ class Runner:
         )
         self.host_store: HostStore | None = None
         self.progress = collective.progress
-        self.mark: Callable[[], None] = lambda: None  # leaves a sign of progress inside a step with prompt tokens
+        self.mark: Callable[[], None] = lambda: None  # leaves a sign of progress inside an eager step with prompts
         self._batch = batch = InputBatch(capacity, layout, device)
         self._sampler = Sampler(kernels, collective, device, capacity.vocab_size)
         self.decoder = Decoder(model, self._forward, drafter, self._sampler, batch, storage, device, capacity)
+        self.turns = Turns(model, self._forward, self.decoder, self._sampler, batch, storage, device, capacity)
         self._unsampled: tuple[Launched, Callable[[StepMasks | None], None]] | None = None
 
     @torch.inference_mode()
@@ -67,7 +68,10 @@ class Runner:
         self.progress.planned(plan.step)
         launched = Launched(plan, self.progress)
         self._prepare(plan)
-        launch = self._launch_decodes if plan.num_decodes == len(plan.rows) else self._launch_prompts
+        if plan.num_decodes == len(plan.rows):
+            launch = self._launch_decodes
+        else:
+            launch = self._launch_turn if plan.token_bucket else self._launch_prompts
         self._unsampled = launched, launch(plan, launched)
         return launched if plan.masked else self.sample(None)
 
@@ -86,6 +90,8 @@ class Runner:
         self._prepare(plan)
         if plan.num_decodes == len(plan.rows):
             hidden = self.decoder.verify(self.decoder.begin(plan))[: sum(plan.counts)]
+        elif plan.token_bucket:
+            hidden = self.turns.compute(self.turns.begin(plan))[: sum(plan.counts)]
         else:
             inputs = self._batch.inputs(plan)
             hidden = self._forward(inputs.token_ids, inputs.batch, None, Taps())
@@ -102,7 +108,8 @@ class Runner:
     def _forward(self, token_ids: Tensor, batch: Batch, kept: Kept | None, taps: Taps) -> Tensor:
         """A rank that missed a sum would pair each later one with the wrong partner, and nothing else would tell."""
         before = self.progress.collectives_entered
-        on_layer = self.mark if batch.num_decodes < len(batch.host_query_lens) else lambda: None
+        is_marked = batch.host_context_lens is not None and batch.num_decodes < len(batch.host_query_lens)
+        on_layer = self.mark if is_marked else lambda: None
         hidden = self._model.forward(token_ids, batch, self.storage.layers, kept, taps, on_layer)
         if (made := self.progress.collectives_entered - before) != self._model.num_collectives:
             raise RuntimeError(f"This rank made {made} collectives in a pass that has {self._model.num_collectives}")
@@ -146,33 +153,38 @@ class Runner:
             hidden = self._forward(inputs.token_ids, inputs.batch, kept, taps)
 
         def sample(masks: StepMasks | None) -> None:
-            if plan.num_decodes or plan.sampled:
-                self._sample_prompts(hidden, launched, masks)
+            if indices := plan.all_sampled:
+                places = [(plan.rows[index], plan.starts[index] + plan.counts[index]) for index in indices]
+                rows, positions = self._device.upload(list(zip(*places, strict=True)))
+                logits = self._logits(hidden, _adapter_slots(plan, indices)).float()
+                self._sample_prompts(logits, Picks(rows, positions), launched, masks)
             if drafter:
-                self._show_drafter(drafter, inputs, taps.joined() if taps.layers else hidden[:0])
+                self.turns.show_drafter(inputs, taps.joined() if taps.layers else hidden[:0])
 
         return sample
 
-    def _sample_prompts(self, hidden: Tensor, launched: Launched, masks: StepMasks | None) -> None:
-        plan, batch, sampled = launched.plan, self._batch, launched.plan.all_sampled
-        host_rows = [plan.rows[index] for index in sampled]
-        lengths = [plan.starts[index] + plan.counts[index] for index in sampled]
-        positions, rows = self._device.upload([lengths, host_rows])
-        logits = self._logits(hidden, _adapter_slots(plan, sampled)).float()
-        unadjusted = self._keep_for_scores(logits, host_rows)
-        if masks or not batch.adjusted.isdisjoint(host_rows):
-            adjust(logits, self._sampler.span, Places(host_rows, positions, max(lengths)), batch, self._device, masks)
-        inputs = None if batch.random.isdisjoint(host_rows) else batch.sampling_inputs(rows, positions)
-        token_ids = self._sampler.pick(logits, inputs, not batch.needing_floors.isdisjoint(host_rows))
-        batch.store(rows, positions, token_ids)
-        self._hand_over(token_ids[:, None], unadjusted, launched)
+    def _launch_turn(self, plan: StepPlan, launched: Launched) -> Callable[[StepMasks | None], None]:
+        self.turns.compute(turn := self.turns.begin(plan))
 
-    def _show_drafter(self, drafter: Drafter, inputs: Inputs, features: Tensor) -> None:
-        batch = replace(inputs.batch, routing=None)
-        following = self._batch.token_ids(inputs.token_rows, batch.positions + 1)
-        counts = batch.query_starts.diff().long()
-        computed = Computed(inputs.rows, batch, inputs.token_ids, following, features, counts, None)
-        drafter.observe(computed, self.storage.drafter_layers)
+        def sample(masks: StepMasks | None) -> None:
+            if plan.all_sampled:
+                self._sample_prompts(self.turns.logits, turn.picks, launched, masks)
+            self.turns.observe(turn)
+
+        return sample
+
+    def _sample_prompts(self, logits: Tensor, picks: Picks, launched: Launched, masks: StepMasks | None) -> None:
+        """Under a graph, `logits` and `picks` end with padding."""
+        plan, batch, sampled = launched.plan, self._batch, launched.plan.all_sampled
+        rows, own_logits = [plan.rows[index] for index in sampled], logits[: len(sampled)]
+        unadjusted = self._keep_for_scores(own_logits, rows)
+        if masks or not batch.adjusted.isdisjoint(rows):
+            longest = max(plan.starts[index] + plan.counts[index] for index in sampled)
+            places = Places(rows, picks.positions[: len(rows)], longest)
+            adjust(own_logits, self._sampler.span, places, batch, self._device, masks)
+        is_random, needs_floors = not batch.random.isdisjoint(rows), not batch.needing_floors.isdisjoint(rows)
+        token_ids = self.turns.pick(logits, picks, is_random=is_random, needs_floors=needs_floors)
+        self._hand_over(token_ids[: len(rows), None], unadjusted, launched)
 
     def _keep_for_scores(self, logits: Tensor, rows: list[int]) -> Unadjusted | None:
         """Logprobs are the model's own, before penalties and masks."""

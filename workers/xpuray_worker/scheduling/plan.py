@@ -10,6 +10,10 @@ from xpuray_worker.protocol.messages import AdapterPart, Capacity, Logprobs, Sam
 from xpuray_worker.protocol.tokens import Tokens, WithPrompt
 from xpuray_worker.scheduling.pages import pages_for
 
+# The most that a step with prompt tokens may have under a graph.
+MAX_TURN_TOKENS = 512
+MAX_TURN_SEQS = 16
+
 
 class Admission(WithPrompt, frozen=True, array_like=True):
     """A sequence takes a row, where its tokens and settings then stay on the device."""
@@ -46,6 +50,14 @@ class Guess(Struct, frozen=True, array_like=True):
     match_length: int
 
 
+class PrefixSave(Struct, frozen=True, array_like=True):
+    """A slot that holds a copy of a sequence's state as the step begins, and moves on past its first tokens only."""
+
+    index: int  # of the sequence in the plan
+    count: int
+    slot: int
+
+
 class StepMasks(Struct, frozen=True, tag=True):
     """Follows a plan with masked sequences, whose logits are computed in the meantime."""
 
@@ -70,11 +82,13 @@ class StepPlan(Struct, frozen=True, tag=True, kw_only=True):
     num_decodes: int
     sampled: list[int] = []  # the later sequences that reach their last known token, and so sample too
     scoring: list[int] = []  # the later sequences whose prompt logprobs are wanted
-    bucket: int | None = None  # the size of the graph to replay
+    bucket: int | None = None  # the size of the graph to replay, for decodes alone
+    token_bucket: int | None = None  # and for a step with prompt tokens
     adapter_loads: list[tuple[int, str]] = []  # a device slot, and what to copy there from the host cache
     adapter_slots: list[int] = []  # of each sequence, the decodes in order of it; empty if none has an adapter
     state_restores: list[tuple[int, int]] = []  # copies from slot to slot, all at once, before the step
     state_saves: list[tuple[int, int]] = []  # and after it
+    prefix_saves: list[PrefixSave] = []
     masked: list[int] = []  # the sequences that sample under masks
     width: int = 1
     slacks: list[int] = []  # drafts in flight, which may add to each start; empty if all are exact, as without a bucket
@@ -108,8 +122,15 @@ def made_up_pages(
     return new_pages
 
 
-def bucket_for(num_decodes: int, buckets: Sequence[int]) -> int | None:
-    return buckets[bisect_left(buckets, num_decodes)] if buckets and num_decodes <= buckets[-1] else None
+def bucket_for(size: int, buckets: Sequence[int]) -> int | None:
+    return buckets[bisect_left(buckets, size)] if buckets and size <= buckets[-1] else None
+
+
+def token_buckets(capacity: Capacity) -> tuple[int, ...]:
+    """They end where the tiles of the quantized matmuls do. Padding needs positions, so none exceeds the context."""
+    largest = min(MAX_TURN_TOKENS, capacity.max_num_batched_tokens, capacity.max_model_len)
+    sizes = (32, 64, 128, 192, 256, 384)
+    return (*(size for size in sizes if size < largest), largest) if largest >= sizes[0] else ()
 
 
 def prefill_plan(row: int, start: int, count: int) -> StepPlan:

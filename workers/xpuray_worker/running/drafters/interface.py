@@ -31,7 +31,7 @@ class Computed:
 
     def keep_last(self, values: Tensor, by_row: Tensor) -> None:
         """Copies, from [tokens, size] to [rows, size], the values of each sequence's last token that stands."""
-        lasts = self.batch.query_starts[:-1] + (self.counts - 1).clamp(min=0)
+        lasts = (self.batch.query_starts[:-1] + self.counts - 1).clamp_(min=0)
         by_row[self.rows] = torch.where(self.counts[:, None] > 0, values[lasts], by_row[self.rows])
 
 
