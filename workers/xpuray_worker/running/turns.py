@@ -104,7 +104,8 @@ class Turns:
             self._graphs.is_recording = False
 
     def begin(self, plan: StepPlan) -> Turn:
-        assert (bucket := plan.token_bucket) is not None
+        bucket = plan.token_bucket
+        assert bucket is not None
         spare, size, sampled, padding = self._batch.spare_row, self._size, plan.all_sampled, bucket - sum(plan.counts)
         rows, starts, counts = np.array([[*plan.rows, spare], [*plan.starts, 0], [*plan.counts, padding]])
         query_starts, positions = lay_end_to_end(starts, counts)

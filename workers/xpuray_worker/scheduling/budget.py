@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 LONGEST_LAYER_S = 1.0  # each layer leaves a progress mark, and the watchdog allows many times this
+LONGEST_REPLAYED_LAYER_S = LONGEST_LAYER_S / 20  # a graph leaves no marks, and beside this its gain is small
 SHORTEST_CHUNK = 16
 
 
@@ -12,6 +13,9 @@ class LayerCosts(NamedTuple):
 
     token_s: float = 0.0
     attention_pair_s: float = 0.0
+
+    def of_chunk(self, start: int, count: int) -> float:
+        return count * (self.token_s + self.attention_pair_s * (start + count / 2))
 
 
 class StepBudget:

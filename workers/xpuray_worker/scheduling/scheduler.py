@@ -313,7 +313,6 @@ class Scheduler:
             decodes.sort(key=lambda each: each.adapter_slot)
         sequences = decodes + [sequence for sequence, _ in chunks]
         admissions, self._admissions = self._admissions, []
-        restores, saves = self._states.plan(sequences)
         slots = [sequence.adapter_slot for sequence in sequences] if self._capacity.max_loras else []
         later = list(enumerate((sequence for sequence, _ in chunks), len(decodes)))
         sampled = [index for index, sequence in later if sequence.num_computed_tokens == sequence.num_known_tokens]
@@ -321,6 +320,7 @@ class Scheduler:
         slacks = [sequence.slack - (width - 1) for sequence in sequences] if self._drafts else []
         starts = [sequence.num_computed_tokens - 1 for sequence in decodes]
         starts += [sequence.num_computed_tokens - count for sequence, count in chunks]
+        restores, saves, prefix_saves = self._states.plan(sequences, starts)
         self._num_steps += 1
         plan = StepPlan(
             step=self._num_steps,
@@ -333,10 +333,12 @@ class Scheduler:
             sampled=sampled,
             scoring=[index for index, sequence in later if sequence.scores_prompt],
             bucket=None if chunks else bucket_for(len(decodes), self._capacity.graph_buckets),
+            token_bucket=self._sharing.token_bucket(len(decodes), chunks),
             adapter_loads=self._adapters.take_loads(),
             adapter_slots=slots if any(slots) else [],
             state_restores=restores,
             state_saves=[(sequences[index].state_slot, slot) for index, slot in saves.items() if width == 1],
+            prefix_saves=prefix_saves,
             masked=[index for index in (*range(len(decodes)), *sampled) if sequences[index].is_guided],
             width=width,
             slacks=slacks if any(slacks) else [],

@@ -10,6 +10,8 @@ from xpuray_worker.scheduling.prompt_keys import PromptKeys
 
 NO_ROW = -1
 NO_ADAPTER = 0  # the kernels' base slot
+# To save a state inside a chunk, the delta nets compute the tokens before it twice. For more, another step is cheaper.
+LONGEST_PREFIX = 512
 
 
 @dataclass(eq=False, slots=True)
@@ -64,9 +66,10 @@ class Sequence:
 
     @property
     def longest_chunk(self) -> int:
-        """The tokens up to its last known one, or up to its next save point."""
+        """The tokens up to its last known one, or up to a save point. One that is near is passed on the way."""
         computed = self.num_computed_tokens
-        return next((point for point in self.save_points if point > computed), self.num_known_tokens) - computed
+        ends = [*(point for point in self.save_points if point > computed), self.num_known_tokens]
+        return ends[1 if ends[1:] and ends[0] - computed <= LONGEST_PREFIX else 0] - computed
 
     def could_resume_from(self, other: "Sequence", length: int, block_size: int) -> bool:
         """Whether the other's first `length` tokens, which fill whole pages, could be taken for its own."""

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from xpuray_worker.protocol.messages import Capacity
 from xpuray_worker.scheduling.admission import turn
 from xpuray_worker.scheduling.admitting import Admitter, Found, Search
-from xpuray_worker.scheduling.budget import LayerCosts, StepBudget
+from xpuray_worker.scheduling.budget import LONGEST_REPLAYED_LAYER_S, LayerCosts, StepBudget
 from xpuray_worker.scheduling.cache import Cache, Hit
 from xpuray_worker.scheduling.host.restoring import Restore
-from xpuray_worker.scheduling.plan import StepPlan
+from xpuray_worker.scheduling.plan import MAX_TURN_SEQS, StepPlan, bucket_for
 from xpuray_worker.scheduling.sequence import NO_ROW, Sequence
 
 Portions = list[tuple[Sequence, int]]  # sequences, each with the number of tokens to compute
@@ -68,6 +68,14 @@ class StepSharing:
                 self._cache.advance(sequence, count := self._take_chunk(sequence, budget, most - taken))
                 counts[sequence] = taken + count
         return list(counts.items())
+
+    def token_bucket(self, num_decodes: int, chunks: Portions) -> int | None:
+        """Of the graph for a step whose chunks have just been advanced, if there is one."""
+        if not chunks or num_decodes + len(chunks) > MAX_TURN_SEQS or any(each.scores_prompt for each, _ in chunks):
+            return None
+        layer_s = sum(self._layer_costs.of_chunk(each.num_computed_tokens - count, count) for each, count in chunks)
+        tokens = num_decodes + sum(count for _, count in chunks)
+        return bucket_for(tokens, self._capacity.token_buckets) if layer_s <= LONGEST_REPLAYED_LAYER_S else None
 
     def note_step(self, plan: StepPlan, sequences: list[Sequence], took_s: float) -> None:
         """One that has been retired."""

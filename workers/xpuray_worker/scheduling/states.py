@@ -1,14 +1,15 @@
 """State slots, for models with linear attention: one for each running sequence, and others for snapshots.
 
 Such a model can resume a prefix only where it has both the pages and a snapshot of the state, so a snapshot is taken
-whenever a step fills a page. A sequence keeps only its latest, and those at its `save_points`: the boundaries at which
-its chunks are cut, because another request is likely to go on from there.
+whenever a step fills a page. A sequence keeps only its latest, and those at its `save_points`: the boundaries from
+which another request is likely to go on. A chunk ends at such a point, or saves the state in passing.
 """
 
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from xpuray_worker.scheduling.plan import PrefixSave
 from xpuray_worker.scheduling.sequence import Sequence
 from xpuray_worker.scheduling.slabs import PagePool, Slabs
 
@@ -48,7 +49,7 @@ class StateSlots:
         self._trails: dict[Sequence, _Trail] = {}
         self._trail_of_slot: dict[int, _Trail] = {}  # whose snapshot it last held
         self._restores: Copies = []
-        self._in_flight: deque[tuple[list[Sequence], dict[int, int]]] = deque()  # with the slots of those that save
+        self._in_flight: deque[tuple[list[Sequence], dict[int, int], list[PrefixSave]]] = deque()  # as `plan` gives
 
     def has_snapshot(self, key: bytes) -> bool:
         return not self.is_needed or key in self.pool
@@ -76,26 +77,35 @@ class StateSlots:
         if source is not None:
             self._restores.append((source, sequence.state_slot))
 
-    def plan(self, sequences: list[Sequence]) -> tuple[Copies, dict[int, int]]:
-        """What to copy before the step that has just advanced these sequences, and the slots of those that may save.
+    def plan(self, sequences: list[Sequence], starts: list[int]) -> tuple[Copies, dict[int, int], list[PrefixSave]]:
+        """Of the step that has just advanced these sequences from `starts`.
 
+        What to copy before it, the slots of those that may save at its end, and the saves inside its chunks.
         With drafts in this step or in one before it, only the device can tell whether a page is filled.
         """
-        saves = {}
+        saves, prefixes = {}, []
         for index, sequence in enumerate(sequences if self._takes_snapshots else ()):
+            if sequence.save_points and (prefix := self._save_prefix(sequence, index, starts[index])):
+                prefixes.append(prefix)
             if -(length := sequence.num_computed_tokens) % self._block_size <= sequence.slack:
                 is_save_point = length in sequence.save_points
                 if self._slabs.num_free if is_save_point else self._make_room_in_passing(sequence):
                     saves[index] = self.pool.allocate()
                 elif is_save_point:
                     sequence.save_points.remove(length)
-        self._in_flight.append((sequences if self._takes_snapshots else [], saves))
+        self._in_flight.append((sequences if self._takes_snapshots else [], saves, prefixes))
         restores, self._restores = self._restores, []
-        return restores, saves
+        return restores, saves, prefixes
 
     def retire(self, counts: list[int]) -> None:
         """Only now are all the tokens of a snapshot on the host, to name it by. `counts` are the tokens that stand."""
-        sequences, saves = self._in_flight.popleft()
+        sequences, saves, prefixes = self._in_flight.popleft()
+        for prefix in prefixes:
+            sequence = sequences[prefix.index]
+            sequence.save_points.remove(length := self._trails[sequence].length + prefix.count)
+            if not sequence.failed:
+                self._keep(sequence, length, prefix.slot, is_save_point=True)
+            self.pool.release([prefix.slot])
         for sequence, count in zip(sequences, counts, strict=False):
             self._trails[sequence].length += count
         for index, slot in saves.items():
@@ -120,6 +130,18 @@ class StateSlots:
             trail.is_running = False
             for key in (trail.at_prompt_end, trail.resumed, trail.at_fork):
                 self.pool.touch(key)
+
+    def _save_prefix(self, sequence: Sequence, index: int, start: int) -> PrefixSave | None:
+        point = next((each for each in sequence.save_points if start < each < sequence.num_computed_tokens), None)
+        if point is None:
+            return None
+        if not self._slabs.num_free:
+            sequence.save_points.remove(point)
+            return None
+        slot, own = self.pool.allocate(), sequence.state_slot
+        if start:  # its own slot may be filled by the same copies
+            self._restores.append((next((source for source, target in self._restores if target == own), own), slot))
+        return PrefixSave(index, point - start, slot)
 
     def _keep(self, sequence: Sequence, length: int, slot: int, *, is_save_point: bool) -> None:
         count, trail = length // self._block_size, self._trails[sequence]

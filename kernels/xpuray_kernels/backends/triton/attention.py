@@ -150,8 +150,8 @@ def _decode(
         short_splits, count_tiles(tiles.split_keys, tile.keys),
         batch.page_tables.stride(0), query.stride(0), query.stride(1),
         kv_heads, group, cache.block_size, head_size, width,
-        tile.rows, tile.keys, tile.depth or width, partial, has_several, _as_float16(query, cache, tiles), tiles.has_fp8,
-        DESCRIPTORS=tile.descriptors, num_warps=tile.warps, num_stages=tile.stages,
+        tile.rows, tile.keys, tile.depth or width, partial, has_several, _as_float16(query, cache, tiles),
+        tiles.has_fp8, DESCRIPTORS=tile.descriptors, num_warps=tile.warps, num_stages=tile.stages,
         **register_options(tile.large_registers),
     )  # fmt: skip
     if splits > 1:

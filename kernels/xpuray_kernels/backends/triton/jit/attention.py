@@ -281,7 +281,8 @@ def prefill(
     With a PARTIAL size, a program takes one split of the `choice`, and `output` gets partials as those of `decode`.
     """
     if PARTIAL:
-        if tl.program_id(1) >= tl.load(choice):
+        splits = tl.load(choice)
+        if tl.program_id(1) >= splits:
             return
     kv_head = tl.program_id(0) % KV_HEADS
     # Late tokens see the most keys, so they start first and the short tiles fill the gaps at the end.
@@ -319,7 +320,7 @@ def prefill(
     end_full = tl.maximum((earliest + 1) // KEYS, first_full)
     first_tile, end_tile = first // KEYS, tl.cdiv(end, KEYS)
     if PARTIAL:
-        share = tl.maximum(tl.load(choice + 1), tl.cdiv(end_tile - first_tile, tl.load(choice)))
+        share = tl.maximum(tl.load(choice + 1), tl.cdiv(end_tile - first_tile, splits))
         used = tl.cdiv(end_tile - first_tile, share)
         if tl.program_id(1) >= used:
             return
