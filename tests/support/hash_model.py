@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from xpuray_worker.protocol.messages import Logprobs
-from xpuray_worker.scheduling.plan import Admission, StepResult
+from xpuray_worker.scheduling.plan import MAX_TURN_SEQS, Admission, StepResult
 
 VOCAB_SIZE = 23
 POISON = VOCAB_SIZE  # a context that holds this token has logits that are not finite
@@ -135,6 +135,9 @@ class HashModel:
     def _prepare(self, plan):
         assert len(set(plan.rows)) == len(plan.rows) and max(plan.rows) < self.capacity.max_num_seqs
         assert plan.bucket is None or plan.bucket >= len(plan.rows) == plan.num_decodes
+        if plan.token_bucket is not None:
+            assert plan.token_bucket in self.capacity.token_buckets and plan.token_bucket >= sum(plan.counts)
+            assert plan.num_decodes < len(plan.rows) <= MAX_TURN_SEQS and not plan.scoring
         for admission in plan.admissions:
             tables = [{} for _ in self.capacity.groups]
             self.rows[admission.row] = Row(admission, [*admission.prompt, *admission.output], tables, [])
@@ -206,6 +209,11 @@ class HashModel:
 
     def _advance_states(self, plan, work):
         state_slots = [self.rows[row].admission.state_slot for row in plan.rows if self.capacity.num_state_slots]
+        for save in plan.prefix_saves:  # each is one more sequence
+            row, start, count = work[save.index]
+            assert 0 < save.count < count
+            work, state_slots = [*work, (row, start, save.count)], [*state_slots, save.slot]
+        assert len({save.index for save in plan.prefix_saves}) == len(plan.prefix_saves)
         assert len(set(state_slots)) == len(state_slots)
         for (row, start, count), slot in zip(work, state_slots, strict=False):
             sums = self.rows[row].sums

@@ -27,6 +27,7 @@ def capacity_of(*, rows=4, tokens=16, block_size=4, pages=64, context=None, chun
         vocab_size=VOCAB_SIZE,
         max_chunk_beside_decodes=chunk,
         graph_buckets=(1, 2, 4),
+        token_buckets=(8, 32),
     )
 
 

@@ -26,7 +26,8 @@ def config(tmp_path_factory):
 def test_a_sound_engine_passes_and_keeps_its_graphs(config, changes):
     ready = start_engine(config.replace(**changes), device=CardLike()).ready
     assert ready.capacity.graph_buckets == (1, 2, 4, 8, 12) and not ready.fallbacks
-    proofs = ["On"] * ("dtype" in changes) + ["Chunked", "All"] + ["Steps"] * ("max_model_len" not in changes)
+    proofs = ["On"] * ("dtype" in changes) + ["Chunked", "All"] + ["All"] * (len(changes.keys() - {"dtype"}) == 0)
+    proofs += ["Steps"] * ("max_model_len" not in changes)
     assert [proof.split()[0] for proof in ready.checks] == proofs
 
 
