@@ -150,7 +150,7 @@ def compile_descriptors():
     for model in [LARGE_MODEL, OTHER_MODELS[1], OTHER_MODELS[-1]]:
         launch_everything(model, [1, 2], only_attention=True, backend_class=DescriptorBackend)
     for kernel in compiled:
-        assert ("cp.async.bulk.tensor" in kernel.asm["ptx"]) == (kernel.name != "merge"), kernel.name
+        assert ("cp.async.bulk.tensor" in kernel.asm["ptx"]) == (kernel.name in ("prefill", "decode")), kernel.name
         assert kernel.metadata.shared <= SHARED_MEMORY_BYTES, (kernel.name, kernel.metadata.shared)
 
 

@@ -9,6 +9,7 @@ from xpuray_worker.models.drafters.found import FoundDrafter
 from xpuray_worker.models.sharding import Shard
 from xpuray_worker.protocol.messages import Speculation
 from xpuray_worker.scheduling.footprint import drafter_footprint
+from xpuray_worker.scheduling.plan import MAX_TURN_TOKENS
 from xpuray_worker.scheduling.sizing import DEQUANTIZING_BYTES, LOGIT_COPIES, SCORED_ROWS, Limits
 
 PARTIALS_BYTES = 140 << 20  # the most that split attention holds for the tokens of a step with drafts
@@ -45,7 +46,7 @@ def speculation_needs(
 
     drafter = drafter_footprint(config, target, found, own, item_bytes)
     feature_bytes = len(found.architecture.taps) * target.hidden_size * item_bytes  # of one token
-    features = (max(tokens, limits.max_num_seqs) + limits.max_num_seqs + 1) * feature_bytes
+    features = (max(tokens, limits.max_num_seqs) + MAX_TURN_TOKENS + limits.max_num_seqs + 1) * feature_bytes
     taps = 2 * limits.max_num_batched_tokens * feature_bytes  # each by itself, and then joined
     unpacks = (found.rounding or found.scheme) and not (config.quantization or target.quantization_config)
     return Needs(
