@@ -42,12 +42,7 @@ def compare(shape: str, folder: Path, more: dict[str, Any]) -> dict[str, Any]:
         "device": product.name,
         "planned_pages": planned.num_pages,
         "started_pages": started.num_pages,
-        "planned_state_slots": planned.num_state_slots,
-        "started_state_slots": started.num_state_slots,
-        "error": max(
-            abs(planned.num_pages / started.num_pages - 1),
-            abs((planned.num_state_slots + 1) / (started.num_state_slots + 1) - 1),
-        ),
+        "error": abs(planned.num_pages / started.num_pages - 1),
     }
 
 

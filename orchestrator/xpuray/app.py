@@ -139,7 +139,7 @@ class Replica:
             "xpuray %s is ready: context %s tokens, cache %s tokens, up to %d sequences at once.",
             version("xpuray"),
             f"{capacity.max_model_len:,}",
-            f"{capacity.num_pages * capacity.block_size:,}",
+            f"{capacity.cache_tokens:,}",
             capacity.max_num_seqs,
         )
         if not self._attended:

@@ -14,11 +14,13 @@ from xpuray.config.settings import Settings
 from xpuray.config.spellings import flag
 from xpuray.hardware.planning.finding import found_hardware
 from xpuray.hardware.planning.hardware import PRODUCTS, Hardware, named_hardware
+from xpuray.hardware.planning.host_estimate import estimate_host_cache
 from xpuray.hardware.planning.launch_line import launch_line, stretching
 from xpuray.hardware.planning.report import as_data, as_text, caveats
 from xpuray.hardware.planning.survey import make_plan
 from xpuray.serve.preflight import find_tokenizer
 from xpuray_worker.config import ConfigError
+from xpuray_worker.host_memory import read_host_memory
 from xpuray_worker.loading.checkpoint import locate, read_config
 from xpuray_worker.loading.drafters import search_drafter
 from xpuray_worker.models import read_architecture
@@ -29,7 +31,7 @@ SETTINGS = (
     *("kv_cache_dtype", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size"),
     *("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override", "enable_prefix_caching"),
     *("enable_lora", "max_loras", "max_lora_rank", "download_dir", "tokenizer", "skip_tokenizer_init"),
-    "speculative_config",
+    *("speculative_config", "kv_offloading_size"),
 )
 _PLANNED = ("tensor_parallel_size", "data_parallel_size", "quantization")
 _SMALLEST_SIZE_BYTES = 1 << 20  # less is a number that has lost its unit
@@ -69,10 +71,11 @@ def run(arguments: argparse.Namespace) -> int:
     plan = make_plan(settings.replace(speculative_config=search.asked), architecture, hardware, request_len, drafter)
     notes += [*settings.fallbacks, *search.fallbacks, *caveats(plan), *_tokenizer_notes(settings)]
     command = launch_line(plan, settings.model, given)
+    host = estimate_host_cache(plan, settings, read_host_memory())
     if arguments.json:
-        print(msgspec.json.format(msgspec.json.encode(as_data(plan, notes, command))).decode())
+        print(msgspec.json.format(msgspec.json.encode(as_data(plan, host, notes, command))).decode())
     else:
-        print(as_text(plan, settings.model, notes, command))
+        print(as_text(plan, host, settings.model, notes, command))
     return int(command is None)
 
 

@@ -8,6 +8,7 @@ are not those of the last, it gets `Planned`. Rank 0 asks for the adapters that 
 """
 
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
@@ -301,6 +302,15 @@ class Capacity(Struct, frozen=True, kw_only=True):
     @property
     def num_slabs(self) -> int:
         return self.num_pages // self.groups[0].pages_per_slab
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.tokens_in(self.num_slabs)
+
+    def tokens_in(self, num_slabs: int) -> int:
+        """In every group with full attention, or else in every window. States and other windows take from these."""
+        groups = [group for group in self.groups if group.window is None] or self.groups
+        return num_slabs // sum(Fraction(1, group.pages_per_slab) for group in groups) * self.block_size
 
 
 class Ready(Struct, frozen=True, tag=True, kw_only=True):

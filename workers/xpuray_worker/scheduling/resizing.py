@@ -67,7 +67,7 @@ def _losses(earlier: Capacity, now: Capacity) -> list[str]:
         ("tokens of context", earlier.max_model_len, now.max_model_len),
         ("sequences at once", earlier.max_num_seqs, now.max_num_seqs),
         ("tokens in a step", earlier.max_num_batched_tokens, now.max_num_batched_tokens),
-        ("cache pages", earlier.num_pages, now.num_pages),
+        ("tokens of cache", earlier.cache_tokens, now.cache_tokens),
     )
     losses = [f"{after:,} {name}, not {before:,}" for name, before, after in figures if after < before]
     return [f"A restart found less memory free, and has {'; '.join(losses)}. {_ADVICE}"] if losses else []

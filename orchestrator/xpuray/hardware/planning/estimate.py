@@ -1,7 +1,7 @@
 """What one TP size and weight width would come to. The engine's own sizing is run on predicted memory. Pure."""
 
 import dataclasses
-from bisect import bisect_left
+from contextlib import suppress
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from xpuray_worker.models.drafters import DrafterArchitecture
 from xpuray_worker.models.quantization import Scheme, read_scheme
 from xpuray_worker.protocol.messages import Capacity
 from xpuray_worker.scheduling import sizing
-from xpuray_worker.scheduling.cache_size import RankMemory, cache_layouts, slabs_for_sequence
+from xpuray_worker.scheduling.cache_size import ContextTooLongError, RankMemory, cache_layouts, slabs_for_sequence
 from xpuray_worker.scheduling.footprint import Footprint, footprints
 from xpuray_worker.scheduling.speculation.fitting import Fit, Room, limits_of
 
@@ -35,19 +35,17 @@ class Estimate(Struct, frozen=True, kw_only=True):
     shards: dict[str, list[int]]  # what each rank holds of each part
     weight_bytes: int
     tokens_s_ceiling: float | None  # for one request
-    longest_context: int = 0
+    longest_context: int = 0  # with this row's drafts
     problem: str | None = None  # why it would not start; the fields below are then empty
     capacity: Capacity | None = None
     working_bytes: int = 0  # kept free for a step
     cache_bytes: int = 0
+    cache_tokens: int = 0
+    slab_bytes: int = 0  # which holds one state, or some pages
     concurrent_requests: int = 0  # of `request_len` tokens each
     has_margin: bool = False  # whether the whole context would still fit on a little less memory
     drafts: Drafts | None = None
     fallbacks: list[str] = []  # what the engine would say of speculation that does not fit
-
-    @property
-    def cache_tokens(self) -> int:
-        return self.capacity.num_pages * self.capacity.block_size if self.capacity else 0
 
 
 def estimate(
@@ -58,7 +56,7 @@ def estimate(
     request_len: int,
     drafter: DrafterArchitecture | None = None,
 ) -> Estimate:
-    """Where no length was asked for and the model's own does not fit, the estimate is for `--max-model-len auto`."""
+    """Where no length was asked for and the model's own has no margin, the estimate is for `--max-model-len auto`."""
     dtype = choose_dtype_name(
         config.dtype, architecture.checkpoint_dtype, config.device, has_bfloat16=not product.is_alchemist
     )
@@ -73,29 +71,34 @@ def estimate(
         shards=_shard_sizes(architecture, ranks),
         weight_bytes=max(rank.weight_bytes for rank in ranks),
         tokens_s_ceiling=product.steps_s([rank.step_bytes for rank in ranks]),
-        longest_context=group.longest_context(),
     )
-    own_length = None if result.longest_context == architecture.max_context else AUTO_LENGTH
+    asked, found, fallbacks = drafter_on(config, drafter, world_size)
+    has_margin = group.has_margin(config.max_model_len or architecture.max_context)
     try:
-        room = group.room(config.max_model_len or own_length)
-        asked, found, fallbacks = drafter_on(config, drafter, world_size)
+        room = group.room(config.max_model_len or (None if has_margin else AUTO_LENGTH))
         fit = room.fit(asked, found)
         working_bytes, cache_bytes = group.check(room, fit)
+    except ContextTooLongError as refusal:
+        return replace(result, problem=str(refusal), longest_context=refusal.longest)
     except ConfigError as refusal:
         return replace(result, problem=str(refusal))
+    longest = fit.capacity.max_model_len
+    if longest == config.max_model_len:
+        with suppress(ConfigError):
+            longest = max(longest, group.room(AUTO_LENGTH).longest_context(asked, fit))
     capacity = fit.capacity
     num_fitting = capacity.num_slabs // slabs_for_sequence(capacity, request_len)
-    doubt_bytes = 0 if product.kind == "cpu" else max(DOUBT_BYTES, int(DOUBT_SHARE * cache_bytes))
-    smaller = dataclasses.replace(product, memory_bytes=product.memory_bytes - doubt_bytes)
-    context = sizing.choose_limits(config, architecture).max_model_len
     return replace(
         result,
-        has_margin=not dataclasses.replace(group, product=smaller).refuses(context),
+        longest_context=longest,
+        has_margin=has_margin,
         capacity=capacity,
         drafts=describe_drafts(room, fit, product),
         fallbacks=[*fallbacks, *fit.fallbacks],
         working_bytes=working_bytes,
         cache_bytes=cache_bytes,
+        cache_tokens=capacity.cache_tokens,
+        slab_bytes=max(layout.slab_bytes for layout in fit.layouts),
         concurrent_requests=min(capacity.max_num_seqs, num_fitting) if request_len <= capacity.max_model_len else 0,
     )
 
@@ -109,12 +112,6 @@ class _Group:
     product: Product
     ranks: list[Footprint]
     item_bytes: int
-
-    def longest_context(self) -> int:
-        """The highest --max-model-len that starts. It is searched for, since a longer one leaves a smaller cache."""
-        lengths = range(2, self.architecture.max_context + 1)
-        num_fitting = bisect_left(lengths, True, key=self.refuses)
-        return lengths[num_fitting - 1] if num_fitting else 0
 
     def room(self, max_model_len: int | None) -> Room:
         """It raises what the engine would."""
@@ -148,13 +145,21 @@ class _Group:
         )
         return step, max(caches)
 
-    def refuses(self, max_model_len: int) -> bool:
+    def has_margin(self, max_model_len: int) -> bool:
+        """Whether that context would start even on a little less memory. `auto` stands for the model's own."""
+        length = self.architecture.max_context if max_model_len == AUTO_LENGTH else max_model_len
         try:
-            room = self.room(max_model_len)
-            self.check(room, room.without_speculation())
+            doubt_bytes = max(DOUBT_BYTES, int(DOUBT_SHARE * self._plain_cache_bytes(length)))
+            memory_bytes = self.product.memory_bytes - doubt_bytes * (self.product.kind != "cpu")
+            smaller = dataclasses.replace(self.product, memory_bytes=memory_bytes)
+            dataclasses.replace(self, product=smaller)._plain_cache_bytes(length)
         except ConfigError:
-            return True
-        return False
+            return False
+        return True
+
+    def _plain_cache_bytes(self, max_model_len: int) -> int:
+        room = self.room(max_model_len)
+        return self.check(room, room.without_speculation())[1]
 
     def _held_bytes(self, limits: sizing.Limits) -> list[int]:
         on_card = self.product.kind != "cpu"

@@ -20,6 +20,7 @@ def launch_line(plan: Plan, model: str, given: Mapping[str, Any]) -> str | None:
         "tensor_parallel_size": chosen.tensor_parallel_size if chosen.tensor_parallel_size > 1 else None,
         "data_parallel_size": plan.num_replicas if plan.num_replicas > 1 else None,
         "quantization": chosen.quantization,
+        "kv_cache_dtype": "fp8" if plan.has_tried_fp8_cache else None,
         # The engine then takes what it measures, and starts even if that is less than the estimate.
         "max_model_len": "auto" if plan.max_model_len is None and not chosen.has_margin else None,
     }

@@ -7,6 +7,7 @@ from typing import Any
 
 from xpuray.config.settings import MAX_REPLICAS
 from xpuray.hardware.planning.estimate import RUNTIME_BYTES, Estimate
+from xpuray.hardware.planning.host_estimate import HostEstimate
 from xpuray.hardware.planning.survey import Plan
 from xpuray_worker.models.quantization import read_scheme
 from xpuray_worker.scheduling.work import count_weights
@@ -15,7 +16,7 @@ _LINE_WIDTH = 100
 _NEAR_MISS = 0.8  # of the context that was asked for
 
 
-def as_text(plan: Plan, model: str, notes: Sequence[str], command: str | None) -> str:
+def as_text(plan: Plan, host: HostEstimate | None, model: str, notes: Sequence[str], command: str | None) -> str:
     architecture = plan.architecture
     heading = [
         f"{model}: {architecture.name}, {architecture.num_layers} layers, {_weights(plan)}, "
@@ -24,12 +25,11 @@ def as_text(plan: Plan, model: str, notes: Sequence[str], command: str | None) -
     ]
     ending = [f"Run:\n{command}"] if command else _wrapped(_ways_out(plan))
     blocks = heading, _shard_table(plan), _estimate_table(plan), _wrapped([_legend(plan)]), list(_verdicts(plan))
-    return "\n\n".join(
-        "\n".join(block) for block in (*blocks, _wrapped([*_speculation(plan), *notes]), ending) if block
-    )
+    remarks = _wrapped([*_sharing(plan), *_host_cache(host), *_speculation(plan), *notes])
+    return "\n\n".join("\n".join(block) for block in (*blocks, remarks, ending) if block)
 
 
-def as_data(plan: Plan, notes: Sequence[str], command: str | None) -> dict[str, Any]:
+def as_data(plan: Plan, host: HostEstimate | None, notes: Sequence[str], command: str | None) -> dict[str, Any]:
     return {
         "device": plan.hardware.product,
         "count": plan.hardware.count,
@@ -37,6 +37,7 @@ def as_data(plan: Plan, notes: Sequence[str], command: str | None) -> dict[str, 
         "estimates": plan.estimates,
         "chosen": plan.chosen,
         "replicas": plan.num_replicas,
+        "host_cache": host,
         "notes": notes,
         "command": command,
     }
@@ -51,6 +52,8 @@ def caveats(plan: Plan) -> Iterator[str]:
     yield from chosen.fallbacks
     if chosen.width != plan.estimates[0].width:
         yield f"The command rounds the weights to {chosen.width} as they load, which costs some accuracy."
+    if plan.has_tried_fp8_cache:
+        yield "Nothing fits without --kv-cache-dtype fp8, so all figures are for that. It costs some accuracy."
     if plan.max_model_len and not chosen.has_margin:
         yield (
             "The context only just fits. If the start is refused, raise --gpu-memory-utilization, "
@@ -141,6 +144,39 @@ def _legend(plan: Plan) -> str:
     )
 
 
+def _sharing(plan: Plan) -> Iterator[str]:
+    if not (plan.chosen and (capacity := plan.chosen.capacity)):
+        return
+    if capacity.num_state_slots:
+        yield (
+            f"Tokens and recurrent states share the cache by need. A state takes {plan.chosen.slab_bytes / 2**20:,.0f} "
+            f"MiB, as much as {capacity.tokens_in(1):,} tokens. Each running request has one, and a conversation "
+            f"keeps up to two more to resume from. Up to {capacity.max_num_seqs} requests run at once."
+        )
+    windows = sorted({group.window for group in capacity.groups if group.window})
+    if windows and windows[0] < capacity.max_model_len:
+        sizes = " or ".join(f"{window:,}" for window in windows)
+        if all(group.window for group in capacity.groups):
+            yield f"A request holds only its window of {sizes} tokens and one step, so it can be longer than the cache."
+        else:
+            yield (
+                f"Cache tokens are those of the layers with full attention. In the other layers, a request also holds "
+                f"its window of {sizes} tokens and one step, which come out of the same memory."
+            )
+
+
+def _host_cache(host: HostEstimate | None) -> Iterator[str]:
+    if host is None:
+        return
+    if host.num_bytes:
+        default = " That follows from this host's free memory, and --kv-offloading-size changes it."
+        yield (
+            f"The cache in host memory takes up to {_gib(host.num_bytes)} GiB for each replica, and holds about "
+            f"{host.tokens:,} tokens.{default * host.is_default}"
+        )
+    yield from (f"On this host: {each}" for each in host.fallbacks)
+
+
 def _speculation(plan: Plan) -> Iterator[str]:
     if not (plan.chosen and (drafts := plan.chosen.drafts)):
         return
@@ -173,6 +209,7 @@ def _ways_out(plan: Plan) -> list[str]:
     nearest = max(reversed(plan.estimates), key=lambda each: each.longest_context)
     return [
         f"Nothing fits. In {nearest.width} at TP {nearest.tensor_parallel_size}: {nearest.problem}",
+        *["The FP8 cache does not make it fit either."] * plan.has_tried_fp8_cache,
         "Plan for more or larger cards, narrower weights, a shorter --max-model-len or a smaller model.",
     ]
 

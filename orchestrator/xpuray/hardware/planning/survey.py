@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from xpuray.config.settings import MAX_REPLICAS, Settings
 from xpuray.hardware.planning.estimate import Estimate, estimate
 from xpuray.hardware.planning.hardware import Hardware
-from xpuray_worker.config import AUTO_LENGTH, ConfigError
+from xpuray_worker.config import AUTO_LENGTH, ConfigError, EngineConfig
 from xpuray_worker.models import Architecture
 from xpuray_worker.models.drafters import DrafterArchitecture
 from xpuray_worker.models.quantization import read_scheme
@@ -27,6 +27,7 @@ class Plan:
     estimates: list[Estimate]  # the most exact width first
     chosen: Estimate | None
     num_replicas: int
+    has_tried_fp8_cache: bool = False  # as nothing else fitted. If a row was chosen, all rows have that cache.
 
 
 def make_plan(
@@ -36,7 +37,7 @@ def make_plan(
     request_len: int,
     drafter: DrafterArchitecture | None = None,
 ) -> Plan:
-    """A TP size, a width or a number of replicas that `settings` states is kept."""
+    """A TP size, a width, a cache type or a number of replicas that `settings` states is kept."""
     if settings.ranks_per_device > 1:
         raise ConfigError("A plan gives each rank a card of its own. Leave ranks_per_device out.")
     config = settings.engine_config(hardware.product.kind or "xpu")
@@ -44,18 +45,26 @@ def make_plan(
     sizes = _sizes(settings, architecture, hardware)
     asked = None if settings.max_model_len == AUTO_LENGTH else settings.max_model_len
     request_len = min(request_len, asked or architecture.max_context)
-    estimates = [
-        estimate(config.replace(quantization=width), architecture, hardware.product, size, request_len, drafter)
-        for width in _widths(settings, architecture)
-        for size in sizes
-    ]
+
+    def survey(config: EngineConfig) -> list[Estimate]:
+        return [
+            estimate(config.replace(quantization=width), architecture, hardware.product, size, request_len, drafter)
+            for width in _widths(settings, architecture)
+            for size in sizes
+        ]
+
+    estimates = survey(config)
+    tries_fp8 = not (any(each.capacity for each in estimates) or "kv_cache_dtype" in settings.model_fields_set)
+    narrower = survey(config.replace(kv_cache_dtype="fp8")) if tries_fp8 else []
+    if any(each.capacity for each in narrower):
+        estimates = narrower
     replicas = settings.data_parallel_size
     may_replicate = "data_parallel_size" not in settings.model_fields_set and hardware.product.kind != "cpu"
     cards = hardware.count // replicas if hardware.count else None
     chosen = _choose(estimates, asked, architecture.max_context, cards, may_replicate=may_replicate)
     if chosen and cards and may_replicate:
         replicas = min(cards // chosen.tensor_parallel_size, MAX_REPLICAS)
-    return Plan(hardware, architecture, asked, request_len, estimates, chosen, replicas)
+    return Plan(hardware, architecture, asked, request_len, estimates, chosen, replicas, tries_fp8)
 
 
 def _widths(settings: Settings, architecture: Architecture) -> tuple[str | None, ...]:
@@ -98,7 +107,7 @@ def _choose(
     """
     starting = [each for each in estimates if each.capacity]
     context = asked or min(max_context, USEFUL_CONTEXT)
-    useful = [each for each in starting if each.cache_tokens >= context and each.concurrent_requests]
+    useful = [each for each in starting if each.longest_context >= context and each.concurrent_requests]
     if not useful:
         return max(starting, key=lambda each: each.cache_tokens, default=None)
     alike = [each for each in useful if each.width == useful[0].width]

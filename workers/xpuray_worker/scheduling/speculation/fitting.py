@@ -49,22 +49,32 @@ class Room:
         """`measured` is what each rank's card lost to loading the drafter, which then replaces the prediction."""
         plain = self.without_speculation()
         options = [(asked, found)] * bool(found) + [(asked.without_drafter(), None)]
-        fallbacks = []
+        chosen, too_short, too_large = plain, [], []
         for option, drafter in options:
             name = f"The {drafter.architecture.method} drafter" if drafter else "Speculative decoding"
             if self._speculation(option, drafter, plain.capacity) is None:
                 if option.method not in ("auto", "none") or option.model:
-                    fallbacks.append(f"{name} is off, as the context or --max-num-batched-tokens is too short for it.")
+                    too_short.append(f"{name} is off, as the context or --max-num-batched-tokens is too short for it.")
                 continue
             with suppress(ConfigError):
                 fit = self._with(option, drafter, measured if drafter else None)
                 if self._is_worth_it(option, fit, plain):
-                    return replace(fit, fallbacks=fallbacks)
-            fallbacks.append(
-                f"{name} is off, which is slower, as it does not fit in memory beside a context of "
-                f"{plain.capacity.max_model_len:,} tokens. {self._advice(option, drafter)}"
-            )
-        return replace(plain, fallbacks=fallbacks)
+                    chosen = fit
+                    break
+            too_large.append((name, self._advice(option, drafter)))
+        crowded_out = (
+            f"{name} is off, which is slower, as it does not fit in memory beside a context of "
+            f"{chosen.capacity.max_model_len:,} tokens. {advice}"
+            for name, advice in too_large
+        )
+        return replace(chosen, fallbacks=[*too_short, *crowded_out])
+
+    def longest_context(self, asked: SpeculativeConfig, like: Fit) -> int:
+        """Within the limits, and with the same drafts as that fit."""
+        room = replace(self, config=self.config.replace(max_model_len=AUTO_LENGTH))
+        if like.capacity.speculation is None:
+            return room.without_speculation().capacity.max_model_len
+        return room._with(asked if like.found else asked.without_drafter(), like.found, None).capacity.max_model_len
 
     def without_speculation(self) -> Fit:
         capacity, losses = self._size(self.limits, self.ranks)
