@@ -24,11 +24,13 @@ from xpuray_worker.distributed.interface import Alone
 from xpuray_worker.engine.loop import Engine
 from xpuray_worker.layers.model import Kept, Model
 from xpuray_worker.protocol.channel import frame
-from xpuray_worker.protocol.messages import Capacity, Ready, Sampling, Submit
+from xpuray_worker.protocol.messages import CacheGroup, Capacity, Ready, Sampling, Submit
 from xpuray_worker.running.runner import Runner
 from xpuray_worker.running.structured_output.vocabulary import Vocabulary
+from xpuray_worker.scheduling.layout import GroupLayout, Layout
 
 RUNNING, WARM_UP, STEPS, VOCABULARY = 256, 4, 256, 16
+NO_LAYERS = Layout((CacheGroup(),), (GroupLayout(1, 1, 0),), (), num_planes=1, state_bytes=0, stride=1, first_slab=1)
 
 
 class NoModel(Model):
@@ -64,7 +66,7 @@ def step_us(device: Device, requests: int, context: int) -> dict[str, float]:
     limits = {"max_num_seqs": RUNNING, "max_num_batched_tokens": RUNNING * context, "max_model_len": length}
     capacity = Capacity(block_size=64, num_pages=RUNNING * (length // 64 + 1), vocab_size=VOCABULARY, **limits)
     backend = load_backend("reference" if device.kind == "cpu" else "triton", device.torch_device)
-    runner = Runner(NoModel(), Kernels.all_from(backend), Alone(), device, capacity)
+    runner = Runner(NoModel(), Kernels.all_from(backend), Alone(), device, capacity, NO_LAYERS)
     runner.decoder.capture(RUNNING, 1)
     about = {"device": "", "dtype": "", "kernels": {}, "collective": "", "fallbacks": []}
     ready = Ready(capacity=replace(capacity, graph_buckets=(RUNNING,)), **about)

@@ -4,10 +4,13 @@ import torch
 
 
 class Oracle:
-    def __init__(self, folder):
+    def __init__(self, model):
+        """A checkpoint's folder, or a model that no config describes."""
         from transformers import AutoModelForCausalLM
 
-        self._model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+        if not isinstance(model, torch.nn.Module):
+            model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
+        self._model = model
 
     @torch.inference_mode()
     def logprobs(self, token_ids):

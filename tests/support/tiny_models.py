@@ -119,7 +119,7 @@ def make_checkpoint(folder, variant="llama", *, max_shard_size="1GB", dtype=torc
 
     model = AutoModelForCausalLM.from_config(tiny_config(variant, **overrides))
     generator = torch.Generator().manual_seed(0)
-    _randomize(model, generator)
+    randomize(model, generator)
     _widen_router_margins(model, generator)
     if variant.endswith("-published"):
         _save_as_published(model.to(dtype), folder, max_shard_size)
@@ -137,7 +137,7 @@ def make_worded_checkpoint(folder, small_model, **overrides):
     return folder
 
 
-def _randomize(model, generator):
+def randomize(model, generator):
     is_hybrid = model.config.model_type.startswith("qwen3_5")
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)

@@ -9,13 +9,11 @@ from benchmarks.shapes import SHAPES
 from tests.support.built_models import build_rank, held_bytes
 from tests.support.ranks import one_thread
 from tests.support.tiny_models import SHAPE, VARIANTS
+from xpuray_kernels.ops.interface import CacheShape
 from xpuray_worker.config import EngineConfig
-from xpuray_worker.device import Device
 from xpuray_worker.loading.checkpoint import read_config
 from xpuray_worker.models import read_architecture
 from xpuray_worker.models.quantization import read_scheme
-from xpuray_worker.protocol.messages import Capacity
-from xpuray_worker.running.storage import Storage
 from xpuray_worker.scheduling.footprint import footprints
 from xpuray_worker.scheduling.work import count_weights
 
@@ -82,12 +80,11 @@ def test_quantized_checkpoints_are_predicted_from_their_config(folder):
 @pytest.mark.parametrize("variant", ["llama", "mistral", "qwen3.5", "qwen3.5-moe-published"])
 def test_pages_and_states_take_what_was_predicted(variant, kv_cache_dtype):
     config, architecture = CONFIG.replace(kv_cache_dtype=kv_cache_dtype), tiny(variant)
-    limits = {"max_model_len": 50, "max_num_seqs": 1, "max_num_batched_tokens": 16, "vocab_size": 1}
-    capacity = Capacity(block_size=16, num_pages=6, num_state_slots=4, **limits)
     for rank, own in enumerate(predict(config, architecture, 4)):
-        model, kernels = build_rank(config, architecture, rank, 4, torch.bfloat16)
-        storage = Storage(model.cache_shapes, (), model.dtype, kernels, Device(), capacity)
-        assert held_bytes(storage.layers) == 7 * 16 * own.token_bytes + 5 * own.slot_bytes
+        model, _ = build_rank(config, architecture, rank, 4, torch.bfloat16)
+        pages = sum(shape.page_bytes(1) for shape in model.cache_shapes if isinstance(shape, CacheShape))
+        states = sum(shape.slot_bytes(2) for shape in model.cache_shapes if not isinstance(shape, CacheShape))
+        assert (own.token_bytes, own.slot_bytes) == (pages, states)
 
 
 @pytest.mark.parametrize("shape", ["llama-3.1-8b", "qwen3-30b-a3b", "qwen3.5-35b-a3b"])

@@ -4,35 +4,34 @@ import pytest
 from msgspec.structs import replace
 
 from benchmarks.shapes import SHAPES
+from tests.support.sized import GIB, MIB, sizer_for
 from tests.support.tiny_models import make_checkpoint
 from xpuray_worker.config import AUTO_LENGTH, ConfigError, EngineConfig, RestartConfig
 from xpuray_worker.device import Device
 from xpuray_worker.engine.loop import start_engine
 from xpuray_worker.models import read_architecture
 from xpuray_worker.protocol.messages import Sampling, Submit
+from xpuray_worker.scheduling.cache import Cache
 from xpuray_worker.scheduling.resizing import resize_cache
-from xpuray_worker.scheduling.sizing import Limits, RankMemory, choose_limits, size_cache, step_bytes
+from xpuray_worker.scheduling.sizing import Limits, choose_limits, step_bytes
 
-MIB, GIB = 1 << 20, 1 << 30
 TOTAL = 24 * GIB
-# The shape, the bytes of a page and of a state on each of two ranks, and the memory that the weights leave.
-DENSE, HYBRID = ("qwen2.5-32b", 8 * MIB, 0, 8 * GIB), ("qwen3.5-27b", 2 * MIB, 74 * MIB, 9 * GIB)
+# The shape, and the memory that the weights leave on each of two ranks.
+DENSE, HYBRID = ("qwen2.5-32b", 8 * GIB), ("qwen3.5-27b", 9 * GIB)
 
 
 def start_twice(model, lost_bytes, **settings):
-    name, page, slot, free = model
+    name, free = model
     architecture, config = read_architecture(SHAPES[name]), EngineConfig(model="m", device="xpu", **settings)
     limits = choose_limits(config, architecture)
-    rank = RankMemory(page, slot, TOTAL, free)
-    first = size_cache(config, architecture, limits, 2, [rank, rank])
-    poorer = RankMemory(page, slot, TOTAL, free - lost_bytes)
-    restart = RestartConfig(**dict(config), earlier=first)
-    second, fallbacks = resize_cache(restart, architecture, limits, 2, [rank, poorer])
+    first = sizer_for(config, architecture, limits, [free, free], TOTAL).size(limits)
+    poorer = sizer_for(config, architecture, limits, [free, free - lost_bytes], TOTAL)
+    second, fallbacks = resize_cache(poorer, limits, first)
     kept = Limits(second.max_model_len, second.max_num_seqs, second.max_num_batched_tokens, second.block_size)
-    step = step_bytes(config, architecture, kept, 2, 2, poorer)
-    assert (second.num_pages + 1) * page + (second.num_state_slots + 1) * slot + step <= poorer.free_bytes
-    assert second.num_pages * second.block_size >= second.max_model_len
-    assert not slot or second.num_state_slots > second.max_num_seqs
+    step = step_bytes(config, architecture, kept, 2, 2)
+    assert poorer.ranks[1].layout.num_bytes(second.num_slabs) + step <= free - lost_bytes
+    assert Cache(second, prefix_caching=False).slabs_alone(second.max_model_len) <= second.num_slabs
+    assert model is not HYBRID or second.num_state_slots > second.max_num_seqs
     return first, second, " ".join(fallbacks)
 
 
@@ -50,8 +49,8 @@ def test_a_little_less_memory_is_taken_from_the_margin_and_said(model):
 
 
 def test_a_default_context_that_only_just_fitted_comes_back():
-    first, second, fallbacks = start_twice((*DENSE[:3], 9 * GIB), GIB)
-    assert second.max_model_len == first.max_model_len == 32768 and "cache pages, not" in fallbacks
+    first, second, fallbacks = start_twice((DENSE[0], 9 * GIB), GIB)
+    assert second.max_model_len == first.max_model_len == 32768 and "tokens of cache, not" in fallbacks
 
 
 def test_without_a_margin_a_hybrid_gives_up_steps_and_states_before_context():

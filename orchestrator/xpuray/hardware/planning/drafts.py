@@ -43,24 +43,25 @@ def describe_drafts(room: Room, fit: Fit, product: Product) -> Drafts | None:
     config, target, capacity = room.config, room.architecture, fit.capacity
     if (speculation := capacity.speculation) is None:
         return None
-    # The drafter's share of the cache is what the same pages would not take without it.
-    caches = [layout.num_bytes(capacity.num_slabs) for layout in fit.layouts]
-    alone = [rank.layout.slab_bytes * capacity.num_pages // rank.layout.groups[0].pages_per_slab for rank in room.ranks]
-    shares = [max(0, cache - own) * bool(fit.found) for cache, own in zip(caches, alone, strict=True)]
+    scheme = read_scheme(target.quantization_config, config.quantization)
+    plain = footprints(config, target, scheme, len(room.ranks), room.item_bytes)
+    drafting = (
+        [drafter_footprint(config, target, fit.found, own.shard, room.item_bytes) for own in plain] if fit.found else []
+    )
+    share = drafting[0].token_bytes / (drafting[0].token_bytes + plain[0].token_bytes) if drafting else 0
+    shares = [int(share * layout.num_bytes(capacity.num_slabs)) for layout in fit.layouts]
     drafts = Drafts(
         method=speculation.method,
         drafter=speculation.drafter,
         matches_text=speculation.match_lengths is not None,
-        memory_bytes=max(own.fixed_bytes + share for own, share in zip(fit.needs, shares, strict=True)),
+        memory_bytes=max(own.fixed_bytes + cache for own, cache in zip(fit.needs, shares, strict=True)),
     )
     if not (fit.found and speculation.draft_lengths):
         return drafts
     count = min(speculation.draft_lengths, key=lambda length: abs(length - USUAL_DRAFTS))
     length = sum(ACCEPTANCE**place for place in range(count + 1))
     passes = 1 if fit.found.architecture.reach else count
-    scheme = read_scheme(target.quantization_config, config.quantization)
-    plain, wide = (footprints(config, target, scheme, len(room.ranks), room.item_bytes, n) for n in (1, count + 1))
-    drafting = (drafter_footprint(config, target, fit.found, own.shard, room.item_bytes) for own in wide)
+    wide = footprints(config, target, scheme, len(room.ranks), room.item_bytes, count + 1)
     # A state is read once more, to replay the accepted tokens.
     step = [own.step_bytes + own.slot_bytes + passes * by.step_bytes for own, by in zip(wide, drafting, strict=True)]
     unit = replace(product, bandwidth_bytes_s=1.0)

@@ -16,6 +16,7 @@ from tests.support.server import BIN, Sandbox, free_port
 from xpuray.cli import main, parse_arguments
 from xpuray.config.flags import settings_from
 from xpuray.serve.preflight import check_model
+from xpuray_worker.host_memory import HostMemory
 
 AWQ = Path(__file__).parents[3] / "workers/loading/quantization/fixtures/awq"
 
@@ -160,17 +161,54 @@ def test_flags_and_a_settings_file_are_planned_for_and_kept_in_the_command(shape
 def test_a_context_that_only_just_fits_is_pointed_out(shape, plan):
     flags = "--cards B60 -q None"
     longest = plan(shape("llama-3.1-8b"), flags)["chosen"]["longest_context"]
-    notes = plan(shape("llama-3.1-8b"), f"{flags} --max-model-len {longest}")["notes"]
+    notes = plan(shape("llama-3.1-8b"), f"{flags} --max-model-len {longest + 640}")["notes"]
     assert "Speculative decoding is off" in notes[0] and "only just fits" in notes[1]
     assert not plan(shape("llama-3.1-8b"), f"{flags} --max-model-len {longest // 2} --skip-tokenizer-init")["notes"]
 
 
 def test_a_context_that_only_just_misses_is_pointed_out(shape, plan, capsys):
-    flags = "--cards B60 -q None"
+    flags = "--cards B60 -q None --kv-cache-dtype auto --speculative-config.method none"
     longest = plan(shape("llama-3.1-8b"), flags)["chosen"]["longest_context"]
-    for length, is_close in ((longest + 64, True), (32768, False)):
+    for length, is_close in ((longest + 640, True), (32768, False)):
         assert main(["plan", shape("llama-3.1-8b"), *flags.split(), "--max-model-len", str(length)]) == 1
         assert (f"It is close: {length:,} tokens need" in capsys.readouterr().out) == is_close
+
+
+def test_the_fp8_cache_is_tried_before_nothing_is_said_to_fit(shape, plan):
+    flags = "--cards B60 -q None --max-model-len 32768"
+    data = plan(shape("llama-3.1-8b"), flags)
+    assert served(data).kv_cache_dtype == "fp8" and "Nothing fits without --kv-cache-dtype fp8" in data["notes"][0]
+    assert plan(shape("llama-3.1-8b"), f"{flags} --kv-cache-dtype auto")["command"] is None
+    assert served(plan(shape("llama-3.1-8b"), "--cards B60 --max-model-len 32768")).kv_cache_dtype == "auto"
+
+
+def test_a_plan_says_what_a_state_costs_in_tokens(shape, capsys):
+    main(["plan", shape("qwen3.5-27b"), "--cards", "H200", "--speculative-config.method", "none"])
+    state_bytes, token_bytes = 48 * (48 * 128 * 128 * 4 + 10240 * 3 * 2), 16 * 2 * 4 * 256 * 2
+    said = re.search(r"as much as ([\d,]+) tokens", " ".join(capsys.readouterr().out.split()))
+    assert 0 <= int(said[1].replace(",", "")) - state_bytes / token_bytes < 64
+
+
+def test_a_window_lets_a_context_be_longer_than_the_cache(shape, plan, capsys):
+    overrides = json.dumps({"architectures": ["MistralForCausalLM"], "sliding_window": 4096})
+    flags = f"--cards B60 --request-len 32768 --hf-overrides '{overrides}'"
+    chosen = plan(shape("llama-3.1-8b"), flags)["chosen"]
+    assert chosen["width"] == "bfloat16" and chosen["cache_tokens"] < chosen["longest_context"] == 32768
+    assert chosen["concurrent_requests"] == chosen["cache_tokens"] // (4096 + 2048 + 64)
+    main(["plan", shape("llama-3.1-8b"), *shlex.split(flags)])
+    assert "only its window of 4,096 tokens" in capsys.readouterr().out
+
+
+def test_the_host_cache_is_given_in_bytes_and_tokens_for_each_replica(shape, plan, capsys, monkeypatch):
+    monkeypatch.setattr("xpuray.cli.plan.read_host_memory", lambda: HostMemory(128 << 30, 120 << 30))
+    folder, flags = shape("llama-3.1-8b"), "--cards 4xB60 -tp 2"
+    data = plan(folder, f"{flags} --kv-offloading-size 16")
+    assert data["host_cache"]["tokens"] == pytest.approx((16 << 30) / (32 * 2 * 8 * 128 * 2), rel=0.01)
+    assert data["host_cache"]["num_bytes"] == 16 << 30 and served(data).kv_offloading_size == 16
+    assert 2 * plan(folder, flags)["host_cache"]["num_bytes"] == pytest.approx(26.4 * 2**30, rel=0.01)
+    assert plan(folder, f"{flags} --kv-offloading-size 0")["host_cache"] is None
+    main(["plan", folder, *flags.split(), "--kv-offloading-size", "500"])
+    assert "not the 500 GiB" in " ".join(capsys.readouterr().out.split())
 
 
 def test_a_row_that_would_refuse_the_requests_runs_none_of_them_and_is_not_chosen(shape, plan):

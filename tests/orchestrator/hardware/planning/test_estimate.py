@@ -9,7 +9,7 @@ from tests.support.built_models import build_rank, storage_sizes
 from xpuray.hardware.planning.estimate import RUNTIME_BYTES, estimate
 from xpuray.hardware.planning.hardware import PRODUCTS, weakest_of
 from xpuray_worker import device as devices
-from xpuray_worker.config import ConfigError, EngineConfig, SpeculativeConfig
+from xpuray_worker.config import EngineConfig
 from xpuray_worker.distributed.interface import Alone
 from xpuray_worker.engine.capacity import dtype_on, limits_on, measure_room
 from xpuray_worker.models import read_architecture
@@ -78,24 +78,25 @@ def test_the_engine_finds_the_predicted_capacity_on_a_card_that_counts_its_tenso
     assert predicted.capacity == engine_capacity(config, architecture, PRODUCTS[card], world_size)
 
 
-def test_the_engine_takes_the_longest_context_and_refuses_one_token_more():
-    architecture = read_architecture(SHAPES["llama-3.1-8b"])
-    longest = estimate(CONFIG, architecture, B60, 1, 4096).longest_context
-    assert 0 < longest < architecture.max_context
-    assert engine_capacity(CONFIG.replace(max_model_len=longest), architecture, B60, 1).max_model_len == longest
-    with pytest.raises(ConfigError, match="of cache a rank"):
-        engine_capacity(CONFIG.replace(max_model_len=longest + 1), architecture, B60, 1)
-
-
 @pytest.mark.parametrize(("shape", "world_size"), [("llama-3.1-8b", 1), ("qwen3.5-27b", 4)])
-def test_an_automatic_context_is_the_longest_but_for_the_table_of_rotations_that_was_loaded(shape, world_size):
+def test_the_longest_context_is_the_one_that_auto_gives_and_it_starts_when_asked_for(shape, world_size):
     architecture, config = read_architecture(SHAPES[shape]), CONFIG.replace(gpu_memory_utilization=0.85)
-    config = config.replace(speculative_config=SpeculativeConfig(method="none"))
-    planned = estimate(config, architecture, B60, world_size, 4096)
-    unused_table = 4 * architecture.ropes[0].size * architecture.max_context
-    token_bytes = planned.cache_bytes / planned.cache_tokens if world_size == 1 else 16 * 2 * 256 * 2
-    assert 0 <= planned.longest_context - planned.capacity.max_model_len <= unused_table / token_bytes + 64
-    assert planned.longest_context < architecture.max_context
+
+    def planned(max_model_len):
+        return estimate(config.replace(max_model_len=max_model_len), architecture, B60, world_size, 4096)
+
+    longest = planned(None).longest_context
+    assert longest == planned(None).capacity.max_model_len == planned(4096).longest_context < architecture.max_context
+    assert planned(longest).capacity.max_model_len == longest and planned(longest).drafts
+    refused = planned(architecture.max_context)
+    assert f"Lower --max-model-len to {refused.longest_context:,}," in refused.problem
+
+
+def test_on_two_b70s_a_shorter_context_does_not_shrink_the_cache_of_the_27b():
+    architecture, config = read_architecture(SHAPES["qwen3.5-27b"]), CONFIG.replace(quantization="fp8")
+    lengths = 262_144, 131_072, 32_768, 4096
+    rows = [estimate(config.replace(max_model_len=each), architecture, PRODUCTS["B70"], 2, 4096) for each in lengths]
+    assert rows[0].cache_tokens > 262_144 and rows == sorted(rows, key=lambda row: row.cache_tokens)
 
 
 def test_the_ceiling_is_the_bandwidth_over_the_weights_that_a_rank_reads():

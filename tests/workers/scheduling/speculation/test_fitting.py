@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.shapes import SHAPES
+from tests.support.sized import GIB, MIB, ranks_with
 from xpuray_worker.config import AUTO_LENGTH, ConfigError, EngineConfig, RestartConfig
 from xpuray_worker.models import read_architecture
 from xpuray_worker.models.drafters.found import with_precision
 from xpuray_worker.models.drafters.mtp import read_mtp
-from xpuray_worker.scheduling.sizing import RankMemory, choose_limits
+from xpuray_worker.scheduling.sizing import choose_limits
 from xpuray_worker.scheduling.speculation.fitting import Room
 
-MIB, GIB = 1 << 20, 1 << 30
 MODEL = replace(read_architecture(SHAPES["qwen3.5-27b"]), num_mtp_layers=1)
 STEPS = ["mtp", "text", "none"]
 
@@ -20,8 +20,8 @@ STEPS = ["mtp", "text", "none"]
 def room_with(free_bytes, earlier=None, **settings):
     config = EngineConfig(model="m", device="xpu", quantization="sym_int4", **settings)
     config = RestartConfig(**dict(config), earlier=earlier) if earlier else config
-    rank = RankMemory(4 * MIB, 148 * MIB, 32 * GIB, free_bytes)
-    return Room(config, MODEL, choose_limits(config, MODEL), 2, [rank], 32 * GIB)
+    limits = choose_limits(config, MODEL)
+    return Room(config, MODEL, limits, 2, ranks_with(config, MODEL, limits, [free_bytes], 32 * GIB), 32 * GIB)
 
 
 def fit_in(room):

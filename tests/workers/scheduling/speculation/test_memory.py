@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from msgspec.structs import replace
 
 from tests.support.built_models import build_rank, held_bytes
 from tests.support.ranks import one_thread
@@ -16,12 +15,13 @@ from xpuray_worker.models.drafters.mtp import read_mtp
 from xpuray_worker.protocol.messages import Capacity
 from xpuray_worker.running.drafters.building import load_drafter
 from xpuray_worker.running.runner import Runner
+from xpuray_worker.scheduling.cache_size import cache_layouts
 from xpuray_worker.scheduling.sizing import Limits
 from xpuray_worker.scheduling.speculation.choice import choose_speculation
 from xpuray_worker.scheduling.speculation.memory import speculation_needs
 
 LIMITS = Limits(max_model_len=64, max_num_seqs=4, max_num_batched_tokens=64, block_size=16)
-PAGES, SLOTS = 9, 6  # with the spare ones
+SLABS = 6
 INDEX_BYTES = 12 << 10  # small tables of integers, which the slack of a step covers
 
 
@@ -45,16 +45,23 @@ def test_what_a_runner_holds_for_speculation_is_predicted(variant, drafter, sett
     found = with_precision(config, architecture, None)
     speculation = choose_speculation(config.speculative_config, architecture, LIMITS, 0)
     needs = speculation_needs(config, target, found, speculation, LIMITS, target.shard(rank, world_size), 2)
-    sizes = {"num_pages": PAGES - 1, "num_state_slots": SLOTS - 1, "vocab_size": target.vocab_size}
-    plain = Capacity(max_model_len=64, max_num_seqs=4, max_num_batched_tokens=64, block_size=16, **sizes)
     with one_thread():
         model, kernels = build_rank(config, target, rank, world_size, torch.bfloat16)
         loaded = load_drafter(found, model, device, LIMITS)
-    group = model, kernels, model.parts.collective, device
-    more = held_bytes(Runner(*group, replace(plain, speculation=speculation), loaded)) - held_bytes(
-        Runner(*group, plain)
-    )
-    predicted = needs.weight_bytes + needs.buffer_bytes + PAGES * needs.page_bytes + SLOTS * needs.slot_bytes
+
+    def held_and_cache_bytes(models, speculation=None, drafter=None):
+        layout = cache_layouts(config, models, LIMITS, 2, world_size, 0)[rank]
+        sizes = {"num_pages": SLABS * layout.groups[0].pages_per_slab, "num_state_slots": SLABS}
+        limits = {"max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 64, "block_size": 16}
+        capacity = Capacity(
+            vocab_size=target.vocab_size, groups=layout.groups, speculation=speculation, **sizes, **limits
+        )
+        runner = Runner(model, kernels, model.parts.collective, device, capacity, layout, drafter)
+        return held_bytes(runner), layout.num_bytes(SLABS)
+
+    held, cache = held_and_cache_bytes([target, architecture.own], speculation, loaded)
+    plain_held, plain_cache = held_and_cache_bytes([target])
+    more, predicted = held - plain_held, needs.weight_bytes + needs.buffer_bytes + cache - plain_cache
     assert 0 <= more - predicted < INDEX_BYTES
 
 

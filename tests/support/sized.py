@@ -1,0 +1,14 @@
+"""Ranks on paper, with 16-bit weights and so much memory free."""
+
+from xpuray_worker.scheduling.cache_size import RankMemory, Sizer, cache_layouts
+
+MIB, GIB = 1 << 20, 1 << 30
+
+
+def ranks_with(config, architecture, limits, free_bytes, total_bytes):
+    layouts = cache_layouts(config, [architecture], limits, 2, len(free_bytes), total_bytes)
+    return [RankMemory(layout, total_bytes, free) for layout, free in zip(layouts, free_bytes, strict=True)]
+
+
+def sizer_for(config, architecture, limits, free_bytes, total_bytes):
+    return Sizer(config, architecture, 2, ranks_with(config, architecture, limits, free_bytes, total_bytes))
