@@ -66,6 +66,10 @@ def _describe_worker(monitor: GroupMonitor, rank: int, placement: RankPlacement)
     }
 
 
+def describe_capacity(capacity: Capacity | None) -> dict[str, Any] | None:
+    return msgspec.to_builtins(capacity) | {"cache_tokens": capacity.cache_tokens} if capacity else None
+
+
 def describe_cache(settings: Settings, capacity: Capacity | None) -> Cache | None:
     if capacity is None:
         return None

@@ -22,6 +22,7 @@ from xpuray.supervision.recovery import LONGEST_DELAY_ON_THE_CPU_S, Recovery
 from xpuray.supervision.replica_status import (
     describe_adapters,
     describe_cache,
+    describe_capacity,
     describe_group,
     describe_host_cache,
     describe_loading,
@@ -146,7 +147,7 @@ class Supervisor:
             "loading": msgspec.to_builtins(self.loading) if state in ("starting", "recovering") else None,
             "restarts": self._restarts,
             **describe_group(self._executor.placements, monitor, len(self._streams), self._prefills()),
-            "capacity": msgspec.to_builtins(self._capacity),
+            "capacity": describe_capacity(self._capacity),
             "fallbacks": self._fallbacks(),
         }
         incidents = msgspec.to_builtins(list(self._book.recent))

@@ -38,16 +38,16 @@ def _memory_that_is_full_of_nan(monkeypatch):
 
 @pytest.mark.parametrize("method", ["none", "ngram"])
 def test_mistral_goes_far_past_its_window_and_its_cache_with_a_prefix_hit_and_preemption(tmp_path, method):
-    folder = make_checkpoint(tmp_path, "mistral", sliding_window=70, max_position_embeddings=1024)
+    folder = make_checkpoint(tmp_path, "mistral", sliding_window=150, max_position_embeddings=1024)
     config = EngineConfig(
-        model=str(folder), num_gpu_blocks_override=25, speculative_config={"method": method}, **SETTINGS
+        model=str(folder), num_gpu_blocks_override=36, speculative_config={"method": method}, **SETTINGS
     )
     history = random_prompt(700)
     with start_ranks(config) as group:
-        assert (group.ready.capacity.cache_tokens, group.ready.capacity.max_model_len) == (200, 1024)
+        assert (group.ready.capacity.cache_tokens, group.ready.capacity.max_model_len) == (288, 1024)
         (first,) = group.generate([history], scored(12))
         (turn,) = group.generate([history + first.token_ids + random_prompt(30, 1)], scored(12))
-        crowd = group.generate([random_prompt(20 + 9 * n, n) * 2 for n in range(1, 5)], scored(30))
+        crowd = group.generate([random_prompt(3, n) for n in range(1, 3)], scored(160))
     assert group.load.num_preemptions and turn.num_cached_tokens >= 700 - 2 * PAGE
     assert Oracle(folder).worst_error([first, turn, *crowd]) < 1e-3
 
@@ -88,7 +88,7 @@ def test_window_and_full_layers_with_other_heads_share_the_smallest_cache_that_s
 ):
     oracle = Oracle(mixed_checkpoint(tmp_path))
     monkeypatch.setattr(startup, "read_architecture", read_mixed)
-    config = EngineConfig(model=str(tmp_path), kv_cache_memory_bytes=400_000 // world_size, **SETTINGS)
+    config = EngineConfig(model=str(tmp_path), kv_cache_memory_bytes=800_000 // world_size, **SETTINGS)
     with start_ranks(config.replace(max_model_len=-1), world_size, use_mixed_layers) as group:
         capacity = group.ready.capacity
         assert [each.window for each in capacity.groups] == [None, 21] and 200 < capacity.max_model_len < 512

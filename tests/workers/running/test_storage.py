@@ -103,7 +103,8 @@ def test_no_two_views_overlap_and_the_planes_take_what_was_predicted(seed):
         for mixer, shape, layer in zip(mixers, shapes, storage.layers, strict=True):
             if isinstance(layer, KVCache):
                 assert isinstance(mixer, Attention) and layout.groups[layer.group].window == mixer.window
-                views, own, size = (layer.keys, layer.values), places[layer.group], shape.page_bytes(page)
+                views = [view.unflatten(0, (-1, page)) for view in (layer.keys, layer.values)]
+                own, size = places[layer.group], shape.page_bytes(page)
             else:
                 views, own, size = (layer.conv, layer.recurrent), places[STATES], shape.slot_bytes(dtype.itemsize)
             for view in views:

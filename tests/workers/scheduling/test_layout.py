@@ -29,6 +29,7 @@ MODELS = {name: mixers_of(name) for name in SHAPES} | {
     "qwen3.5-35b-a3b with mtp": with_mtp(mixers_of("qwen3.5-35b-a3b")),
     "qwen2.5-32b with a draft model": mixers_of("qwen2.5-32b")
     + [replace(_FULL, num_heads=14, num_kv_heads=2, head_size=64)] * 24,
+    "qwen3.5-27b with dflash": mixers_of("qwen3.5-27b") + [_FULL] * 5,
     "gemma-4-26b-a4b": _GEMMA * 5,
 }
 

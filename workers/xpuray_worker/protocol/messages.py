@@ -274,7 +274,7 @@ class Speculation(Struct, frozen=True, kw_only=True):
 
 
 class CacheGroup(Struct, frozen=True):
-    """Layers whose keys and values are alike, and which share a page table."""
+    """Layers with the same window and pages of one size, and which share a page table."""
 
     window: int | None = None
     pages_per_slab: int = 1

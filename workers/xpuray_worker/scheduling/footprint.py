@@ -86,7 +86,7 @@ class _Meter:
 
     def footprint(self, own: Shard, around_layers: Iterable[_Held]) -> Footprint:
         architecture = self.architecture
-        held = [*around_layers, *(each for block in architecture.tensors(own) for each in self.block(block))]
+        held = [*around_layers, *self._layers(own)]
         caches = [layer.mixer.cache(own) for layer in architecture.layers.values()]
         cached = sum(2 * each.num_kv_heads * each.head_size for each in caches if isinstance(each, Pages))
         return Footprint(
@@ -98,6 +98,14 @@ class _Meter:
             token_bytes=cached * (1 if self.config.kv_cache_dtype == "fp8" else self.item_bytes),
             slot_bytes=sum(each.num_bytes(self.item_bytes) for each in caches if isinstance(each, State)),
         )
+
+    def _layers(self, own: Shard) -> Iterator[_Held]:
+        """Layers that are alike are measured once, unless a checkpoint may quantize them by name."""
+        measured: dict[object, list[_Held]] = {}
+        for name, layer in self.architecture.layers.items():
+            if (key := name if self.architecture.quantization_config else layer) not in measured:
+                measured[key] = [each for block in layer.tensors(name, own) for each in self.block(block)]
+            yield from measured[key]
 
     def vocabulary(self, own: Shard) -> Iterator[_Held]:
         architecture, hidden, is_split = self.architecture, self.architecture.hidden_size, own.world_size > 1

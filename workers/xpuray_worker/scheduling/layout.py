@@ -98,22 +98,26 @@ def lay_out(
 ) -> list[Layout]:
     """One for each rank. `mixers` are the model's and then its drafter's."""
     shards = Shard(0, world_size).group
-    kinds = [
-        (mixer.window, tuple(map(mixer.cache, shards))) if isinstance(mixer, Attention) else None for mixer in mixers
-    ]
-    groups = sorted(dict.fromkeys(filter(None, kinds)), key=lambda kind: kind[0] is not None)  # a full one leads
-    counts = [2 * kinds.count(kind) for kind in groups]
 
     def tensor_bytes(pages: Pages) -> int:
         return block_size * pages.num_kv_heads * pages.head_size * cache_item_bytes
 
+    # Layers share a group if their window is the same, and their pages are of one size on each rank.
+    kind_of = {
+        mixer: (mixer.window, tuple(tensor_bytes(mixer.cache(shard)) for shard in shards))
+        for mixer in set(mixers)
+        if isinstance(mixer, Attention)
+    }
+    kinds = [kind_of[mixer] if isinstance(mixer, Attention) else None for mixer in mixers]
+    groups = sorted(dict.fromkeys(filter(None, kinds)), key=lambda kind: kind[0] is not None)  # a full one leads
+    counts = [2 * kinds.count(kind) for kind in groups]
     nets = [mixer for mixer in mixers if isinstance(mixer, DeltaNet)]
     state_sizes = [[state_parts(net.cache(shard), item_bytes)[1] for net in nets] for shard in shards]
 
     def typical_bytes(num_planes: int) -> float:
         tokens = (min(window or _TYPICAL_TOKENS, _TYPICAL_TOKENS) for window, _ in groups)
         pairs = zip(counts, groups, strict=True)
-        sizes = (_round_up(count, num_planes) * tensor_bytes(ranks[0]) / block_size for count, (_, ranks) in pairs)
+        sizes = (_round_up(count, num_planes) * ranks[0] / block_size for count, (_, ranks) in pairs)
         states = num_planes * _pack(state_sizes[0], num_planes)[1]
         return sum(size * each for size, each in zip(sizes, tokens, strict=True)) + _TYPICAL_STATES * states
 
@@ -121,7 +125,7 @@ def lay_out(
     choices = {each: typical_bytes(each) for each in range(fewest, max(counts) + 1)}
     num_planes = max(each for each, size in choices.items() if size <= (1 + _TOLERATED_WASTE) * min(choices.values()))
     depths = [-(-count // num_planes) for count in counts]
-    tensors = [[tensor_bytes(kind[1][shard.rank]) for kind in groups] for shard in shards]
+    tensors = [[kind[1][shard.rank] for kind in groups] for shard in shards]
     pages = [[size * depth for size, depth in zip(sizes, depths, strict=True)] for sizes in tensors]
     states = [_pack(sizes, num_planes) for sizes in state_sizes]
     per_slab = _pages_per_slab(pages, [size for _, size in states])

@@ -57,7 +57,7 @@ def _headline(name: str, replica: dict[str, Any]) -> Text:
     restarts = "1 restart" if replica["restarts"] == 1 else f"{replica['restarts']} restarts"
     figures = f", {restarts}, {num_running} running, {load['num_open'] - num_running} waiting"
     if (capacity := replica.get("capacity")) and (num_pages := capacity["num_pages"]):
-        figures += f", cache {load['num_used_pages'] / num_pages:.0%} of {num_pages * capacity['block_size']:,} tokens"
+        figures += f", cache {load['num_used_pages'] / num_pages:.0%} of {capacity['cache_tokens']:,} tokens"
     if (rate := replica.get("prefix_hit_rate")) is not None:
         figures += f", prefix hits {rate:.0%}"
     if (uptime_s := replica.get("uptime_s")) is not None:

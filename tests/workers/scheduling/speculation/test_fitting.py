@@ -51,7 +51,7 @@ def test_whatever_starts_without_speculation_keeps_its_context_and_steps_down_al
 
 
 def test_the_context_that_is_advised_keeps_the_head():
-    (said,) = fit_in(room_with(13 * GIB, max_model_len=80000)).fallbacks
+    (said,) = fit_in(room_with(13 * GIB, max_model_len=104_000)).fallbacks
     advised = int(said.split("--max-model-len to ")[1].split(", ")[0].replace(",", ""))
     assert step_of(fit_in(room_with(13 * GIB, max_model_len=advised))) == "mtp"
     assert step_of(fit_in(room_with(13 * GIB, max_model_len=advised + 64))) == "text"

@@ -60,11 +60,11 @@ function prefill({ done, total }) {
   return gauge("Prefill", { value: done, max: total }, text);
 }
 
-function cache(load, { num_pages: pages, block_size: pageSize, max_model_len: context }, hitRate) {
+function cache(load, { num_pages: pages, cache_tokens: tokens, max_model_len: context }, hitRate) {
   const used = load.num_used_pages ?? 0;
   const share = Math.round((100 * used) / (pages || 1));
   const hits = hitRate == null ? "" : ` · prefix hits ${Math.round(100 * hitRate)}%`;
-  const text = `${share}% of ${count(pages * pageSize)} tokens · context ${count(context)}${hits}`;
+  const text = `${share}% of ${count(tokens)} tokens · context ${count(context)}${hits}`;
   return gauge("Cache", { value: used, max: pages }, text);
 }
 
