@@ -38,7 +38,7 @@ def replica(index=0, **changes):
         "restarts": 0,
         "workers": [worker(0), worker(1)],
         "load": {"num_running": 3, "num_open": 5, "num_used_pages": 250},
-        "capacity": {"num_pages": 1000, "cache_tokens": 16_000, "max_model_len": 4096},
+        "capacity": {"num_pages": 1000, "block_size": 16, "cache_tokens": 16_000, "max_model_len": 4096},
         "fallbacks": [],
         "checks": ["The kernels agree."],
     } | changes

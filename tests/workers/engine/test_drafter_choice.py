@@ -225,7 +225,7 @@ class Card(Device):
         return self.free_bytes, 1 << 30
 
 
-@pytest.mark.parametrize(("free_mib", "is_loaded", "has_text"), [(600, False, False), (700, True, True)])
+@pytest.mark.parametrize(("free_mib", "is_loaded", "has_text"), [(600, False, False), (764, True, True)])
 def test_a_head_is_not_loaded_if_it_cannot_fit_and_is_dropped_if_it_takes_more_than_predicted(
     original, monkeypatch, free_mib, is_loaded, has_text
 ):

@@ -14,6 +14,7 @@ from xpuray_worker.device import Device
 from xpuray_worker.distributed.interface import Collective
 from xpuray_worker.protocol.messages import Capacity, Sampling
 from xpuray_worker.running.runner import Runner
+from xpuray_worker.scheduling.cache_size import CHECKED_TOKENS
 from xpuray_worker.scheduling.plan import (
     Admission,
     Guess,
@@ -55,7 +56,8 @@ class StepCheck:
         self._snapshot_slot = capacity.max_num_seqs + 1 if capacity.num_state_slots else 0
         self._tolerance = _FP8_TOLERANCE if has_fp8_cache else _TOLERANCES[dtype]
         self._start = min(_PROMPT_LEN, capacity.max_num_batched_tokens, capacity.max_model_len // 4)
-        self._text = random.Random(1).choices(range(min(capacity.vocab_size, 2000)), k=min(capacity.max_model_len, 200))
+        length = min(capacity.max_model_len, CHECKED_TOKENS)
+        self._text = random.Random(1).choices(range(min(capacity.vocab_size, 2000)), k=length)
         self._num_slots = 0  # as in `SelfCheck`
         self._logprobs: dict[int, list[float]] = {}  # of plain decoding, by the number of slots
         self.worst = 0.0

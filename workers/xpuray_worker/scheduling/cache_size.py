@@ -23,6 +23,11 @@ CHUNK_BESIDE_DECODES = 1024  # the default of --long-prefill-token-threshold
 CHECKED_TOKENS = 200  # the longest text of the start-up checks
 SNAPSHOTS = 2  # of a sequence: at the end of its prompt, and of its output
 
+ONLY_JUST_FITS = (
+    "The context only just fits. No memory is set aside for copies to host memory, or for snapshots of a state near "
+    "the end of the context. Lower --max-model-len a little, or make room with --kv-cache-dtype fp8."
+)
+
 
 class ContextTooLongError(ConfigError):
     def __init__(self, message: str, longest: int = 0) -> None:
@@ -87,6 +92,13 @@ class Sizer:
         if is_frugal and not self.config.num_gpu_blocks_override:
             return self._with_slabs(capacity, max(self._for_context(capacity, limits), self._for_checks(capacity)))
         return capacity
+
+    def size_tightly(self, limits: Limits) -> Capacity | None:
+        """Rather than refuse a context that was asked for, it sets nothing aside for the prefix cache."""
+        if self.speculation or self.config.max_model_len == AUTO_LENGTH:
+            return None
+        bare = replace(self, config=self.config.replace(enable_prefix_caching=False))
+        return bare.size(limits, is_frugal=True) if bare._fit(limits) else None
 
     @property
     def _has_states(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from xpuray_worker.config import AUTO_LENGTH, ConfigError
 from xpuray_worker.protocol.messages import Capacity
-from xpuray_worker.scheduling.cache_size import Sizer
+from xpuray_worker.scheduling.cache_size import ONLY_JUST_FITS, Sizer
 from xpuray_worker.scheduling.sizing import Limits
 
 OVERDRAFT = 0.05  # of the card, beyond --gpu-memory-utilization
@@ -30,6 +30,8 @@ def resize_cache(sizer: Sizer, limits: Limits, earlier: Capacity) -> tuple[Capac
     with suppress(ConfigError):
         capacity = size(limits)
         return capacity, _losses(earlier, capacity)
+    if (tight := sizer.size_tightly(limits)) and not _losses(earlier, tight):
+        return tight, [ONLY_JUST_FITS]
 
     utilization = min(1.0, config.gpu_memory_utilization + OVERDRAFT)
     overdraft = (

@@ -10,6 +10,7 @@ from xpuray.hardware.planning.estimate import RUNTIME_BYTES, Estimate
 from xpuray.hardware.planning.host_estimate import HostEstimate
 from xpuray.hardware.planning.survey import Plan
 from xpuray_worker.models.quantization import read_scheme
+from xpuray_worker.scheduling.cache_size import ONLY_JUST_FITS
 from xpuray_worker.scheduling.work import count_weights
 
 _LINE_WIDTH = 100
@@ -54,7 +55,7 @@ def caveats(plan: Plan) -> Iterator[str]:
         yield f"The command rounds the weights to {chosen.width} as they load, which costs some accuracy."
     if plan.has_tried_fp8_cache:
         yield "Nothing fits without --kv-cache-dtype fp8, so all figures are for that. It costs some accuracy."
-    if plan.max_model_len and not chosen.has_margin:
+    if plan.max_model_len and not chosen.has_margin and ONLY_JUST_FITS not in chosen.fallbacks:
         yield (
             "The context only just fits. If the start is refused, raise --gpu-memory-utilization, "
             "lower --max-num-seqs or pass --kv-cache-dtype fp8."

@@ -10,6 +10,7 @@ from xpuray_worker.config import AUTO_LENGTH, ConfigError, EngineConfig, Restart
 from xpuray_worker.models import read_architecture
 from xpuray_worker.models.drafters.found import with_precision
 from xpuray_worker.models.drafters.mtp import read_mtp
+from xpuray_worker.scheduling.cache_size import ONLY_JUST_FITS
 from xpuray_worker.scheduling.sizing import choose_limits
 from xpuray_worker.scheduling.speculation.fitting import Room
 
@@ -45,13 +46,25 @@ def test_whatever_starts_without_speculation_keeps_its_context_and_steps_down_al
         except ConfigError:
             break
         fit = fit_in(room)
-        assert fit.capacity.max_model_len == 32768 and len(fit.fallbacks) == STEPS.index(step_of(fit))
+        assert fit.capacity.max_model_len == 32768 and len(set(fit.fallbacks) - {ONLY_JUST_FITS}) == STEPS.index(
+            step_of(fit)
+        )
         seen.append(step_of(fit))
     assert seen == sorted(seen, key=STEPS.index) and set(seen) == set(STEPS)
 
 
+def test_a_context_that_fits_only_without_snapshots_starts_aloud_and_restarts_the_same():
+    longest = room_with(10 * GIB, max_model_len=AUTO_LENGTH).without_speculation().capacity.max_model_len
+    first = fit_in(room_with(10 * GIB, max_model_len=longest + 2048))
+    second = fit_in(room_with(10 * GIB, first.capacity, max_model_len=longest + 2048))
+    assert first.fallbacks[-1] == second.fallbacks[-1] == ONLY_JUST_FITS
+    assert first.capacity == second.capacity and not second.losses
+    with pytest.raises(ConfigError, match=f"Lower --max-model-len to {longest:,}"):
+        fit_in(room_with(10 * GIB, max_model_len=longest + 8192))
+
+
 def test_the_context_that_is_advised_keeps_the_head():
-    (said,) = fit_in(room_with(13 * GIB, max_model_len=104_000)).fallbacks
+    (said,) = fit_in(room_with(13 * GIB, max_model_len=96_000)).fallbacks
     advised = int(said.split("--max-model-len to ")[1].split(", ")[0].replace(",", ""))
     assert step_of(fit_in(room_with(13 * GIB, max_model_len=advised))) == "mtp"
     assert step_of(fit_in(room_with(13 * GIB, max_model_len=advised + 64))) == "text"

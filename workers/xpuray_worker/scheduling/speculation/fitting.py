@@ -12,7 +12,7 @@ from xpuray_worker.config import AUTO_LENGTH, ConfigError, EngineConfig, Restart
 from xpuray_worker.models import Architecture
 from xpuray_worker.models.drafters.found import FoundDrafter
 from xpuray_worker.protocol.messages import Capacity, Speculation
-from xpuray_worker.scheduling.cache_size import RankMemory, Sizer, cache_layouts
+from xpuray_worker.scheduling.cache_size import ONLY_JUST_FITS, ContextTooLongError, RankMemory, Sizer, cache_layouts
 from xpuray_worker.scheduling.layout import Layout
 from xpuray_worker.scheduling.resizing import resize_cache
 from xpuray_worker.scheduling.sizing import Limits, step_bytes
@@ -67,7 +67,7 @@ class Room:
             f"{chosen.capacity.max_model_len:,} tokens. {advice}"
             for name, advice in too_large
         )
-        return replace(chosen, fallbacks=[*too_short, *crowded_out])
+        return replace(chosen, fallbacks=[*too_short, *crowded_out, *chosen.fallbacks])
 
     def longest_context(self, asked: SpeculativeConfig, like: Fit) -> int:
         """Within the limits, and with the same drafts as that fit."""
@@ -77,8 +77,9 @@ class Room:
         return room._with(asked if like.found else asked.without_drafter(), like.found, None).capacity.max_model_len
 
     def without_speculation(self) -> Fit:
-        capacity, losses = self._size(self.limits, self.ranks)
-        return Fit(capacity, [rank.layout for rank in self.ranks], [Needs()] * len(self.ranks), losses=losses)
+        capacity, said = self._size(self.limits, self.ranks)
+        fit = Fit(capacity, [rank.layout for rank in self.ranks], [Needs()] * len(self.ranks))
+        return replace(fit, fallbacks=said) if said == [ONLY_JUST_FITS] else replace(fit, losses=said)
 
     def _with(self, asked: SpeculativeConfig, found: FoundDrafter | None, measured: list[int] | None) -> Fit:
         config, limits, shards = self.config, self.limits, self.architecture.shard(0, len(self.ranks)).group
@@ -132,7 +133,12 @@ class Room:
         sizer = Sizer(self.config, self.architecture, self.item_bytes, ranks, speculation)
         if isinstance(self.config, RestartConfig):
             return resize_cache(sizer, limits, self.config.earlier)
-        return sizer.size(limits), []
+        try:
+            return sizer.size(limits), []
+        except ContextTooLongError:
+            if capacity := sizer.size_tightly(limits):
+                return capacity, [ONLY_JUST_FITS]
+            raise
 
     def _speculation(
         self, asked: SpeculativeConfig, found: FoundDrafter | None, within: Limits | Capacity
