@@ -86,7 +86,9 @@ def test_an_engine_that_finds_64_mib_less_finishes_a_sequence_as_the_first_would
         return tokens
 
     folder = make_checkpoint(tmp_path, max_position_embeddings=1 << 17)
-    config = EngineConfig(model=str(folder), dtype="float32", max_model_len=AUTO_LENGTH, max_num_seqs=2)
+    config = EngineConfig(
+        model=str(folder), dtype="float32", max_model_len=AUTO_LENGTH, max_num_seqs=2, kv_offloading_size=0
+    )
     first = start_engine(config, device=Card(940 * MIB))
     assert first.capacity.max_model_len < 1 << 17
     request = Submit(1, [1, 2, 3], Sampling(max_tokens=12))
