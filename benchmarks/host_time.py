@@ -11,6 +11,7 @@ its model's name, and is not part of `turn`. Every prompt is compared with a fre
 
 import argparse
 import asyncio
+import gc
 import http.client
 import json
 import socket
@@ -87,6 +88,7 @@ class Service(asyncio.Protocol):
     def __init__(self, engine: Engine) -> None:
         self.capacity, self.spool, self.streams = engine.capacity, Spool(), Streams()
         self.prompt: Tokens = []
+        self.num_cached_tokens = 0
         self._unframer: Unframer[FromRank] = Unframer(FromRank)
 
     def connection_made(self, transport: Any) -> None:
@@ -95,10 +97,11 @@ class Service(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         for report in self._unframer.feed(data):
             assert isinstance(report, StepReport)
+            self.num_cached_tokens += sum(output.num_cached_tokens for output in report.outputs)
             self.streams.deliver(report.outputs)
 
     def open(self, sequences: Sequence[tuple[Tokens, Sampling]]) -> Stream:
-        self.prompt = sequences[0][0]
+        self.prompt, self.num_cached_tokens = sequences[0][0], 0
         return self.streams.open(sequences)
 
 
@@ -127,6 +130,8 @@ def serving(settings: Settings) -> Iterator[tuple[Service, http.client.HTTPConne
     service = Service(engine)
     server = uvicorn.Server(uvicorn.Config(build_api(settings, service), log_level="warning", timeout_keep_alive=600))
 
+    gc.freeze()  # as the replica and rank 0 do
+
     async def serve(listener: socket.socket) -> None:
         await asyncio.get_running_loop().create_unix_connection(lambda: service, sock=ours)
         await server.serve([listener])
@@ -153,7 +158,7 @@ def measure(
     service: Service, client: http.client.HTTPConnection, oracle: Any, path: str, history: History
 ) -> dict[str, float]:
     """Every fourth turn is a new query."""
-    tools, turns = [{"type": "function", "function": tool} for tool in TOOLS], []
+    tools, turns, computed = [{"type": "function", "function": tool} for tool in TOOLS], [], []
     for number in range(-1, NUM_TURNS):
         history.ask() if number % 4 == 3 else history.step(NEW_CHARACTERS)
         body = BODIES[path](history.messages, MAX_TOKENS) | {"stream": True, "temperature": 0}
@@ -162,12 +167,16 @@ def measure(
         turn_s = post(client, path, body, 200) - body_s
         stages = {name: spent_s[name] for name, _, _ in STAGES}
         turns.append({"body": body_s, "turn": turn_s, **stages, "rest": turn_s - sum(stages.values())})
+        computed.append(len(service.prompt) - service.num_cached_tokens)
         fresh = oracle.apply_chat_template(history.messages, tools, add_generation_prompt=True, return_dict=False)
         assert list(service.prompt) == fresh, "The prompt's ids are not those of a fresh render."
     del turns[0]  # it computed the history
     figures = {name: round(1e3 * statistics.median(turn[name] for turn in turns), 1) for name in turns[0]}
-    slowest = round(1e3 * max(turn["turn"] for turn in turns), 1)
-    return {"tokens": len(fresh), "messages": len(history.messages), **figures, "slowest_turn": slowest}
+    slowest = {
+        "slowest_turn": round(1e3 * max(turn["turn"] for turn in turns), 1),
+        "most_new_tokens": max(computed[1:]),
+    }
+    return {"tokens": len(fresh), "messages": len(history.messages), **figures, **slowest}
 
 
 def history_of(num_tokens: int, num_characters: int, oracle: Any, seed: int) -> History:
@@ -199,8 +208,8 @@ def main() -> None:
         limits = {"max_num_seqs": 8, "block_size": arguments.block_size, "kv_cache_memory_bytes": 2**26}
         engine = {"load_format": "dummy", "dtype": "float32", "speculative_config": {"method": "ngram"}}
         with serving(Settings(model=folder, device="cpu", **limits, **engine)) as (service, client):
-            for seed, path in enumerate(arguments.routes):
-                turn_ms = []
+            for path in arguments.routes:
+                turn_ms, seed = [], list(BODIES).index(path)
                 for num_tokens in (SHORT_TOKENS, arguments.tokens):
                     history = history_of(num_tokens, arguments.result_characters, oracle, seed + num_tokens)
                     figures = measure(service, client, oracle, path, history)

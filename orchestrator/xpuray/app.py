@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import time
@@ -130,6 +131,7 @@ class Replica:
                 logger.error("%s", self._gate.own.error, exc_info=None if is_explained else error)
             self._failed_s = time.monotonic()
             return
+        gc.freeze()  # long histories bring on full collections, which would each walk all that is imported
         self._gate.open(api.result())
         self._watchdog.watch_running_loop()  # only now, as it may have had to wait for imports
         devices = [worker["device"] for worker in self._supervisor.status()["replicas"][0]["workers"]]

@@ -1,4 +1,4 @@
-"""Runs a chat template as transformers does, at a third of the cost for each message.
+"""Runs a chat template as transformers does, at under half the cost for each message.
 
 A template may word any turn by the ones after it, so the whole history is rendered every time.
 """
