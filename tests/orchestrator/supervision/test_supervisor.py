@@ -98,6 +98,27 @@ async def test_prefill_steps_of_a_minute_after_hours_of_quick_decodes_are_health
 
 
 @scene
+async def test_prompts_that_share_slow_steps_each_show_their_progress_and_both_outlive_a_fault():
+    executor = FakeExecutor(random.Random(0), costs_s=(0.05, 0.0, 0.5, 0.0, 0.0, 0.0, 0, 0))
+    long, short = ([([token] * length, Sampling(max_tokens=2))] for token, length in ((1, 380), (2, 120)))
+    async with supervised(executor) as (supervisor, incidents):
+        streams, seen = [asyncio.create_task(generate(supervisor, long))], []
+        await asyncio.sleep(20)
+        streams.append(asyncio.create_task(generate(supervisor, short)))
+        for _ in range(70):
+            await asyncio.sleep(1)
+            seen.append({each["total"]: each["done"] for each in supervisor.status()["replicas"][0]["prefills"]})
+        both = [each for each in seen if len(each) == 2]
+        for total in (380, 120):
+            done = [each[total] for each in both]
+            assert done == sorted(done) and done[0] + 16 < done[-1] < total
+        assert not incidents
+        executor.groups[-1].inject(Fault("kill", 1))
+        assert await streams[1] == expected(short) and not streams[0].done()
+        assert await streams[0] == expected(long) and len(incidents) == 1
+
+
+@scene
 async def test_three_faults_in_a_row_are_recovered_at_once_and_more_back_off_until_the_budget_is_spent(executor):
     async with supervised(executor) as (supervisor, incidents):
         streams = asyncio.create_task(generate(supervisor, LONG))

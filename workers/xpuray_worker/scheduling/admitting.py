@@ -157,7 +157,8 @@ class Search:
         horizon = self._admitter.horizon
         growing = self._cache.pages_missing((each, horizon(each)) for each in self._unfinished())
         if isinstance(hit, Restore):
-            hit, wanted = hit.hit, self._admitter.host.pages_wanted(hit, horizon(sequence))
+            wanted = self._admitter.host.pages_wanted(hit, horizon(sequence))
+            hit = hit.hit
         else:
             wanted = self._cache.pages_wanted(hit, horizon(sequence))
         return self._cache.fits([sum(each) for each in zip(self._owed_to_the_rest, growing, wanted, strict=True)], hit)
