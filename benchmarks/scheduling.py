@@ -36,6 +36,7 @@ NO_LAYERS = Layout((CacheGroup(),), (GroupLayout(1, 1, 0),), (), num_planes=1, s
 class NoModel(Model):
     def __init__(self) -> None:
         self.cache_shapes, self.num_collectives, self.adapters, self.dtype = [], 0, None, torch.float32
+        self.hidden_size = VOCABULARY
 
     def forward(
         self,
