@@ -101,7 +101,7 @@ class EngineSettings(BaseModel):
     speculative_config: SpeculativeConfig = SpeculativeConfig()
     """Speculative decoding, as JSON with vLLM's keys. The default `method` is `auto`, and `none` switches it off."""
     enforce_eager: bool = False
-    """Run decode steps without graphs."""
+    """Run every step without graphs."""
     async_scheduling: bool = True
     """Start the next step before the last step's result is read."""
     enable_lora: bool = False

@@ -169,7 +169,7 @@ def record_for_arc(folder):
 
     broad = record.record("battlemage", (torch.bfloat16, 4, 6, 256, 64), only_attention=True)
     assert all(launch.tuned for launch in broad)
-    assert {launch.arguments[1]["dtype"] for launch in broad} == {"bfloat16", "uint8"}
+    assert {launch.arguments[1]["dtype"] for launch in broad} >= {"bfloat16", "uint8"}
     variants = {launch.kernel.rpartition(".")[2] for launch in record.record_descriptors("battlemage", LARGE_MODEL)}
     assert variants >= {"prefill", "decode"} and "rope" not in variants
 

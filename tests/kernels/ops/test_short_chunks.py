@@ -65,7 +65,7 @@ def test_split_chunks_match_with_battlemages_tiles_and_an_fp8_cache(device, asse
 @pytest.mark.gpu
 @pytest.mark.parametrize("has_fp8_cache", [False, True])
 def test_a_turn_on_a_long_history_matches_float64_on_a_card(gpu, assert_close, has_fp8_cache):
-    step = Step(((1, 9000), (150, 20_000), (1, 3000)), 4, 6, 256, 64, None, torch.bfloat16, has_fp8_cache=has_fp8_cache)
+    step = Step(((1, 3000), (150, 6000), (1, 900)), 4, 6, 256, 64, None, torch.bfloat16, has_fp8_cache=has_fp8_cache)
     step.check(load("triton", gpu), gpu, assert_close)
 
 

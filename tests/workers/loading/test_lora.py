@@ -108,6 +108,7 @@ def test_graphs_serve_changing_mixes_of_adapters(folder, oracle_of, monkeypatch)
     monkeypatch.setattr("xpuray_worker.engine.loop.open_device", lambda *_: device)
     with start_ranks(settings.engine_config("cpu")) as group:
         assert group.ready.capacity.graph_buckets and any("under an adapter" in each for each in group.ready.checks)
+        assert group.ready.capacity.token_buckets, group.ready.fallbacks
         served, device.replays = Served(group, settings, oracle_of), 0
         for names in (MODELS * 2, [None], ["vocabulary", None, "plain"]):
             served.check(names, PROMPT[:9], UNSCORED_PROMPT)

@@ -12,10 +12,13 @@ from tests.support.ranks import start_ranks
 from tests.support.tiny_models import make_checkpoint, random_prompt
 from xpuray_kernels.backends.reference import ReferenceBackend
 from xpuray_worker.config import EngineConfig, SpeculativeConfig
-from xpuray_worker.protocol.messages import Sampling
+from xpuray_worker.protocol.messages import Capacity, Sampling, Submit
 from xpuray_worker.running.drafters.interface import Drafting
 from xpuray_worker.running.runner import Runner
 from xpuray_worker.running.turns import Turns
+from xpuray_worker.scheduling.budget import LayerCosts
+from xpuray_worker.scheduling.plan import token_buckets
+from xpuray_worker.scheduling.scheduler import Scheduler
 
 PAGE = 16
 GREEDY = Sampling(max_tokens=5, logprobs=2)
@@ -94,7 +97,7 @@ def check_turns_of_one_step(config, monkeypatch):
     """Each leaves out the last one's answer, so it resumes from the state that was saved inside that one's chunk."""
     plans, prompt, completions = record(monkeypatch, Runner, "launch"), [], []
     with start_ranks(config) as group:
-        assert not group.ready.fallbacks
+        assert config.enforce_eager or group.ready.capacity.token_buckets, group.ready.fallbacks
         for count in (45, 30, 33):
             plans.clear()
             completions += group.generate([prompt := prompt + random_prompt(count, count)], GREEDY)
@@ -152,3 +155,25 @@ def test_turns_that_fail_run_eagerly_aloud_and_decodes_keep_their_graphs(config_
         assert "Short prompts run eagerly" in fallback and cause in fallback
         assert capacity.graph_buckets == (1, 2, 3) and capacity.token_buckets == ()
         assert len(group.generate([random_prompt(20)], GREEDY)[0].token_ids) == GREEDY.max_tokens
+
+
+@pytest.mark.parametrize(
+    ("lengths", "sampling", "costs", "bucket"),
+    [
+        ([32], GREEDY, LayerCosts(), 32),
+        ([100, 29], GREEDY, LayerCosts(token_s=1e-4), 192),
+        ([513], GREEDY, LayerCosts(), None),
+        ([2] * 17, GREEDY, LayerCosts(), None),
+        ([32], replace(GREEDY, prompt_logprobs=0), LayerCosts(), None),
+        ([100], GREEDY, LayerCosts(token_s=1e-3), None),  # too long to go without progress marks
+    ],
+)
+def test_the_scheduler_gives_a_graph_to_the_steps_that_one_can_hold(lengths, sampling, costs, bucket):
+    limits = {"max_model_len": 1024, "max_num_seqs": 20, "max_num_batched_tokens": 1024}
+    capacity = Capacity(**limits, block_size=PAGE, num_pages=500, vocab_size=1000)
+    capacity = replace(capacity, token_buckets=token_buckets(capacity))
+    scheduler = Scheduler(capacity, prefix_caching=False, layer_costs=costs)
+    for number, length in enumerate(lengths):
+        scheduler.submit(Submit(number, [number] * length, sampling))
+    plan = scheduler.plan()
+    assert (sum(plan.counts), plan.token_bucket) == (sum(lengths), bucket)
