@@ -113,13 +113,14 @@ class _Attention:
     def forward(self, x: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         query = self._query_norm.forward(self._heads(self._query, x))
         self.write(x, query, batch, cache)
-        attended = self._kernels.attention.attend(query, cache, batch, self._block.head_size**-0.5, self._block.window)
+        batch, scale = batch.of_group(cache.group), self._block.head_size**-0.5
+        attended = self._kernels.attention.attend(query, cache, batch, scale, self._block.window)
         return self._output.forward(attended.flatten(1), None)
 
     def write(self, x: Tensor, query: Tensor | None, batch: Batch, cache: KVCache) -> None:
         """Fills the batch's slots, and rotates `query`. The kernel needs one, so the spent keys can stand in."""
         spent, value = self._heads(self._key_value, x).chunk(2, dim=1)
-        key = self._key_norm.forward(spent)
+        key, batch = self._key_norm.forward(spent), batch.of_group(cache.group)
         self._kernels.rope_and_write_cache(spent if query is None else query, key, value, self._cos_sin, cache, batch)
 
     def _heads(self, linear: Linear, x: Tensor) -> Tensor:
