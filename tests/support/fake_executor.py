@@ -13,6 +13,7 @@ from xpuray.supervision.observations import Diagnostics, RankPlacement, RankStat
 from xpuray_worker.engine.step_costs import measure_costs_s
 from xpuray_worker.protocol.messages import (
     Canary,
+    CanaryPassed,
     Capacity,
     Failed,
     Loading,
@@ -31,6 +32,7 @@ CAPACITY = Capacity(
     max_model_len=400, max_num_seqs=4, max_num_batched_tokens=32, block_size=8, num_pages=64, vocab_size=VOCAB_SIZE
 )
 NUM_LAYERS = 16
+ITEMS_A_STEP = 12  # the most that a rank copies
 FAULTS = ("kill", "stop", "stuck", "exception", "out_of_memory", "device_hang", "collective_hang", "cut")
 
 
@@ -63,6 +65,7 @@ class FakeExecutor:
         self.capacity = CAPACITY
         self.num_layers = machine.num_layers if machine else NUM_LAYERS
         self.mark_shares = machine.mark_shares if machine else (1, 1, 1 / NUM_LAYERS, 1 / NUM_LAYERS, 1, 1, 1, 1)
+        self.host = None  # a `FakeHost`
         self.groups = []
         self.deadly = []
         self.slowdown, self.slow_rank = 1.0, 0
@@ -149,11 +152,11 @@ class FakeGroup:
         self._costs_s = measure_costs_s(
             executor.capacity, lambda plan: executor.time_s(work_of(plan)) * executor.rng.uniform(1, 1.3)
         )
-        costs = layer_costs(self._costs_s, executor.mark_shares)
-        self.scheduler = Scheduler(executor.capacity, prefix_caching=True, lookahead_tokens=4, layer_costs=costs)
+        self.scheduler = self._new_scheduler()
         self.unnoticed_s = None  # from the fault until the supervisor looked into it
         self.longest_decode_s = self.longest_gap_s = 0.0
         self.last_prompts = []  # of the sequences in the steps in flight, or else in the last one
+        self.was_struck_copying = False
         self._struck_s = None
         self._marks, self._marking = 0, None  # those of finished steps; the start and the length of a prompt's step
         self.fallback = executor.fallback
@@ -187,6 +190,8 @@ class FakeGroup:
 
     async def launch(self, *, drops_unconfirmed):
         self.drops_unconfirmed = drops_unconfirmed
+        if self.executor.host:
+            self.scheduler = self._new_scheduler(self.executor.host.open(drops_unconfirmed=drops_unconfirmed))
         self._task = asyncio.create_task(self._run())
         self.executor.on_launch(self)
 
@@ -235,6 +240,7 @@ class FakeGroup:
         self.fault, rng = fault, self.executor.rng
         self._task.cancel()
         self._struck_s = asyncio.get_running_loop().time()
+        self.was_struck_copying = self.scheduler.host.is_copying
         error = error or f"error {'I' * len(self.executor.groups)}"
         if fault.kind == "cut":
             self.executor.cut_until_s[self.hosts[fault.rank]] = asyncio.get_running_loop().time() + self.executor.cut_s
@@ -259,6 +265,10 @@ class FakeGroup:
                     if rank != fault.rank or fault.kind != "kill":
                         self._say(rank, Failed(fault.kind if rank == fault.rank else "peer", error))
                     self._put_on_wire(lambda rank=rank: self._on_loss(rank, "its connection closed"))
+
+    def _new_scheduler(self, memory=None):
+        costs = layer_costs(self._costs_s, self.executor.mark_shares)
+        return Scheduler(self.capacity, prefix_caching=True, lookahead_tokens=4, layer_costs=costs, host_memory=memory)
 
     def _progress(self, rank):
         marks = self._marks
@@ -306,8 +316,9 @@ class FakeGroup:
 
     async def _lead(self):
         model, in_flight = HashModel(self.capacity), deque()
+        host, tier = self.executor.host, self.scheduler.host
         while True:
-            if not self.scheduler.busy and not self._inbox:
+            if not (self.scheduler.busy or tier.is_copying or self._inbox):
                 self._resting = list(self.ranks)
                 self._mail.clear()
                 await self._mail.wait()
@@ -318,8 +329,12 @@ class FakeGroup:
                     self.scheduler.submit(message)
                 elif isinstance(message, Canary):
                     self.scheduler.ask_canary(message)
+                elif isinstance(message, CanaryPassed):
+                    tier.canary_passed()
                 else:
                     self.scheduler.abort(message.id)
+            if host:
+                self.scheduler.note_copies(host.work(model.memory, ITEMS_A_STEP), 0.0)
             if (plan := self.scheduler.plan()) is not None:
                 if planned := self.scheduler.announcement():
                     self._say(0, planned)
@@ -332,9 +347,18 @@ class FakeGroup:
                 in_flight.append((plan, result, is_deadly, prompts))
                 if not work_of(plan).prefill_tokens:
                     self.longest_decode_s = max(self.longest_decode_s, self.executor.time_s(work_of(plan)))
+            if host:
+                host.submit(self.scheduler.take_orders(), model.memory)
             if in_flight and (plan is None or len(in_flight) == 2):
                 self.last_prompts = list({row: each for *_, rows in in_flight for row, each in rows.items()}.values())
                 await self._finish(*in_flight.popleft()[:3])
+                if host:
+                    host.submit(self.scheduler.take_orders(), model.memory)
+            elif not in_flight and tier.is_copying:
+                self._pages[0].waited_for_masks()
+                self._resting = [] if self.scheduler.busy else list(self.ranks)
+                await asyncio.sleep(0.2)
+                self._resting = []
 
     async def _finish(self, plan, result, is_deadly):
         executor, work = self.executor, work_of(plan)

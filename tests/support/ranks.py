@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from xpuray.lora.spool import Spool
 from xpuray_worker.distributed import oneccl
@@ -104,9 +105,14 @@ def one_thread():
         torch.set_num_threads(before)
 
 
-def start_ranks(config, world_size=1, prepare=None):
-    """A context manager that gives a `Group`. Each of several ranks first calls `prepare` in its process."""
-    return _in_process(config) if world_size == 1 else _in_subprocesses(config, world_size, prepare)
+def start_ranks(config, world_size=1, prepare=None, segments=None):
+    """A context manager that gives a `Group`. Each of several ranks first calls `prepare` in its process.
+
+    With `segments` of host memory, by rank, a lone rank has a process too, so that it can be killed.
+    """
+    if world_size == 1 and not segments:
+        return _in_process(config)
+    return _in_subprocesses(config, world_size, prepare, segments or {})
 
 
 @contextmanager
@@ -125,7 +131,7 @@ def _in_process(config):
 
 
 @contextmanager
-def _in_subprocesses(config, world_size, prepare):
+def _in_subprocesses(config, world_size, prepare, segments):
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ranks-"))
         listener, address = listen(f"unix:{folder}/supervisor")
@@ -133,7 +139,7 @@ def _in_subprocesses(config, world_size, prepare):
         secret = secrets.token_bytes(SECRET_BYTES)
         for rank in range(world_size):
             wiring = Wiring(rank=rank, world_size=world_size, supervisor_address=address, secret=secret, folder=folder)
-            arguments = config, wiring, dict(os.environ), prepare
+            arguments = config, replace(wiring, host_segment=segments.get(rank)), dict(os.environ), prepare
             process = _PROCESSES.Process(target=_run_rank, args=arguments)
             process.start()
             stack.callback(_reap, process)

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, closing
 from msgspec.structs import replace
 
 from tests.support.fake_executor import CAPACITY, FAULTS, FakeExecutor, Fault
+from tests.support.fake_host import FakeHost, random_intervals
 from tests.support.hash_model import VOCAB_SIZE, expected_output
 from tests.support.modelled_machines import Machine
 from tests.support.scheduler_bench import random_speculation
@@ -98,6 +99,10 @@ async def simulate(seed):
         )
     if rng.random() < 0.3:
         executor.capacity = replace(executor.capacity, groups=(CacheGroup(), CacheGroup(window=20, pages_per_slab=16)))
+    if rng.random() < 0.6:
+        executor.capacity = capacity = replace(executor.capacity, num_host_slabs=rng.choice([20, 2000]))
+        intervals = random_intervals(rng, capacity.block_size)
+        executor.host = FakeHost(capacity, rng, len(executor.placements), intervals=intervals)
     load_s = max(2 * prompt_s(machine, len(loads[0][0][0])), min(400 * machine.time_s(Work(1, 1)), 100))
 
     async def client(sequences):
@@ -129,6 +134,8 @@ async def simulate(seed):
             group, kind = executor.groups[-1], rng.choice(FAULTS)
             executor.cut_s = rng.choice([0, 20, 100])
             group.inject(Fault(kind, rng.randrange(len(executor.placements))))
+            for _ in range(rng.choice([0, 0, 3]) if executor.host else 0):
+                executor.host.damage()
             executor.lingers_until_s = asyncio.get_running_loop().time() + rng.choice([0, 0, 0, 12])
         executor.slowdown = 1.0
 
@@ -140,6 +147,7 @@ async def simulate(seed):
         healed = [([5, 4, 3, 2], Sampling(max_tokens=20))]
         assert await generate(supervisor, healed) == [expected_output(*healed[0])]
         await until(lambda: not executor.groups[-1].scheduler.busy)
+        await until(lambda: not executor.groups[-1].scheduler.host.is_copying)
         replica = supervisor.status()["replicas"][0]
         assert replica["load"]["num_open"] == executor.groups[-1].scheduler.load.num_used_pages == 0
         assert replica["restarts"] == len(executor.groups) - 1
@@ -158,13 +166,13 @@ async def simulate(seed):
     for prompt in given_up:  # only if four faults did strike it alone
         assert sum(group.last_prompts == [prompt] for group in executor.groups[:-1]) >= 4
     assert not any(group.holds(placement.node) for group in executor.groups for placement in executor.placements)
-    return incidents, executor.groups[:-1]
+    return incidents, executor.groups
 
 
 class Tally:
     def __init__(self):
         self.kinds, self.failures, self.hang_s = Counter(), {}, 0.0
-        self.num_struck_with_drafts = 0
+        self.num_struck_with_drafts = self.num_struck_copying = self.num_restoring = self.num_damaged = 0
 
 
 def try_seeds(seeds):
@@ -176,6 +184,10 @@ def try_seeds(seeds):
         except Exception as error:
             tally.failures[seed] = traceback.format_exception(error)[-2:]
             continue
+        tally.num_restoring += sum(each.scheduler.load.host.num_restored_tokens > 0 for each in groups[1:])
+        tally.num_damaged += sum(each.scheduler.load.host.num_damaged_entries for each in groups)
+        groups = groups[:-1]
+        tally.num_struck_copying += sum(each.was_struck_copying for each in groups)
         tally.kinds.update(incident.kind for incident in incidents)
         tally.num_struck_with_drafts += sum(any(each.scheduler.load.drafts.accepted_by_position) for each in groups)
         usual = [group.unnoticed_s for group in groups if group.ready and detection_bound_s(group) == 30]

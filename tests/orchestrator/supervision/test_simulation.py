@@ -23,4 +23,6 @@ def test_seeded_faults_are_caught_in_time_lose_no_token_leak_nothing_and_blame_n
         print(seed, *lines)
     assert not failures
     assert sum(tally.num_struck_with_drafts for tally in tallies) > count / 10
+    for name in ("num_struck_copying", "num_restoring", "num_damaged"):
+        assert sum(getattr(tally, name) for tally in tallies) > count / 40, name
     assert all(kinds[kind] > count / 20 for kind in ("hang", "exit", "exception", "out_of_memory", "unreachable"))

@@ -133,7 +133,7 @@ class Cache:
                 sequence.pages[group] += pages
                 self._new_pages.append(NewPages(group, sequence.row, sequence.num_pages, pages))
             sequence.num_pages += new
-        self._index_full_pages(sequence)
+        self.index_full_pages(sequence)
 
     def slide_windows(self, sequences: Iterable[Sequence]) -> None:
         """Frees the pages that no later step will read. Steps in flight run before any that could reuse them.
@@ -145,7 +145,7 @@ class Cache:
             count = min(sequence.num_computed_tokens, sequence.num_tokens - 1) // self._block_size
             first = self._first_seen(count, window)
             if first > (held := sequence.first_held[group]):
-                self._index_full_pages(sequence)
+                self.index_full_pages(sequence)
                 pages, sequence.first_held[group] = sequence.pages[group], first
                 spans = self._wanted_spans(sequence, window)
                 for place in range(held, first):
@@ -164,7 +164,7 @@ class Cache:
         sequence.num_indexed_pages = sequence.num_pages
 
     def release(self, sequence: Sequence) -> None:
-        self._index_full_pages(sequence)
+        self.index_full_pages(sequence)
         self.states.touch_latest(sequence)
         for pool, window, pages, first in zip(
             self.pools, self._windows, sequence.pages, sequence.first_held, strict=True
@@ -197,7 +197,7 @@ class Cache:
         )
         return [range(self._first_seen(count, window), count) for count in counts]
 
-    def _index_full_pages(self, sequence: Sequence) -> None:
+    def index_full_pages(self, sequence: Sequence) -> None:
         """A page can be shared as soon as it is planned: each layer writes the cache before it reads it."""
         num_full = min(sequence.num_computed_tokens, sequence.num_tokens) // self._block_size
         if num_full > sequence.num_indexed_pages and self._shares_prefixes:

@@ -1,9 +1,10 @@
 """Which prefixes host memory holds, and where. It has slabs and pools as the device has, and evicts alike."""
 
 from collections.abc import Iterable
+from itertools import groupby
 
 from xpuray_worker.protocol.messages import Capacity
-from xpuray_worker.scheduling.copies import Entry
+from xpuray_worker.scheduling.copies import STATE, Entry
 from xpuray_worker.scheduling.host.prefixes import Part
 from xpuray_worker.scheduling.slabs import PagePool, Slabs
 
@@ -36,7 +37,7 @@ class HostIndex:
         """`entries` come oldest first."""
         self.slabs = Slabs(capacity.num_host_slabs)
         self._dropped: list[Entry] = []
-        sizes = [*enumerate(group.pages_per_slab for group in capacity.groups), (-1, 1)]
+        sizes = [*enumerate(group.pages_per_slab for group in capacity.groups), (STATE, 1)]
         self.pools = [_Pool(self.slabs, per_slab, group, self._dropped) for group, per_slab in sizes]
         self._arriving: dict[Part, int] = {}  # being saved, and so not to be restored yet
         self._rebuild(entries)
@@ -91,8 +92,8 @@ class HostIndex:
 
     def release(self, entries: list[Entry]) -> None:
         """The last of them is evicted first."""
-        for group, page, _ in reversed(entries):
-            self.pools[group].release((page,))
+        for group, run in groupby(reversed(entries), key=lambda entry: entry.group):
+            self.pools[group].release([entry.host for entry in run][::-1])
 
     def is_held(self, group: int, key: bytes) -> bool:
         pool = self.pools[group]

@@ -10,7 +10,6 @@ from xpuray_worker.scheduling.host.index import HostIndex
 from xpuray_worker.scheduling.host.prefixes import Part, Prefixes
 from xpuray_worker.scheduling.pages import SPARE_PAGE
 from xpuray_worker.scheduling.sequence import Sequence
-from xpuray_worker.scheduling.slabs import PagePool
 
 _PIECE_S = 0.1  # each piece that ends is a sign of progress, and frees those who wait for the prefix's beginning
 _MOST_RESTORES = 8  # before it starts, as others may evict what came back while it waits for a row
@@ -35,9 +34,9 @@ class Reservation:
 
 
 class Restorer:
-    def __init__(self, cache: Cache, device: list[PagePool], host: HostIndex, prefixes: Prefixes) -> None:
+    def __init__(self, cache: Cache, host: HostIndex, prefixes: Prefixes) -> None:
         self._cache = cache
-        self._device = device
+        self._device = [*cache.pools, cache.states.pool]
         self._host = host
         self._prefixes = prefixes
         self._under_way: set[Sequence] = set()

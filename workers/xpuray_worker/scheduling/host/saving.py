@@ -9,16 +9,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from xpuray_worker.protocol.messages import Capacity
+from xpuray_worker.scheduling.cache import Cache
 from xpuray_worker.scheduling.copies import STATE, Entry, Item
 from xpuray_worker.scheduling.host.index import HostIndex
 from xpuray_worker.scheduling.host.prefixes import Part, Prefixes
 from xpuray_worker.scheduling.sequence import Sequence
-from xpuray_worker.scheduling.slabs import PagePool
 from xpuray_worker.scheduling.states import prompt_end
 
 _LONGEST_COPY_S = 0.25  # of all open saves together, and so the longest that anything waits for their memory
 _MOST_HELD = 1 / 8  # of the device's cache. One checkpoint may exceed both bounds.
-_MOST_ENDED = 64
+_MOST_ENDED = 512
 _MOST_TURNS = 1024
 
 
@@ -50,7 +50,8 @@ class Trail:
     last: int = 0  # the newest point, saved or under way
     num_saved: int = 0
     cursor: int = 0  # pages that it holds in each group without a window
-    pages: list[Entry] = field(default_factory=list)
+    found: dict[int, list[int]] = field(default_factory=dict)  # those of them that the host had at its start
+    added: list[Entry] = field(default_factory=list)
     under_way: deque[_Point] = field(default_factory=deque)
     saved: list[_Point] = field(default_factory=list)
     source: _Point | None = None  # what an earlier sequence had left on its way
@@ -58,13 +59,15 @@ class Trail:
     num_copies: int = 0
     is_running: bool = True
     is_backlog: bool = False
+    is_stopped: bool = False  # by a gap or a full host, until it fills another page
 
 
 class Saver:
     def __init__(
-        self, capacity: Capacity, device: list[PagePool], host: HostIndex, prefixes: Prefixes, intervals: Intervals
+        self, capacity: Capacity, cache: Cache, host: HostIndex, prefixes: Prefixes, intervals: Intervals
     ) -> None:
-        self._device = device
+        self._cache = cache
+        self._device = [*cache.pools, cache.states.pool]
         self._host = host
         self._prefixes = prefixes
         self._intervals = intervals
@@ -72,7 +75,7 @@ class Saver:
         self._has_drafter = bool(capacity.speculation and capacity.speculation.drafter)
         self._most_slabs = min(_MOST_HELD * capacity.num_slabs, _LONGEST_COPY_S / max(prefixes.speeds.slab_s, 1e-9))
         self._running: dict[Sequence, Trail] = {}
-        self._ended: list[Trail] = []
+        self._ended: dict[Trail, None] = {}
         self._due: dict[Trail, None] = {}
         self._turns: OrderedDict[bytes, tuple[Entry, ...]] = OrderedDict()  # by a point: all that its sequence left
         self._num_copies = 0
@@ -88,17 +91,17 @@ class Saver:
             trail = self._running[sequence]
             trail.length += count
             if trail.length % self._block_size < count:
+                self._cache.index_full_pages(sequence)
                 self._due[trail] = None
 
     def release(self, sequence: Sequence) -> None:
         trail = self._running.pop(sequence)
         trail.is_running = False
-        self._ended.append(trail)
-        self._due[trail] = None
+        self._ended[trail] = self._due[trail] = None
         if sequence.failed:
             self._give_up(trail)
         elif len(self._ended) > _MOST_ENDED:
-            self._give_up(self._ended[0])
+            self._give_up(next(iter(self._ended)))
 
     def forget(self, sequence: Sequence) -> None:
         """Its pages and snapshots may hold a NaN."""
@@ -115,7 +118,7 @@ class Saver:
                 continue
             del self._due[trail]
             items: list[Item] = []
-            trail.is_backlog = False
+            trail.is_backlog = trail.is_stopped = False
             if self._advance(trail, items):
                 self._due[trail] = None
             if items:
@@ -144,7 +147,7 @@ class Saver:
         while True:
             if self._continue(trail, keys, items):
                 return True
-            if (point := self._next_point(trail, keys, count)) is None:
+            if trail.is_stopped or (point := self._next_point(trail, keys, count)) is None:
                 return False
             if items and self._num_slabs + self._prefixes.slabs(point.left) > self._most_slabs:
                 trail.is_backlog = True
@@ -155,8 +158,13 @@ class Saver:
     def _find_source(self, trail: Trail, keys: list[bytes], count: int) -> None:
         """Holds what the host has of it already, which also makes that the most recently used."""
         host, groups, sequence = self._host, self._prefixes.whole_groups, trail.sequence
+        found = {group: host.pools[group].find(keys[:count]) for group in groups}
+        trail.cursor = min(map(len, found.values()), default=count)
+        for group, pages in found.items():
+            trail.found[group] = pages[: trail.cursor]
+            host.pools[group].share(trail.found[group])
         while trail.cursor < count and all(host.will_have(group, keys[trail.cursor]) for group in groups):
-            trail.pages += [host.hold(group, keys[trail.cursor]) for group in groups]
+            trail.added += [host.hold(group, keys[trail.cursor]) for group in groups]
             trail.cursor += 1
         trail.last = trail.num_saved = last = self._prefixes.last_checkpoint(keys, trail.cursor, 0, host.will_have)
         if last:
@@ -184,10 +192,10 @@ class Saver:
         return self._if_worth_it(trail, keys, _Point(found, is_passing=trail.is_running))
 
     def _last_at_hand(self, keys: list[bytes], count: int, floor: int) -> int:
-        def has(group: int, key: bytes) -> bool:
-            return key in self._device[group] or self._host.will_have(group, key)
+        return self._prefixes.last_checkpoint(keys, count, floor, self._is_at_hand)
 
-        return self._prefixes.last_checkpoint(keys, count, floor, has)
+    def _is_at_hand(self, group: int, key: bytes) -> bool:
+        return key in self._device[group] or self._host.will_have(group, key)
 
     def _if_worth_it(self, trail: Trail, keys: list[bytes], point: _Point) -> _Point | None:
         """Part of a prefix is of no use without its checkpoint, so the host must have room for both."""
@@ -200,6 +208,8 @@ class Saver:
             counts[group] += not self._host.will_have(group, key)
         for group in prefixes.whole_groups:
             counts[group] = max(0, point.count - trail.cursor)
+            if counts[group] and not self._is_at_hand(group, keys[trail.cursor]):
+                return None
         return point if not prefixes.has_checkpoints or self._host.has_room(counts) else None
 
     def _continue(self, trail: Trail, keys: list[bytes], items: list[Item]) -> bool:
@@ -220,7 +230,7 @@ class Saver:
             if items and groups and self._num_slabs >= self._most_slabs:
                 trail.is_backlog = True
                 return True
-            if not self._take([(group, keys[trail.cursor]) for group in groups], trail.pages, items):
+            if not self._take([(group, keys[trail.cursor]) for group in groups], trail.added, items):
                 return self._abandon(trail)
             trail.cursor += 1
         return is_late
@@ -239,9 +249,9 @@ class Saver:
         return True
 
     def _abandon(self, trail: Trail) -> bool:
-        """Nothing after a gap could be restored, so the rest of its stay is not saved."""
         self._drop_own(trail, trail.under_way.pop())
-        trail.save_points, trail.last = [], trail.sequence.max_len
+        trail.last = trail.under_way[-1].count if trail.under_way else trail.num_saved
+        trail.is_stopped = True
         return False
 
     def _settle(self, trail: Trail) -> None:
@@ -280,8 +290,10 @@ class Saver:
 
     def _finish(self, trail: Trail) -> None:
         """Its checkpoints outlast its pages, and those of its conversation's last turn go before anything else."""
-        self._ended.remove(trail)
-        self._host.release(trail.pages)
+        del self._ended[trail]
+        self._host.release(trail.added)
+        for group, pages in trail.found.items():
+            self._host.pools[group].release(pages)
         source, keys = trail.source, trail.sequence.keys
         kept = [point for point in trail.saved if not point.is_fork and point.held]
         is_next_turn = source and source.count * self._block_size < prompt_end(trail.sequence, self._block_size)

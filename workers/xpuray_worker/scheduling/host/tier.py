@@ -51,9 +51,9 @@ class HostTier:
         self._block_size = capacity.block_size
         self._world_size = memory.world_size
         self.index = HostIndex(capacity, memory.entries)
-        device, prefixes = [*cache.pools, cache.states.pool], Prefixes(capacity, memory.speeds)
-        self._saver = Saver(capacity, device, self.index, prefixes, memory.intervals)
-        self._restorer = Restorer(cache, device, self.index, prefixes)
+        prefixes = Prefixes(capacity, memory.speeds)
+        self._saver = Saver(capacity, cache, self.index, prefixes, memory.intervals)
+        self._restorer = Restorer(cache, self.index, prefixes)
         self._open: dict[int, _Open] = {}
         self._copies: list[Copy] = []
         self._last_id = self._before_canary = memory.last_copy_id
