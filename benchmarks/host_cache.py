@@ -180,7 +180,7 @@ def main() -> None:
     parser.add_argument("--agents", type=int, default=8, help="from 5 on, a history has left the card by its next turn")
     parser.add_argument("--history", type=int, default=65536, help="tokens of each agent")
     parser.add_argument("--rounds", type=int, default=1, help="further turns of each agent")
-    parser.add_argument("--size", type=float, default=56, help="GiB of host memory")
+    parser.add_argument("--size", type=float, default=72, help="GiB of host memory")
     parser.add_argument("--flags", default="", help="more flags for the server, as in --flags='-tp 2'")
     parser.add_argument("--port", type=int, default=8000)
     with tempfile.TemporaryDirectory() as folder:

@@ -278,7 +278,7 @@ def test_a_prompt_that_has_left_the_cache_comes_back_from_host_memory_which_goes
         return [path for path in Path("/proc/self/fd").iterdir() if "xpuray-kv" in os.path.realpath(path)]
 
     folder, before = make_checkpoint(tmp_path, "qwen3", max_position_embeddings=256), segments()
-    settings = {"skip_tokenizer_init": True, "num_gpu_blocks_override": 9, "kv_offloading_size": 0.01}
+    settings = {"skip_tokenizer_init": True, "num_gpu_blocks_override": 9, "kv_offloading_size": 0.1}
     with LLM(str(folder), device="cpu", **settings) as llm:
         first, _, _, again = (llm.generate([token] * 220, GREEDY)[0] for token in (1, 2, 3, 1))
         assert again.outputs == first.outputs and again.num_cached_tokens == 192 and segments() != before
