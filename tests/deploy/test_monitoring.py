@@ -30,6 +30,8 @@ def replica(minute, *, engine=0, faults=0, **fields):
         generation_tokens=600 * minute,
         num_corrupted=faults * minute,
         num_resumed=faults * minute,
+        host_queried_tokens=900 * minute,
+        restored_tokens=450 * minute,
         num_drafts=120 * minute,
         num_draft_tokens=480 * minute,
         accepted_by_position={0: 120 * minute, 1: 90 * minute, 2: 30 * minute},
