@@ -12,6 +12,7 @@ from xpuray import LLM
 from xpuray_worker.protocol.messages import Speculation
 from xpuray_worker.running import verification
 from xpuray_worker.running.decoding import Decoder
+from xpuray_worker.running.turns import Turns
 from xpuray_worker.scheduling.speculation.planner import DraftPlanner
 
 _CYCLE = 5
@@ -24,14 +25,14 @@ class Switch:
         self.engine = engine = llm._driver._engine
         self.started_with = engine.capacity.speculation
         self._planner = cache(partial(DraftPlanner, engine.capacity))
-        self._drafting = self._plain = engine._runner.decoder
+        self._drafting = self._plain = engine._runner.decoder, engine._runner.turns
         if self.started_with:
-            self._plain = self._record_plain_decoder()
+            self._plain = self._record_plain_steps()
 
     def use(self, speculation: Speculation | None) -> None:
         """Within the shapes that the engine recorded. Each way keeps what it has learnt, as a server would."""
         engine = self.engine
-        engine._runner.decoder = self._drafting if speculation else self._plain
+        engine._runner.decoder, engine._runner.turns = self._drafting if speculation else self._plain
         engine._scheduler._drafts = self._planner(speculation) if speculation else None
 
     def counts(self) -> tuple[int, int]:
@@ -40,14 +41,17 @@ class Switch:
         return drafts.num_drafts, sum(drafts.accepted_by_position)
 
     @torch.inference_mode()
-    def _record_plain_decoder(self) -> Decoder:
+    def _record_plain_steps(self) -> tuple[Decoder, Turns]:
         """Graphs without the drafter, which otherwise sees every step, even one without drafts."""
         runner, capacity = self.engine._runner, replace(self.engine.capacity, speculation=None)
         parts = runner._sampler, runner._batch, runner.storage, runner._device
         decoder = Decoder(runner._model, runner._forward, None, *parts, capacity)
         for bucket in reversed(capacity.graph_buckets):
             decoder.capture(bucket, 1)
-        return decoder
+        turns = Turns(runner._model, runner._forward, decoder, *parts, capacity)
+        for bucket in reversed(capacity.token_buckets):
+            turns.capture(bucket)
+        return decoder, turns
 
 
 class Script:
