@@ -67,7 +67,7 @@ class ProcessGroupXCCL(dist.ProcessGroup):
         if CARD.mode == "replay" and self._has("replays_garbage"):
             tensor.copy_(tensor.roll(1, -1) * 100)
         if CARD.mode == "eager" and self.has_replayed and self._has("nan_after_replay"):
-            tensor.fill_(torch.nan)
+            tensor.fill_(torch.nan if tensor.is_floating_point() else -1)
         self.has_replayed |= CARD.mode == "replay" and self._has("nan_after_replay")
         return _done(tensor)
 
