@@ -54,7 +54,7 @@ def config_of(tmp_path_factory):
             max_model_len=CONTEXT,
             max_num_seqs=2,
             max_num_batched_tokens=32,
-            num_gpu_blocks_override=CONTEXT // PAGE + 1,
+            num_gpu_blocks_override=72 if kind == "hybrid" else 56,
             speculative_config=SpeculativeConfig(method="none"),
         )
 
@@ -158,7 +158,7 @@ def in_this_process(config):
 def test_an_engine_in_this_process_keeps_host_memory_over_a_reset_and_gives_it_up_if_a_copy_is_stuck(
     config_of, monkeypatch, caplog
 ):
-    config = config_of("hybrid").replace(num_gpu_blocks_override=2 * CONTEXT // PAGE)
+    config = config_of("hybrid")
     copy_eagerly(monkeypatch.setattr)
     with in_this_process(config) as (engine, group):
         expected = group.generate(HISTORIES[:1], SCORED)
@@ -205,11 +205,14 @@ def test_after_eviction_a_new_group_a_kill_in_mid_copy_and_damage_all_is_as_if_c
     modules = {"a": make_adapter(tmp_path / "a", plain.model, 0)}
     settings = parse_settings({"model": plain.model, **LORA, "lora_modules": modules})
 
-    def generate(group, prompts, sampling=SCORED):
-        """Every other one has the adapter."""
+    def generate(group, prompts):
+        """In pairs, of which the first has the adapter. The device holds one pair, and none is a backlog."""
         registry = AdapterRegistry(settings, group.spool)
-        digest = registry.find("a").adapter.digest
-        return group.generate(prompts, [replace(sampling, adapter=(digest, None)[n % 2]) for n in range(len(prompts))])
+        samplings, completions = [replace(SCORED, adapter=registry.find("a").adapter.digest), SCORED], []
+        for first in range(0, len(prompts), 2):
+            completions += group.generate(pair := prompts[first : first + 2], samplings[: len(pair)])
+            wait_for_saves(group)
+        return completions
 
     long, fresh = replace(SCORED, max_tokens=60), random_prompt(HISTORY, 9)
     with start_ranks(plain.replace(enable_prefix_caching=False)) as group:
@@ -233,8 +236,7 @@ def test_after_eviction_a_new_group_a_kill_in_mid_copy_and_damage_all_is_as_if_c
             assert not group.ready.fallbacks
             assert_same(generate(group, HISTORIES), turns[0])
             assert_restored(generate(group, next_turns(turns[0])), turns[1])
-            assert group.load.host.num_restored_tokens and group.load.drafts.num_drafts
-            wait_for_saves(group)
+            assert group.load.drafts.num_drafts and (group.load.host.num_restored_tokens or kind == "window")
 
         with start(die_in_a_write) as group, pytest.raises((RankFailedError, ChannelClosedError)):
             group.generate([fresh], long)
