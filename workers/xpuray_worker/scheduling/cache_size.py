@@ -25,7 +25,7 @@ SNAPSHOTS = 2  # of a sequence: at the end of its prompt, and of its output
 
 ONLY_JUST_FITS = (
     "The context only just fits. No memory is set aside for copies to host memory, or for snapshots of a state near "
-    "the end of the context. Lower --max-model-len a little, or make room with --kv-cache-dtype fp8."
+    "the end of the context. Lower --max-model-len a little."
 )
 
 

@@ -26,7 +26,7 @@ def as_text(plan: Plan, host: HostEstimate | None, model: str, notes: Sequence[s
     ]
     ending = [f"Run:\n{command}"] if command else _wrapped(_ways_out(plan))
     blocks = heading, _shard_table(plan), _estimate_table(plan), _wrapped([_legend(plan)]), list(_verdicts(plan))
-    remarks = _wrapped([*_sharing(plan), *_host_cache(host), *_speculation(plan), *notes])
+    remarks = _wrapped([*_sharing(plan), *_host_cache(plan, host), *_speculation(plan), *notes])
     return "\n\n".join("\n".join(block) for block in (*blocks, remarks, ending) if block)
 
 
@@ -166,7 +166,7 @@ def _sharing(plan: Plan) -> Iterator[str]:
             )
 
 
-def _host_cache(host: HostEstimate | None) -> Iterator[str]:
+def _host_cache(plan: Plan, host: HostEstimate | None) -> Iterator[str]:
     if host is None:
         return
     if host.num_bytes:
@@ -175,6 +175,11 @@ def _host_cache(host: HostEstimate | None) -> Iterator[str]:
             f"The cache in host memory takes up to {_gib(host.num_bytes)} GiB for each replica, and holds about "
             f"{host.tokens:,} tokens.{default * host.is_default}"
         )
+        if plan.chosen and plan.chosen.capacity and host.tokens <= plan.chosen.capacity.cache_tokens:
+            yield (
+                "It holds no more than the cards, so it helps after a fault, but not when conversations displace each "
+                "other. For that, raise --kv-offloading-size or add host memory."
+            )
     yield from (f"On this host: {each}" for each in host.fallbacks)
 
 

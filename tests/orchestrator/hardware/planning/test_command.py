@@ -208,7 +208,9 @@ def test_the_host_cache_is_given_in_bytes_and_tokens_for_each_replica(shape, pla
     assert 2 * plan(folder, flags)["host_cache"]["num_bytes"] == pytest.approx(26.4 * 2**30, rel=0.01)
     assert plan(folder, f"{flags} --kv-offloading-size 0")["host_cache"] is None
     main(["plan", folder, *flags.split(), "--kv-offloading-size", "500"])
-    assert "not the 500 GiB" in " ".join(capsys.readouterr().out.split())
+    assert "not the 500 GiB" in (text := " ".join(capsys.readouterr().out.split())) and "displace" not in text
+    main(["plan", folder, *flags.split(), "--kv-offloading-size", "4"])
+    assert "not when conversations displace each other" in " ".join(capsys.readouterr().out.split())
 
 
 def test_a_row_that_would_refuse_the_requests_runs_none_of_them_and_is_not_chosen(shape, plan):
