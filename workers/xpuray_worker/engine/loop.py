@@ -231,5 +231,6 @@ def start_engine(
     runner, ready = start_runner(config, device, Alone(), report, segment)
     for fallback in ready.fallbacks:
         logger.warning(fallback)
-    vocabulary, copier = Vocabulary(config, ready.capacity.vocab_size), runner.host_store and Copier(runner.host_store)
+    vocabulary = Vocabulary(config, ready.capacity.vocab_size)
+    copier = Copier(runner.host_store) if runner.host_store else None
     return Engine(config, runner, ready, device, lambda _: None, vocabulary, copier=copier)

@@ -109,11 +109,11 @@ def _serve(config: EngineConfig, wiring: Wiring, supervisor: Channel[ToRank], pe
 
     store = runner.host_store
     if wiring.rank == 0:
-        copier = store and Copier(store, wiring.world_size, reports)
+        copier = Copier(store, wiring.world_size, reports) if store else None
         _lead(Engine(config, runner, ready, device, share, vocabulary, supervisor.send, copier), supervisor, progress)
         share(Shutdown())
     else:
-        _follow(runner, store and Copier(store), peers[0], supervisor)
+        _follow(runner, Copier(store) if store else None, peers[0], supervisor)
     if store:
         store.close()
     device.release_memory()

@@ -38,7 +38,7 @@ def test_eight_agents_on_a_card_that_holds_three_compute_only_their_turns(kind, 
     computed = [len(each.prompt) - bench.num_cached(each.id) for each in bench.requests[8:]]
     missed = 26 if kind == "hybrid" else 0  # a turn, in which a full device had no slab for a snapshot
     assert max(computed) <= 10 + 2 * PAGE + missed and not bench.scheduler.load.num_preemptions
-    assert 20 * 400 < bench.host_load.num_restored_tokens and len(bench.copied(is_save=False)) < 32 * 90
+    assert bench.host_load.num_restored_tokens > 20 * 400 and len(bench.copied(is_save=False)) < 32 * 90
     assert num_overlapping > 32
 
 
