@@ -80,4 +80,4 @@ def test_the_delta_net_leaves_out_empty_sequences_and_rows_after_the_last(replay
 
 
 def test_the_cache_leaves_room_for_the_partials():
-    assert sizing.PROMPT_PARTIALS_BYTES == PROMPT_PARTIALS_BYTES
+    assert PROMPT_PARTIALS_BYTES <= sizing.SLACK_BYTES // 4

@@ -153,7 +153,7 @@ class Search:
         return restore or hit
 
     def _fits(self, sequence: Sequence, hit: Found) -> bool:
-        """Beside the pages that the others are owed."""
+        """Beside the pages that the others are owed. Unless it is alone, its snapshot must fit too."""
         horizon = self._admitter.horizon
         growing = self._cache.pages_missing((each, horizon(each)) for each in self._unfinished())
         if isinstance(hit, Restore):
@@ -161,7 +161,8 @@ class Search:
             hit = hit.hit
         else:
             wanted = self._cache.pages_wanted(hit, horizon(sequence))
-        return self._cache.fits([sum(each) for each in zip(self._owed_to_the_rest, growing, wanted, strict=True)], hit)
+        counts = [sum(each) for each in zip(self._owed_to_the_rest, growing, wanted, strict=True)]
+        return self._cache.fits(counts, hit, not self._cache.is_unused and self._cache.wants_snapshot(sequence, hit))
 
     def _slabs_alone(self, sequence: Sequence) -> int:
         return self._cache.slabs_alone(self._admitter.horizon(sequence))

@@ -91,11 +91,16 @@ class Cache:
         count = pages_for(end, self._block_size) - hit.num_pages
         return [min(count, most - len(pages)) for most, pages in zip(self._most_held, hit.pages, strict=True)]
 
-    def fits(self, counts: list[int], hit: Hit | None = None) -> bool:
+    def fits(self, counts: list[int], hit: Hit | None = None, spare_slabs: int = 0) -> bool:
         """Whether each group can allocate so many pages, and a sequence can also start from the `hit`."""
         groups = zip(self.pools, counts, (hit or self.no_hit).pages, strict=True)
         needed = sum(pool.slabs_needed(count, shared) for pool, count, shared in groups)
-        return needed + (hit is not None and self.states.is_needed) <= self.slabs.num_free
+        return needed + (hit is not None and self.states.is_needed) + spare_slabs <= self.slabs.num_free
+
+    def wants_snapshot(self, sequence: Sequence, hit: Hit) -> bool:
+        """At the end of its prompt, without which the conversation's next turn would compute it again."""
+        is_new = prompt_end(sequence, self._block_size) > hit.num_pages * self._block_size
+        return is_new and self.states.is_needed and self._shares_prefixes
 
     def slabs_alone(self, end: int) -> int:
         """That a sequence of this length takes, if it shares nothing."""

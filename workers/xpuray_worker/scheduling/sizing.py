@@ -9,8 +9,7 @@ from xpuray_worker.scheduling.copies import STAGING_BYTES
 
 SCORED_ROWS = 128  # prompt logprobs are computed this many positions at a time
 LOGIT_COPIES = 6  # in float32, while a step samples
-SLACK_BYTES = 512 << 20  # graphs, library workspaces, fragmentation
-PROMPT_PARTIALS_BYTES = 96 << 20  # the most that attention holds for a chunk that it splits over a long context
+SLACK_BYTES = 512 << 20  # graphs, split attention's partial results, library workspaces, fragmentation
 MAX_GRAPH_BUCKET = 512
 LARGE_CARD_BYTES = 70 << 30  # such a card is also fast enough to take a burst of prompts in large steps
 DEQUANTIZING_BYTES = 512 << 20  # a large product unpacks a quantized weight in pieces
@@ -82,7 +81,7 @@ def working_bytes(architecture: Architecture, limits: Limits, world_size: int, i
     per_token = 6 * architecture.hidden_size + sum(max(each.scratch(world_size) for each in own) for _, own in by_kind)
     logits = max(limits.max_num_seqs, SCORED_ROWS) * architecture.vocab_size * 4
     token_table = limits.max_num_seqs * limits.max_model_len * 4
-    fixed = token_table + PROMPT_PARTIALS_BYTES + SLACK_BYTES
+    fixed = token_table + SLACK_BYTES
     return limits.max_num_batched_tokens * per_token * item_bytes + LOGIT_COPIES * logits + fixed
 
 
