@@ -8,6 +8,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from tests.support.crowding import crowd
 from tests.support.oracle import Oracle
 from tests.support.ranks import Group, needs_oneccl, one_thread, start_ranks
 from tests.support.tiny_models import VARIANTS, edit_config, make_checkpoint, random_prompt
@@ -61,7 +62,6 @@ def cases(pairs, quick=QUICK):
 
 
 def config_for(folder, **settings):
-    """A cache of 320 tokens admits two short prompts with room to grow, but cannot hold two long outputs."""
     limits = {"max_model_len": 19 * PAGE, "num_gpu_blocks_override": 20, "block_size": PAGE, "max_num_seqs": 3}
     return EngineConfig(
         **{"model": str(folder), "dtype": "float32", "max_num_batched_tokens": STEP_TOKENS, **limits, **settings}
@@ -153,11 +153,13 @@ def test_seeded_samples_are_those_of_one_rank_running_one_request_at_a_time(grou
 @pytest.mark.parametrize(
     "case", cases(QUICK | SPLIT | {("mistral", 4)}, QUICK - {("small", 2), ("small", 3), ("small", 4)})
 )
-def test_a_preempted_request_matches_transformers(subjects, case):
+def test_a_preempted_request_matches_transformers(subjects, case, monkeypatch):
     name, world_size = case
     subject = subjects(name)
-    sampling = replace(SCORED, max_tokens=145, temperature=0.8, seed=5)
-    with start_ranks(config_for(subject.folder, collective=COLLECTIVES.get(case, "auto")), world_size) as ranks:
+    crowd(monkeypatch.setattr)
+    sampling = replace(SCORED, max_tokens=60, temperature=0.8, seed=5)
+    config = config_for(subject.folder, collective=COLLECTIVES.get(case, "auto"))
+    with start_ranks(config, world_size, crowd) as ranks:
         completions = ranks.generate([subject.tokens[:25], subject.tokens[25:48]], sampling)
     assert ranks.load.num_preemptions > 0
     assert [len(each.token_ids) for each in completions] == [sampling.max_tokens] * 2

@@ -9,6 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from tests.support.adapters import PROJECTIONS, AdapterOracle, make_adapter
+from tests.support.crowding import crowd
 from tests.support.devices import CardLike
 from tests.support.oracle import Oracle
 from tests.support.ranks import start_ranks
@@ -115,10 +116,11 @@ def test_graphs_serve_changing_mixes_of_adapters(folder, oracle_of, monkeypatch)
     assert device.replays > 15
 
 
-def test_preempted_requests_keep_their_adapters(folder, oracle_of):
+def test_preempted_requests_keep_their_adapters(folder, oracle_of, monkeypatch):
+    crowd(monkeypatch.setattr)
     settings = settings_for(folder, num_gpu_blocks_override=20, max_loras=2)
     with start_ranks(settings.engine_config("cpu")) as group:
-        Served(group, settings, oracle_of).check(["plain", "vocabulary"], PROMPT[:20], replace(SCORED, max_tokens=150))
+        Served(group, settings, oracle_of).check(["plain", "vocabulary"], PROMPT[:20], replace(SCORED, max_tokens=60))
     assert group.load.num_preemptions > 0
 
 
