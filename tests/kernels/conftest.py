@@ -24,10 +24,6 @@ BACKENDS = [
 ]
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "operation(name): skips the backends that do not have this operation")
-
-
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
