@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from tests.support.adapters import make_adapter
 from tests.support.byte_tokenizer import END, make_tokenizer
+from tests.support.crowding import crowd
 from tests.support.devices import CardLike
 from tests.support.graph_ranks import with_graphs
 from tests.support.ranks import RankFailedError, one_thread, start_ranks
@@ -249,7 +250,7 @@ def test_a_budget_a_stop_and_each_limit_may_fall_at_any_place_of_an_accepted_run
 @pytest.mark.parametrize("has_graphs", [False, True])
 def test_masks_that_come_too_late_for_drafts_change_nothing(subject_of, use_graphs, monkeypatch, has_graphs):
     subject, rng = subject_of("hybrid"), random.Random(0)
-    subject.script([1, DRAFTS, DRAFTS]).install(monkeypatch.setattr)
+    subject.script([*ANY_LENGTH, DRAFTS, DRAFTS]).install(monkeypatch.setattr)
     next_mask = Guide._next_mask
     monkeypatch.setattr(Guide, "_next_mask", lambda guide: time.sleep(rng.choice([0, 0, 0, 0.06])) or next_mask(guide))
     if has_graphs:
@@ -266,6 +267,7 @@ def test_preempted_and_resumed_sequences_go_on_the_same(subject_of, use_graphs, 
     subject.script().install(monkeypatch.setattr)
     use_graphs()
     monkeypatch.setitem(Scheduler.__init__.__kwdefaults__, "lookahead_tokens", 0)
+    crowd(monkeypatch.setattr, after_tokens=8)
     with start_ranks(subject.drafting(method, num_gpu_blocks_override=CONTEXT // 8)) as group:
         assert_same(converse(group), subject.expected)
     assert group.load.num_preemptions > 0
