@@ -116,7 +116,7 @@ def _answers(
                 device_index=environment.device_index,
             )
             inherited = {name: value for name, value in os.environ.items() if name not in environment.removed}
-            argument = msgspec.json.encode((dict(config), wiring, part)).decode()
+            argument = msgspec.json.encode((config.model_dump(), wiring, part)).decode()
             process = subprocess.Popen(
                 [sys.executable, "-m", "xpuray_worker.engine.selftest", argument],
                 env=inherited | environment.variables,
