@@ -12,7 +12,7 @@ from xpuray_worker.engine.selftest.records import RECORDING, result
 CHECKOUT = Path(__file__).parents[3]
 
 
-@pytest.mark.slow
+@pytest.mark.own_server
 def test_one_report_holds_every_backend_and_collective_a_wrong_kernel_and_no_secret(tmp_path, monkeypatch, capsys):
     paths = [CHECKOUT / "tests/support/planted_kernels", CHECKOUT, *filter(None, [os.environ.get("PYTHONPATH")])]
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, paths)))
