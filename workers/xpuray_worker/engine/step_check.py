@@ -115,8 +115,7 @@ class StepCheck:
         """A rank with wrong tokens still makes every step, as the others may have the right ones and go on."""
         rows = list(range(max(1, size - 1) if uses_graphs else size))  # under a graph the last is padding
         speculation, last, start = self._capacity.speculation, self._snapshot_slot, self._start
-        lengths = speculation.draft_lengths if speculation else ()
-        passes = max((length for length in lengths if length < width), default=0)
+        passes = speculation.passes_for(width) if speculation else 0
         gaps: list[float] = []
         is_wrong = False
         for sampling, count in self._steps(width, uses_graphs=uses_graphs):

@@ -272,6 +272,10 @@ class Speculation(Struct, frozen=True, kw_only=True):
     draft_lengths: tuple[int, ...] = ()  # ascending: how many tokens that one can be asked for
     drafter_reach: int = 0  # positions that it may write in the cache beyond a step's own, from the step's start
 
+    def passes_for(self, width: int) -> int:
+        """The tokens that the trained drafter proposes in a step of this width. 0 if it cannot."""
+        return max((length for length in self.draft_lengths if length < width), default=0)
+
 
 class CacheGroup(Struct, frozen=True):
     """Layers with the same window and pages of one size, and which share a page table."""

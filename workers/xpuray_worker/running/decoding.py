@@ -90,22 +90,18 @@ class Decoder:
         """Records every variant. With adapter slots there are two of the model's, so base requests pay nothing."""
         plan = decode_plan([self._batch.spare_row], [0], [bucket], width)
         speculation = self._capacity.speculation
-        lengths = speculation.draft_lengths if speculation and self.drafter else ()
-        self.graphs.is_recording = True
-        try:
+        passes = speculation.passes_for(width) if speculation and self.drafter else 0
+        with self.graphs.recording():
             for slots in ([BASE_SLOT], []) if self._capacity.max_loras else ([],):
                 step = self.begin(structs.replace(plan, adapter_slots=slots))
                 self.verify(step)
             guesses = [Guess(0, 1, [0], 1)] if width > 1 else []
-            passes = [length for length in lengths if length < width][-1:] or [0]
             for is_random in (True, False):
                 step = replace(step, is_random=is_random)
-                self.draft(step, structs.replace(plan, draft_passes=passes[0], guesses=guesses))
+                self.draft(step, structs.replace(plan, draft_passes=passes, guesses=guesses))
                 self.accept(step)
             if self._sampler.is_sharded:
                 self.accept(replace(step, is_random=True, needs_floors=True))
-        finally:
-            self.graphs.is_recording = False
 
     def begin(self, plan: StepPlan) -> DecodeStep:
         count, width = len(plan.rows), plan.width

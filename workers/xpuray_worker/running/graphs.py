@@ -1,6 +1,7 @@
 """Parts of a step that are recorded once for each shape, and then replayed with one launch."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 
 from torch import Tensor
 
@@ -13,15 +14,21 @@ class Graphs:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._replays: dict[Hashable, Replay] = {}
-        self.is_recording = False
+        self._is_recording = False
 
-    def __len__(self) -> int:
-        return len(self._replays)
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Inside it, `run` records each key that is new."""
+        self._is_recording = True
+        try:
+            yield
+        finally:
+            self._is_recording = False
 
     def run(self, key: Hashable | None, compute: Callable[[], Tensor]) -> Tensor:
         """Without a key it runs eagerly. Record the largest first, so that the others fit in its memory."""
         if key is None:
             return compute()
-        if self.is_recording and key not in self._replays:
+        if self._is_recording and key not in self._replays:
             self._replays[key] = self._device.capture(compute)
         return self._replays[key]()

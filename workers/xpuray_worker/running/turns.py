@@ -93,15 +93,12 @@ class Turns:
     def capture(self, bucket: int) -> None:
         """Records every variant. It computes nothing but padding."""
         plan = structs.replace(prefill_plan(self._batch.spare_row, 0, bucket), token_bucket=bucket)
-        self._graphs.is_recording = True
-        try:
+        with self._graphs.recording():
             for slots in ([BASE_SLOT], []) if self._capacity.max_loras else ([],):
                 self.compute(turn := self.begin(structs.replace(plan, adapter_slots=slots)))
             for is_random, needs_floors in ((True, True), (True, False), (False, False)):
                 self.pick(self.logits, turn.picks, is_random=is_random, needs_floors=needs_floors)
             self.observe(turn)
-        finally:
-            self._graphs.is_recording = False
 
     def begin(self, plan: StepPlan) -> Turn:
         bucket = plan.token_bucket

@@ -68,7 +68,7 @@ class DraftPlanner:
             Shape(width, passes)
             for width in self._widths
             if size * width <= speculation.max_tokens
-            for passes in (0, *[length for length in speculation.draft_lengths if length < width][-1:])
+            for passes in sorted({0, speculation.passes_for(width)})
         ]
         is_steady = set(sequences) == set(self._last_planned)
         for shape in self._ranked(shapes, promises, size, is_steady=is_steady):
