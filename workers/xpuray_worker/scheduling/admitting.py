@@ -59,12 +59,16 @@ class Admitter:
         lengths |= {each: max(end, lengths[each]) for each, end in at_least}
         return self.cache.pages_missing(lengths.items())
 
+    def promise_pages(self, at_least: Ends = ()) -> None:
+        """Those that are owed. A single group has no other to keep them from."""
+        if len(self.cache.pools) > 1:
+            self.cache.promise(self.pages_owed(at_least))
+
     def begin_restore(self, sequence: Sequence, restore: Restore) -> None:
         """It waits on, in its place in the queue."""
         self.host.restore(sequence, restore, self.horizon(sequence))
         sequence.num_new_tokens = 0
-        if len(self.cache.pools) > 1:
-            self.cache.promise(self.pages_owed())
+        self.promise_pages()
 
     def search(self) -> "Search":
         return Search(self)

@@ -245,8 +245,7 @@ class Scheduler:
             return True
         horizon = self._admitter.horizon
         if all(pages_for(end, self._block_size) <= pages_for(horizon(each), self._block_size) for each, end in wanted):
-            if len(self._cache.pools) > 1:
-                self._cache.promise(self._admitter.pages_owed(wanted))
+            self._admitter.promise_pages(wanted)
             return self._cache.fits(missing)
         if has_room := self._cache.fits(owed := self._admitter.pages_owed(wanted)):
             self._cache.promise(owed)
@@ -282,8 +281,8 @@ class Scheduler:
             if (end := each.num_computed_tokens + each.slack + 1) > each.num_pages * size
         ]
         ends += [(each, each.num_computed_tokens + min(each.longest_chunk, longest)) for each in prompts]
-        if ends and len(self._cache.pools) > 1:
-            self._cache.promise(self._admitter.pages_owed(ends))
+        if ends:
+            self._admitter.promise_pages(ends)
         return not ends or self._cache.fits(self._cache.pages_missing(ends))
 
     def _preempt_youngest(self) -> None:
@@ -300,8 +299,7 @@ class Scheduler:
         sequence.row = self._admitter.free_rows.pop()
         self._cache.start(sequence, hit)
         self.host.start(sequence)
-        if len(self._cache.pools) > 1:
-            self._cache.promise(self._admitter.pages_owed())
+        self._admitter.promise_pages()
         self._adapters.assign(sequence, self._num_arrivals)
         output = list(sequence.output)
         self._admissions.append(
