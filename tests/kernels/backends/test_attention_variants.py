@@ -102,3 +102,14 @@ def test_the_variant_is_offered_only_by_a_triton_that_has_descriptors(tmp_path, 
     monkeypatch.setattr(backends.importlib.util, "find_spec", {"triton": spec}.get)
     assert installed(torch.device("xpu")) == ["triton", VARIANT][: 1 + is_offered]
     assert is_offered or "no tensor descriptors" in obstacle(VARIANT, torch.device("xpu"))
+
+
+@pytest.mark.parametrize(("block_size", "window"), [(64, None), (128, 200), (16, None)])
+@pytest.mark.slow
+def test_bulk_loads_of_a_prompts_context_match_float64_among_nan(device, assert_close, block_size, window):
+    from xpuray_kernels.backends.triton.tiles import TILES
+
+    backend = load("triton", device)
+    backend.tiles = replace(backend.tiles, broad_prefill=TILES["cuda"].broad_prefill)
+    step = replace(HALF, head_size=256, kv_heads=2, block_size=block_size, window=window)
+    replace(step, sequences=((1, 70), (5, 5), (13, 330))).check(backend, device, assert_close)

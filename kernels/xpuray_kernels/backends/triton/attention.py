@@ -97,8 +97,8 @@ def _prefill(
             )  # fmt: skip
         choice = scratch[entry]
     kernels.prefill[(row_tiles * kv_heads, splits)](
-        query, cache.keys, cache.values, target, choice, batch.page_tables, starts, lengths,
-        scale, window, decodes, sequences, batch.page_tables.stride(0), query.stride(0), query.stride(1),
+        query, cache.keys, cache.values, target, choice, *_row_descriptors(cache, tile), batch.page_tables,
+        starts, lengths, scale, window, decodes, sequences, batch.page_tables.stride(0), *query.stride()[:2],
         kv_heads, group, cache.block_size, head_size, width,
         tile.rows, tile.keys, tile.depth or width, tile.lean, tiles.has_fp8,
         partial, splits > 1 and _as_float16(query, cache, tiles), DESCRIPTORS=tile.descriptors,
@@ -109,6 +109,18 @@ def _prefill(
             target, output[decodes:], splits, head_size, partial, _MERGED_PROMPT_SPLITS, width,
             num_warps=tiles.warps(width),
         )  # fmt: skip
+
+
+def _row_descriptors(cache: KVCache, tile: AttentionTile) -> list[object]:
+    """Of the keys and of the values, where a tile is whole 16-bit rows of one page."""
+    head_size = cache.keys.shape[-1]
+    suits = cache.keys.itemsize == 2 and head_size == padded(head_size) and tile.keys <= cache.block_size
+    if not tile.bulk or tile.descriptors or not suits or not fits_descriptor(cache.keys):
+        return [None, None]
+    from triton.tools.tensor_descriptor import TensorDescriptor  # Intel's Triton 3.3 lacks it
+
+    shape = [cache.keys.numel() // head_size, head_size]
+    return [TensorDescriptor(x, shape, [head_size, 1], [tile.keys, head_size]) for x in (cache.keys, cache.values)]
 
 
 def _most_splits(query: Tensor, batch: Batch, window: int, tiles: Tiles) -> int:

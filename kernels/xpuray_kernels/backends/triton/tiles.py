@@ -17,6 +17,7 @@ class AttentionTile:
     large_registers: bool = False  # Intel only: 256 registers a thread in place of 128, for half as many threads
     lean: bool = False  # saves registers: a prefill recomputes more, and a decode with more rows gets more warps
     depth: int | None = None  # columns of a head that the scores sum at a time, reading the queries again; None is all
+    bulk: bool = False  # a prefill loads its unmasked tiles through descriptors of the whole cache, made on the host
     descriptors: bool = False  # set by the launcher: keys and values are loaded through tensor descriptors
     taller: "AttentionTile | None" = None  # for decodes of several tokens, whose rows this tile does not hold
 
@@ -84,7 +85,7 @@ _CUDA = Tiles(
     ),
     wide_prefill=AttentionTile(rows=32, keys=32, warps=8, stages=1),
     wide_decode=AttentionTile(rows=16, keys=32, warps=4, stages=1),
-    broad_prefill=AttentionTile(rows=128, keys=64, warps=8, stages=3),
+    broad_prefill=AttentionTile(rows=128, keys=64, warps=8, stages=3, bulk=True),
     broad_decode=growing(
         AttentionTile(rows=16, keys=64, warps=4, stages=3),
         AttentionTile(rows=32, keys=64, warps=4, stages=3),

@@ -269,7 +269,7 @@ def choose_splits(
     ]
 )  # fmt: skip
 def prefill(
-    query, key_cache, value_cache, output, choice, page_tables, query_starts, context_lens,
+    query, key_cache, value_cache, output, choice, key_rows, value_rows, page_tables, query_starts, context_lens,
     scale, window, num_decodes, num_sequences, table_stride, query_stride, query_head_stride,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, HEAD: tl.constexpr, HEAD_PAD: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, DEPTH: tl.constexpr, LEAN: tl.constexpr, HAS_FP8: tl.constexpr,
@@ -279,6 +279,7 @@ def prefill(
 
     LEAN spends arithmetic to save registers: every tile of keys takes the masked loop, and little is kept through it.
     With a PARTIAL size, a program takes one split of the `choice`, and `output` gets partials as those of `decode`.
+    `key_rows` and `value_rows` are None, or descriptors of the caches as matrices of [rows, HEAD].
     """
     if PARTIAL:
         splits = tl.load(choice)
@@ -333,6 +334,12 @@ def prefill(
     peak, total, weighted = _empty_softmax(ROWS, HEAD_PAD)
     if LEAN:
         end_full = first_full
+    elif key_rows is not None:
+        for tile in range(first_full, end_full):
+            row = (tl.load(table + tile * KEYS // BLOCK) * KV_HEADS + kv_head) * BLOCK + tile * KEYS % BLOCK
+            scores = tl.dot(queries, tl.trans(key_rows.load([row, 0])))
+            values = value_rows.load([row, 0])
+            peak, total, weighted = _accumulate(scores, values, scale, peak, total, weighted, end, False)
     else:
         for tile in range(first_full, end_full):
             scores, values = _scores_and_values(
