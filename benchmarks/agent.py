@@ -18,6 +18,7 @@ pass, head and rollback runs. To check the plain figures, give --settings '{"spe
   contexts  one stream at each context, scripted and plain
   cold      the first token of short prompts, with speculation off
   turns     the first token at each context, and of 100 more tokens on top of it, with speculation off
+  drafting  the same with `auto`, the default, under which the drafter reads every prompt too
   copying   one plain stream, while pages are copied to host memory without a pause in every other spell of 16 steps
 """
 
@@ -44,8 +45,8 @@ from xpuray.requests.constraining import PLAIN_REPLY, ReplyForm
 from xpuray.text.conversation import Tool
 from xpuray.text.dialect import find_dialect
 
-WORKLOADS = ("plain", "scripted", "sampled", "grammar", "rejected", "contexts", "cold", "turns", "copying")
-NEED_DRAFTS = ("scripted", "sampled", "grammar", "rejected", "profile")
+WORKLOADS = ("plain", "scripted", "sampled", "grammar", "rejected", "contexts", "cold", "turns", "drafting", "copying")
+NEED_DRAFTS = ("scripted", "sampled", "grammar", "rejected", "drafting", "profile")
 DRAFTS, LENGTHS, REJECTED = 4, (5, 1, 3, 5, 2), (1, 1, 1, 1, 1)
 COLD_PROMPTS, TURN, TURNS = (8, 64, 256, 2048), 100, 5
 CALL_OPENING = 48  # tokens, within which the call has reached its argument
@@ -95,8 +96,11 @@ class Workloads:
             first_ms = statistics.median(self._run_ms(self._prompts(1, length), 1) for _ in range(3))
             yield label | {"prompt": length, "first_ms": round(first_ms, 1)}
 
-    def turns(self) -> Iterator[Figure]:
-        label = self._use("off")
+    def drafting(self) -> Iterator[Figure]:
+        return self.turns("auto")
+
+    def turns(self, speculation: str = "off") -> Iterator[Figure]:
+        label = self._use(speculation)
         for context in self._arguments.contexts:
             [history] = self._prompts(1, context + TURNS * TURN)
             first_ms, *turns_ms = (self._run_ms([history[: context + turn * TURN]], 1) for turn in range(1 + TURNS))

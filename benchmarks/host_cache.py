@@ -3,11 +3,11 @@
     python -m benchmarks.host_cache qwen3.5-27b
 
 Weights and prompts are random, and speculation is off. The card's cache is cut down to three histories. All figures
-come from one server, and each says how many tokens were restored from host memory and how many were computed.
+come from one server, and say how many tokens were restored from host memory and how many were computed.
 
-  first    each agent's first turn, of 100 tokens in and 32 out, which computes its whole history. So does every turn
-           without the cache in host memory: to see that, run with `--size 0 --only agents`.
-  agents   the agents take their further turns one after another, so each finds its history displaced by the others'
+  first    each agent's first turn, of 100 tokens in and 32 out, which computes its whole history
+  agents   all agents work at the same time, and each sends its next turn when it has its reply. For the same load
+           without the cache in host memory, run with `--size 0 --only agents`.
   evicted  the first token of 100 more tokens on a history of twice the length, which the agents' turns have displaced
   killed   rank 0 is killed under a stream on that history and a short one. Both wait for the same restart.
 """
@@ -16,7 +16,6 @@ import argparse
 import json
 import os
 import signal
-import statistics
 import tempfile
 import threading
 import time
@@ -54,14 +53,20 @@ class Agents:
             self._long = self._histories[0] + self._tokens(self._arguments.history)
             self._turn(self._long, 1)
         turns += [self._turn(history, TURN_OUT) for history in self._histories[1:]]
-        yield _summed(turns)
+        yield _summed(turns, sum(turn["took_s"] for turn in turns))
 
     def agents(self) -> Iterator[Figure]:
-        rounds = range(self._arguments.rounds)
-        yield _summed([self._turn(history, TURN_OUT) for _ in rounds for history in self._histories])
+        def work(history: list[int]) -> list[Figure]:
+            return [self._turn(history, TURN_OUT) for _ in range(self._arguments.rounds)]
+
+        restored, began_s = self._restored(), time.perf_counter()
+        with ThreadPoolExecutor(len(self._histories)) as pool:
+            turns = [turn for each in pool.map(work, self._histories) for turn in each]
+        yield _summed(turns, time.perf_counter() - began_s) | {"restored_tokens": self._restored() - restored}
 
     def evicted(self) -> Iterator[Figure]:
-        yield {"context": len(self._long)} | self._turn(self._long, 1)
+        context, restored = len(self._long), self._restored()
+        yield {"context": context} | self._turn(self._long, 1) | {"restored_tokens": self._restored() - restored}
 
     def killed(self) -> Iterator[Figure]:
         pid, is_over = self._replica()["workers"][0]["pid"], threading.Event()
@@ -113,14 +118,14 @@ class Agents:
     def _turn(self, history: list[int], num_out: int) -> Figure:
         """Adds the turn to the history."""
         history += self._tokens(TURN_IN)
-        body, restored = json.dumps(_request(history, num_out)), self._restored()
+        body = json.dumps(_request(history, num_out))
         began_s = time.perf_counter()
         response = self._http.post("/v1/completions", content=body, headers={"content-type": "application/json"})
         took_s = time.perf_counter() - began_s
         reply = response.raise_for_status().json()
         computed = len(history) - reply["usage"]["prompt_tokens_details"]["cached_tokens"]
         history += reply["choices"][0]["token_ids"]
-        return {"took_s": round(took_s, 3), "restored_tokens": self._restored() - restored, "computed_tokens": computed}
+        return {"took_s": round(took_s, 3), "computed_tokens": computed}
 
     def _follow(self, prompt: list[int], times_s: list[float], is_over: threading.Event) -> None:
         body = _request(prompt, STREAM_TOKENS) | {"stream": True, "return_token_ids": False}
@@ -146,8 +151,8 @@ def _request(prompt: list[int], num_out: int) -> dict[str, Any]:
     return {"prompt": prompt, "max_tokens": num_out, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
 
 
-def _summed(turns: list[Figure]) -> Figure:
-    per_minute = round(60 / statistics.mean(turn["took_s"] for turn in turns), 1)
+def _summed(turns: list[Figure], took_s: float) -> Figure:
+    per_minute = round(60 * len(turns) / took_s, 1)
     return {"turns_a_minute": per_minute} | {name: [turn[name] for turn in turns] for name in turns[0]}
 
 
@@ -158,7 +163,8 @@ def _longest_pause(times_s: list[float]) -> tuple[float, float]:
 def measure(arguments: argparse.Namespace, folder: Path) -> Iterator[Figure]:
     num_pages = HISTORIES_ON_THE_CARD * (arguments.history + GROWTH) // BLOCK_SIZE
     flags = [write_shape(arguments.shape, folder), "--load-format", "dummy", "--skip-tokenizer-init"]
-    flags += ["--max-num-seqs", 2, "--max-model-len", 2 * (arguments.history + GROWTH), "--block-size", BLOCK_SIZE]
+    flags += ["--max-num-seqs", max(2, arguments.agents), "--max-model-len", 2 * (arguments.history + GROWTH)]
+    flags += ["--block-size", BLOCK_SIZE]
     flags += ["--num-gpu-blocks-override", num_pages, "--kv-offloading-size", arguments.size]
     flags += ["--incident-log", folder / "incidents.jsonl", *arguments.flags.split()]
     began_s = time.perf_counter()
@@ -179,7 +185,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--agents", type=int, default=8, help="from 5 on, a history has left the card by its next turn")
     parser.add_argument("--history", type=int, default=65536, help="tokens of each agent")
-    parser.add_argument("--rounds", type=int, default=1, help="further turns of each agent")
+    parser.add_argument("--rounds", type=int, default=2, help="further turns of each agent")
     parser.add_argument("--size", type=float, default=72, help="GiB of host memory")
     parser.add_argument("--flags", default="", help="more flags for the server, as in --flags='-tp 2'")
     parser.add_argument("--port", type=int, default=8000)
