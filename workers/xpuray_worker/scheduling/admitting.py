@@ -117,10 +117,11 @@ class Search:
             hit = self._cache.no_hit  # its pages lie scattered over slabs that it needs for something else
         if sequence.num_new_tokens > most or not self._fits(sequence, hit):
             return "blocked"
+        if isinstance(hit, Restore) and self._follows_a_restored_one(sequence):
+            return "blocked"
         self._num_failed_passes -= passed is not None
-        if isinstance(hit, Restore):
-            return hit
-        self.started.append(sequence)
+        if not isinstance(hit, Restore):
+            self.started.append(sequence)
         for earlier, slabs in self._passers.items():
             slabs += [self._slabs_alone(sequence)] * (sequence.arrival > earlier.arrival)
         return hit
@@ -168,6 +169,11 @@ class Search:
         counts = [sum(each) for each in zip(self._owed_to_the_rest, growing, wanted, strict=True)]
         return self._cache.fits(counts, hit, not self._cache.is_unused and self._cache.wants_snapshot(sequence, hit))
 
+    def _follows_a_restored_one(self, sequence: Sequence) -> bool:
+        """Nothing holds that one's pages until it starts, so another restore could evict them."""
+        ahead = takewhile(lambda each: each is not sequence, self.ready)
+        return any(each.restored_from and not self._admitter.host.is_restoring(each) for each in ahead)
+
     def _slabs_alone(self, sequence: Sequence) -> int:
         return self._cache.slabs_alone(self._admitter.horizon(sequence))
 
@@ -178,7 +184,8 @@ class Search:
         """
         admitter = self._admitter
         if passed not in self._passers:
-            self._passers[passed] = [self._slabs_alone(each) for each in self._running if each.arrival > passed.arrival]
+            holders = *self._running, *filter(admitter.host.is_restoring, admitter.waiting)
+            self._passers[passed] = [self._slabs_alone(each) for each in holders if each.arrival > passed.arrival]
         later = self._passers[passed]
         return (
             sequence.sampling.priority <= passed.sampling.priority

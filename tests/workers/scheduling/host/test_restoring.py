@@ -103,3 +103,22 @@ def test_a_copy_that_does_not_end_switches_the_tier_off_and_keeps_its_memory_unt
     assert bench.num_cached(number) == 0 and bench.scheduler.load.num_used_pages >= 600 // PAGE
     bench.items_a_step = None
     bench.finish()
+
+
+@pytest.mark.parametrize(("kind", "slabs"), [("dense", 260), ("mixed", 135), ("hybrid", 74)])
+@pytest.mark.parametrize("items_a_step", [5, 40])
+def test_quick_agents_neither_starve_the_others_nor_evict_what_came_back_for_them(kind, slabs, items_a_step):
+    bench = HostBench(kind, slabs=slabs)
+    histories = [text(560, seed) for seed in range(8)]
+    for history in histories:
+        bench.answer(history)
+    bench.items_a_step = items_a_step
+    open_turns = {bench.ask(history + text(24), 4): agent for agent, history in enumerate(histories)}
+    served = []
+    while len(served) < 48:
+        bench.step()
+        for number in [each for each in open_turns if len(bench.tokens(each)) == 4]:
+            served.append(agent := open_turns.pop(number))
+            open_turns[bench.ask(histories[agent] + text(24 if len(served) % 3 == 0 else 2, len(served)), 4)] = agent
+    assert min(map(served.count, range(8))) >= 3  # short turns pass, but leave room for one other
+    assert len(bench.copied(is_save=False)) < 1.2 * bench.host_load.num_restored_tokens / PAGE + 4 * 90
