@@ -72,6 +72,8 @@ class EngineSettings(BaseModel):
     """The kernel backend. `auto` checks and times the installed ones."""
     collective: CollectiveChoice = "auto"
     """The library for communication between ranks."""
+    pipeline_parallel_size: int = Field(default=1, gt=0)
+    """How many stages the model's layers are split into. Each stage has `--tensor-parallel-size` ranks."""
     ranks_per_device: int = Field(default=1, gt=0)
     """How many ranks share one GPU. For testing."""
     max_model_len: int | None = Field(default=None, ge=AUTO_LENGTH)
@@ -124,6 +126,7 @@ class EngineConfig(EngineSettings):
     """For a group of ranks whose device has been chosen."""
 
     device: DeviceKind = "cpu"
+    layer_partition: tuple[int, ...] | None = None  # each stage's number of layers, if the operator has chosen them
 
 
 class RestartConfig(EngineConfig):

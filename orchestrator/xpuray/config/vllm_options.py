@@ -44,11 +44,6 @@ _GENERATION = "Only text generation is served. Serve embeddings, scores and rewa
 _CLIENT_CERTIFICATES = "Ray Serve cannot check clients' certificates. Use --api-key, or a proxy in front that does."
 
 OPTIONS: dict[str, Option] = {
-    "pipeline_parallel_size": Option(
-        "There is one stage.",
-        ("1",),
-        "There is no pipeline parallelism. Multiply it into --tensor-parallel-size, which may be any number.",
-    ),
     "distributed_executor_backend": Option(
         "Ray always places the ranks.",
         ("ray", "mp", "uni"),

@@ -302,6 +302,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     groups: tuple[CacheGroup, ...] = (CacheGroup(),)
     speculation: Speculation | None = None
     num_host_slabs: int = 0  # of the cache in host memory; 0 is none
+    num_stages: int = 1
 
     @property
     def num_slabs(self) -> int:
@@ -317,6 +318,12 @@ class Capacity(Struct, frozen=True, kw_only=True):
         return num_slabs // sum(Fraction(1, group.pages_per_slab) for group in groups) * self.block_size
 
 
+class Stage(Struct, frozen=True):
+    first_layer: int
+    num_layers: int
+    decode_s: float = 0.0  # its own part of a step that decodes one sequence, as timed at start-up
+
+
 class Ready(Struct, frozen=True, tag=True, kw_only=True):
     capacity: Capacity
     device: str
@@ -328,6 +335,7 @@ class Ready(Struct, frozen=True, tag=True, kw_only=True):
     costs_s: tuple[float, ...] = ()  # of each kind, as timed on this group; none where nobody watches the engine
     quantization: str | None = None
     checks: list[str] = []  # a sentence for each thing that the self-check proved
+    stages: tuple[Stage, ...] = ()  # none without a pipeline
     memory: tuple[int, int] | None = None  # the card's used and total bytes, at the end of start-up
 
 

@@ -33,12 +33,13 @@ class Progress(NamedTuple):
     mask_waits: int = 0  # rises while rank 0 has nothing to do but wait for masks or copies, which have deadlines
     marks: int = 0  # rises with each layer of a prompt that the device has finished
     compilations: int = 0  # rises with each kernel that starts to compile, and is odd while one may be compiling
+    handed_on: int = 0  # in a pipeline: the last step whose hidden states this rank has computed for the next stage
+    awaited: int = 0  # the step whose hidden states it has nothing to do but wait for; 0 if there is none
     in_flight: Work = Work()  # of the steps planned and not completed; on rank 0 only
 
 
-_PLANNED, _LAUNCHED, _COMPLETED, _ENTERED, _LEFT, _WAITED, _BEATS, _MASK_WAITS, _MARKS, _COMPILATIONS, _IN_FLIGHT = (
-    range(len(Progress._fields))
-)
+_PLANNED, _LAUNCHED, _COMPLETED, _ENTERED, _LEFT, _WAITED, _BEATS, _MASK_WAITS, *_LATER = range(len(Progress._fields))
+_MARKS, _COMPILATIONS, _HANDED_ON, _AWAITED, _IN_FLIGHT = _LATER
 _LAYOUT = struct.Struct(f"{_IN_FLIGHT + len(Work._fields)}q")
 
 
@@ -98,6 +99,12 @@ class ProgressPage:
 
     def completed(self, step: int) -> None:
         self._cells[_COMPLETED] = step
+
+    def handed_on(self, step: int) -> None:
+        self._cells[_HANDED_ON] = step
+
+    def awaits(self, step: int) -> None:
+        self._cells[_AWAITED] = step
 
     def add_work(self, work: Sequence[int], sign: int = 1) -> None:
         for cell, amount in enumerate(work, _IN_FLIGHT):

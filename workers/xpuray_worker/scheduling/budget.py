@@ -18,6 +18,16 @@ class LayerCosts(NamedTuple):
         return count * (self.token_s + self.attention_pair_s * (start + count / 2))
 
 
+class DecodeCosts(NamedTuple):
+    """Seconds for a step of decodes to pass through all the stages of a pipeline."""
+
+    step_s: float
+    sequence_s: float
+    context_token_s: float
+    draft_pass_s: float  # all of it in the last stage
+    stage_shares: tuple[float, ...]  # of `step_s`, which add up to 1
+
+
 class StepBudget:
     def __init__(self, num_tokens: int, costs: LayerCosts, block_size: int, share: float = 1.0) -> None:
         self._num_tokens = num_tokens

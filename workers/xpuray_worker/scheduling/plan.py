@@ -66,6 +66,16 @@ class StepMasks(Struct, frozen=True, tag=True):
     limits: list[tuple[int, int]] = []  # a sequence, and how many drafts may stand; with -1 it samples nothing
 
 
+class Resume(Struct, frozen=True, tag=True):
+    """For the last stage of a pipeline: the hidden states of its oldest step are back, and it computes that next."""
+
+
+class Verified(Struct, frozen=True, tag=True):
+    """For the earlier stages: how many tokens of each sequence stand, of their oldest step with drafts."""
+
+    counts: list[int]
+
+
 class StepPlan(Struct, frozen=True, tag=True, kw_only=True):
     """Every choice that a step involves, so that ranks have none left to make.
 

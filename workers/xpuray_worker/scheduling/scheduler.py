@@ -20,7 +20,7 @@ from xpuray_worker.protocol.messages import (
 from xpuray_worker.scheduling.adapters import AdapterPlaces
 from xpuray_worker.scheduling.admission import LOOKAHEAD_TOKENS, Queue, refusal
 from xpuray_worker.scheduling.admitting import Admitter
-from xpuray_worker.scheduling.budget import LayerCosts
+from xpuray_worker.scheduling.budget import DecodeCosts, LayerCosts
 from xpuray_worker.scheduling.cache import Cache, Hit
 from xpuray_worker.scheduling.canary import CanarySteps
 from xpuray_worker.scheduling.copies import Copied
@@ -51,6 +51,7 @@ class Scheduler:
         lookahead_tokens: int = LOOKAHEAD_TOKENS,
         layer_costs: LayerCosts | None = None,
         host_memory: HostMemory | None = None,
+        decode_costs: DecodeCosts | None = None,
     ) -> None:
         self._capacity = capacity
         self._block_size = capacity.block_size
@@ -123,9 +124,9 @@ class Scheduler:
         upcoming = islice(self._waiting, self._capacity.max_num_seqs)
         return [sequence for sequence in (*self._running.values(), *upcoming) if sequence.is_guided]
 
-    def masked(self) -> dict[int, Sequence]:
-        """Those of the newest plan, by their index in it."""
-        plan, sequences = self._in_flight[-1]
+    def masked(self, plan: StepPlan) -> dict[int, Sequence]:
+        """Those of a plan in flight, by their index in it."""
+        sequences = next(own for each, own in self._in_flight if each is plan)
         return {index: sequences[index] for index in plan.masked}
 
     def starting(self) -> list[int]:

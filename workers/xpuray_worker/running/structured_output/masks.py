@@ -91,11 +91,11 @@ class Masks:
                 self._scheduler.fail(sequence.id, reason)
 
     def for_step(self, plan: StepPlan, drafts: list[list[int]], step_s: float) -> StepMasks:
-        """Of the newest plan, whose sequences have these `drafts`. With any, all earlier steps must have been retired.
+        """Of a plan whose sequences have these `drafts`. With any, all earlier steps must have been retired.
 
         The masks are computed while the device works on the step. Where they are late, fewer drafts can stand.
         """
-        masked = {index: each for index, each in self._scheduler.masked().items() if not each.ended}
+        masked = {index: each for index, each in self._scheduler.masked(plan).items() if not each.ended}
         if ahead := {index: each for index, each in masked.items() if plan.width > 1 and each.has_quick_masks}:
             wait_s = max(LEAST_WAIT_WITH_DRAFTS_S, step_s)
             until_s = time.monotonic() + wait_s / 2
