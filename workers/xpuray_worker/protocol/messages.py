@@ -324,6 +324,16 @@ class Stage(Struct, frozen=True):
     decode_s: float = 0.0  # its own part of a step that decodes one sequence, as timed at start-up
 
 
+class Link(Struct, frozen=True):
+    """What an all-reduce, or a pipeline's hand-off, costs on this host."""
+
+    latency_s: float  # of one token's hidden state, as a decode pays it
+    bytes_per_s: float  # a chunk's bytes over its time, however many the ranks are
+
+    def time_s(self, calls: float, num_bytes: float) -> float:
+        return calls * self.latency_s + num_bytes / self.bytes_per_s
+
+
 class Ready(Struct, frozen=True, tag=True, kw_only=True):
     capacity: Capacity
     device: str
@@ -336,6 +346,8 @@ class Ready(Struct, frozen=True, tag=True, kw_only=True):
     quantization: str | None = None
     checks: list[str] = []  # a sentence for each thing that the self-check proved
     stages: tuple[Stage, ...] = ()  # none without a pipeline
+    link: Link | None = None  # of an all-reduce, in the stage where it is slowest; None at a tensor-parallel size of 1
+    handoff: Link | None = None  # from one stage of a pipeline to the next
     memory: tuple[int, int] | None = None  # the card's used and total bytes, at the end of start-up
 
 
