@@ -12,6 +12,7 @@ from xpuray_worker.device import Device
 from xpuray_worker.distributed.interface import Alone
 from xpuray_worker.models.blocks import Attention, DeltaNet
 from xpuray_worker.models.rope import Rope
+from xpuray_worker.models.split import single_stage
 from xpuray_worker.offloading.opening import open_store
 from xpuray_worker.scheduling.copies import STATE, Copy, Entry, Item
 from xpuray_worker.scheduling.layout import lay_out
@@ -99,7 +100,7 @@ class Host:
     """Holds the segments, as a node monitor does, for one group of ranks after another."""
 
     def __init__(self, world_size=1, num_slabs=8, mixers=MIXERS, device=None, chunk_bytes=16 << 10, block_size=8):
-        self.layouts = lay_out(mixers, world_size, block_size, 2, 2)
+        self.layouts = lay_out(mixers, single_stage(len(mixers), world_size), block_size, 2, 2)
         self.ranks, self._owner = [], new_owner()
         self._device, self._num_slabs, self._chunk_bytes = device or Device(), num_slabs, chunk_bytes
         num_bytes = int((num_slabs + 1.9) * max(each.slab_bytes for each in self.layouts)) + 8192

@@ -10,6 +10,7 @@ from benchmarks.shapes import SHAPES
 from xpuray_worker.config import ConfigError
 from xpuray_worker.device import Card, choose_dtype
 from xpuray_worker.models import read_architecture
+from xpuray_worker.models.split import single_stage
 from xpuray_worker.scheduling.sizing import Limits, fit_allocations
 
 GIB = 2**30
@@ -94,11 +95,17 @@ def test_a_b60_has_the_same_room_under_runtimes_that_overstate_its_total(xpu, re
 def test_on_an_a770_no_tensor_of_a_step_reaches_4_gib(xpu):
     xpu.get_device_name.return_value = A770
     architecture = read_architecture(SHAPES["qwen2.5-32b"])
-    limits = fit_allocations(Limits(8192, 16, 40_000, 64), architecture, 1, 2, Card("xpu", 0).max_allocation_bytes)
+    limits = fit_allocations(
+        Limits(8192, 16, 40_000, 64),
+        architecture,
+        single_stage(architecture.num_layers),
+        2,
+        Card("xpu", 0).max_allocation_bytes,
+    )
     assert limits.max_num_batched_tokens * 2 * 27_648 * 4 < 4 * GIB
 
 
 def test_a_weight_that_an_a770_cannot_allocate_is_refused():
     architecture = read_architecture(SHAPES["qwen2.5-32b"] | {"hidden_size": 8192, "num_attention_heads": 64})
     with pytest.raises(ConfigError, match="Raise --tensor-parallel-size"):
-        fit_allocations(Limits(8192, 16, 2048, 64), architecture, 1, 4, 4 * GIB)
+        fit_allocations(Limits(8192, 16, 2048, 64), architecture, single_stage(architecture.num_layers), 4, 4 * GIB)

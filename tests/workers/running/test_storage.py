@@ -15,6 +15,7 @@ from xpuray_worker.device import Device
 from xpuray_worker.models import read_architecture
 from xpuray_worker.models.blocks import Attention, DeltaNet, Pages
 from xpuray_worker.models.sharding import Shard
+from xpuray_worker.models.split import single_stage
 from xpuray_worker.protocol.messages import Capacity
 from xpuray_worker.running.input_batch import InputBatch
 from xpuray_worker.running.storage import Storage
@@ -87,7 +88,7 @@ def test_no_two_views_overlap_and_the_planes_take_what_was_predicted(seed):
     mixers, world_size, page = random_mixers(rng), rng.randint(1, 5), rng.choice([8, 16])
     dtype = rng.choice([torch.float32, torch.bfloat16])
     cache_dtype = rng.choice([dtype, torch.float8_e4m3fn])
-    layouts = lay_out(mixers, world_size, page, dtype.itemsize, cache_dtype.itemsize)
+    layouts = lay_out(mixers, single_stage(len(mixers), world_size), page, dtype.itemsize, cache_dtype.itemsize)
     assert len({layout.groups for layout in layouts}) == 1
     for shard, layout in zip(Shard(0, world_size).group, layouts, strict=True):
         owners = 2 * [*range(len(layout.groups)), *[STATES] * bool(layout.state_bytes)]
@@ -118,7 +119,9 @@ def test_no_two_views_overlap_and_the_planes_take_what_was_predicted(seed):
 
 def test_states_are_all_read_before_any_is_written_and_other_slabs_stay():
     mixers = FAMILIES["qwen3.5"]
-    storage, *_ = build(mixers, lay_out(mixers, 1, 8, 4, 4)[0], Shard(0, 1), 8, torch.float32, torch.float32, 4)
+    storage, *_ = build(
+        mixers, lay_out(mixers, single_stage(len(mixers)), 8, 4, 4)[0], Shard(0, 1), 8, torch.float32, torch.float32, 4
+    )
     views = [view for layer in storage.layers[::2] for view in (layer.conv, layer.recurrent)]
     before = [view.normal_().clone() for view in views]
     storage.copy_states([(1, 2), (2, 1), (2, 4)])

@@ -8,6 +8,7 @@ from tests.support.sized import GIB, MIB, sizer_for
 from xpuray_kernels.alchemist import MAX_ALLOCATION_BYTES
 from xpuray_worker.config import AUTO_LENGTH, ConfigError, EngineConfig
 from xpuray_worker.models import read_architecture
+from xpuray_worker.models.split import single_stage
 from xpuray_worker.scheduling.cache import Cache
 from xpuray_worker.scheduling.cache_size import CHECKED_TOKENS
 from xpuray_worker.scheduling.plan import made_up_pages
@@ -101,7 +102,9 @@ def test_the_pages_of_an_override_can_be_held_in_every_group_beside_the_states(m
 
 def test_on_an_a770_no_plane_reaches_4_gib():
     shallow, config = read_architecture(SHAPES["qwen2.5-32b"] | {"num_hidden_layers": 1}), CARD
-    limits = fit_allocations(choose_limits(config, shallow), shallow, 1, 2, MAX_ALLOCATION_BYTES)
+    limits = fit_allocations(
+        choose_limits(config, shallow), shallow, single_stage(shallow.num_layers), 2, MAX_ALLOCATION_BYTES
+    )
     sizer = sizer_for(config, shallow, limits, [15 * GIB], 16 * GIB)
     capacity = sizer.size(limits)
     assert 4 * GIB - 16 * MIB < sizer.ranks[0].layout.plane_bytes(capacity.num_slabs) <= MAX_ALLOCATION_BYTES

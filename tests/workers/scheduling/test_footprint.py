@@ -14,6 +14,7 @@ from xpuray_worker.config import EngineConfig
 from xpuray_worker.loading.checkpoint import read_config
 from xpuray_worker.models import read_architecture
 from xpuray_worker.models.quantization import read_scheme
+from xpuray_worker.models.split import single_stage
 from xpuray_worker.scheduling.footprint import footprints
 from xpuray_worker.scheduling.work import count_weights
 
@@ -33,7 +34,7 @@ def tiny(variant, **changes):
 
 def predict(config, architecture, world_size, dtype=torch.bfloat16):
     scheme = read_scheme(architecture.quantization_config, config.quantization)
-    return footprints(config, architecture, scheme, world_size, dtype.itemsize)
+    return footprints(config, architecture, scheme, single_stage(architecture.num_layers, world_size), dtype.itemsize)
 
 
 def predicted_and_held(config, architecture, world_size, dtype=torch.bfloat16, **source):

@@ -8,6 +8,7 @@ from benchmarks.shapes import SHAPES
 from xpuray_worker.models import read_architecture
 from xpuray_worker.models.blocks import Attention, DeltaNet
 from xpuray_worker.models.sharding import Shard
+from xpuray_worker.models.split import single_stage
 from xpuray_worker.scheduling.layout import lay_out
 
 PAGE = 64
@@ -38,7 +39,10 @@ MODELS = {name: mixers_of(name) for name in SHAPES} | {
 def test_a_conversation_takes_at_most_a_twentieth_more_than_its_tensors(name):
     mixers, tokens = MODELS[name], 65536
     for world_size, cache_item_bytes in ((1, 2), (1, 1), (2, 2), (2, 1), (4, 2)):
-        layout, shard = lay_out(mixers, world_size, PAGE, 2, cache_item_bytes)[0], Shard(0, world_size)
+        layout, shard = (
+            lay_out(mixers, single_stage(len(mixers), world_size), PAGE, 2, cache_item_bytes)[0],
+            Shard(0, world_size),
+        )
         pages = [each.cache(shard) for each in mixers if isinstance(each, Attention)]
         used = sum(2 * (own.window or tokens) * own.num_kv_heads * own.head_size * cache_item_bytes for own in pages)
         used += 3 * sum(each.cache(shard).num_bytes(2) for each in mixers if isinstance(each, DeltaNet))
@@ -47,5 +51,5 @@ def test_a_conversation_takes_at_most_a_twentieth_more_than_its_tensors(name):
 
 
 def test_layers_that_are_all_alike_waste_nothing_and_a_slab_is_one_page():
-    layout = lay_out(MODELS["qwen2.5-32b"], 1, PAGE, 2, 2)[0]
+    layout = lay_out(MODELS["qwen2.5-32b"], single_stage(64), PAGE, 2, 2)[0]
     assert layout.num_bytes(10) == 11 * 64 * 2 * PAGE * 8 * 128 * 2 and layout.groups[0].pages_per_slab == 1

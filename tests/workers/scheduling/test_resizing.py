@@ -10,6 +10,7 @@ from xpuray_worker.config import AUTO_LENGTH, ConfigError, EngineConfig, Restart
 from xpuray_worker.device import Device
 from xpuray_worker.engine.loop import start_engine
 from xpuray_worker.models import read_architecture
+from xpuray_worker.models.split import single_stage
 from xpuray_worker.protocol.messages import Sampling, Submit
 from xpuray_worker.scheduling.cache import Cache
 from xpuray_worker.scheduling.resizing import resize_cache
@@ -28,7 +29,7 @@ def start_twice(model, lost_bytes, **settings):
     poorer = sizer_for(config, architecture, limits, [free, free - lost_bytes], TOTAL)
     second, fallbacks = resize_cache(poorer, limits, first)
     kept = Limits(second.max_model_len, second.max_num_seqs, second.max_num_batched_tokens, second.block_size)
-    step = step_bytes(config, architecture, kept, 2, 2)
+    step = step_bytes(config, architecture, kept, single_stage(architecture.num_layers, 2)[0], 2)
     assert poorer.ranks[1].layout.num_bytes(second.num_slabs) + step <= free - lost_bytes
     assert Cache(second, prefix_caching=False).slabs_alone(second.max_model_len) <= second.num_slabs
     assert model is not HYBRID or second.num_state_slots > second.max_num_seqs

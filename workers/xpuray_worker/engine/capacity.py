@@ -11,6 +11,7 @@ from xpuray_worker.distributed.numbers import gather_numbers
 from xpuray_worker.host_memory import host_memory_bytes
 from xpuray_worker.layers.model import Model
 from xpuray_worker.models import Architecture
+from xpuray_worker.models.split import Split
 from xpuray_worker.protocol.messages import Capacity
 from xpuray_worker.scheduling import sizing
 from xpuray_worker.scheduling.cache_size import RankMemory, cache_layouts
@@ -24,14 +25,19 @@ def dtype_on(device: Device, config: EngineConfig, architecture: Architecture, c
 
 
 def limits_on(
-    device: Device, config: EngineConfig, architecture: Architecture, collective: Collective, dtype: torch.dtype
+    device: Device,
+    config: EngineConfig,
+    architecture: Architecture,
+    group: Collective,
+    dtype: torch.dtype,
+    split: Split,
 ) -> tuple[sizing.Limits, list[str]]:
     """The limits that every rank's device allows, and a sentence if those are less than was asked for."""
-    asked = sizing.choose_limits(config, architecture, min(gather_numbers(device.memory_bytes, device, collective)))
-    allocations = gather_numbers(device.max_allocation_bytes or 0, device, collective)  # 0 is no limit
+    asked = sizing.choose_limits(config, architecture, min(gather_numbers(device.memory_bytes, device, group)))
+    allocations = gather_numbers(device.max_allocation_bytes or 0, device, group)  # 0 is no limit
     if (max_bytes := min(filter(None, allocations), default=None)) is None:
         return asked, []
-    limits = sizing.fit_allocations(asked, architecture, collective.world_size, dtype.itemsize, max_bytes)
+    limits = sizing.fit_allocations(asked, architecture, split, dtype.itemsize, max_bytes)
     if (limits.max_num_batched_tokens, limits.max_num_seqs) == (asked.max_num_batched_tokens, asked.max_num_seqs):
         return limits, []
     return limits, [
@@ -46,16 +52,19 @@ def measure_room(
     limits: sizing.Limits,
     model: Model,
     device: Device,
-    collective: Collective,
+    group: Collective,
+    split: Split,
 ) -> Room:
     """Call it with the model's weights loaded."""
     # This also waits for the ranks that share the card, whose weights must be in the measurement.
-    card_bytes = min(gather_numbers(device.memory_bytes, device, collective))
+    card_bytes = min(gather_numbers(device.memory_bytes, device, group))
     is_settled = config.kv_cache_memory_bytes and config.speculative_config.method == "none"
     memory = None if is_settled else device.free_and_total_bytes()
-    free, total = (gather_numbers(own, device, collective) for own in memory or (0, host_memory_bytes()))
-    layouts = cache_layouts(config, [architecture], limits, model.dtype.itemsize, len(total), card_bytes)
-    ranks = [RankMemory(own, total[rank], free[rank] if memory else None) for rank, own in enumerate(layouts)]
+    free, total = (gather_numbers(own, device, group) for own in memory or (0, host_memory_bytes()))
+    layouts = cache_layouts(config, [architecture], limits, model.dtype.itemsize, split, max(total))
+    ranks = [
+        RankMemory(part, layouts[rank], total[rank], free[rank] if memory else None) for rank, part in enumerate(split)
+    ]
     return Room(config, architecture, limits, model.dtype.itemsize, ranks, card_bytes)
 
 

@@ -34,6 +34,7 @@ from xpuray_worker.protocol.messages import Capacity, HostSegment, Loading, Read
 from xpuray_worker.running.runner import Runner
 from xpuray_worker.running.warm_up import warm_up_plans
 from xpuray_worker.scheduling.sizing import Limits, graph_buckets
+from xpuray_worker.scheduling.splitting import choose_split
 from xpuray_worker.scheduling.work import mark_shares
 
 Report = Callable[[Loading], None]
@@ -55,7 +56,8 @@ def start_runner(
     if collective.world_size > 1:  # before the first collective, so that a hang in it is put down to this phase
         report(Loading("collectives"))
     dtype = dtype_on(device, config, architecture, collective)
-    limits, fallbacks = limits_on(device, config, architecture, collective, dtype)
+    split = choose_split(config, architecture, gather_numbers(device.memory_bytes, device, collective))
+    limits, fallbacks = limits_on(device, config, architecture, collective, dtype, split)
     check_collective(collective, device, (limits.max_num_batched_tokens, architecture.hidden_size), dtype)
 
     obstacle = _graph_obstacle(device, collective)
@@ -95,8 +97,8 @@ def start_runner(
     fallbacks += chosen.fallbacks
 
     report(Loading("cache"))
-    room = measure_room(config, architecture, limits, model, device, collective)
-    drafter, fit = choose_drafter(search, room, model, device, report)
+    room = measure_room(config, architecture, limits, model, device, collective, split)
+    drafter, fit = choose_drafter(search, room, model, device, collective, report)
     capacity, layout = fit.capacity, fit.layouts[collective.rank]
     fallbacks += [*(fit.losses or shortfalls(capacity, limits)), *fit.fallbacks]
     if not all(gather_numbers(kernels.attention.capturable and not graph_problem, device, collective)):

@@ -19,6 +19,11 @@ class Part(NamedTuple):
 Split = tuple[Part, ...]  # by rank
 
 
+def single_stage(num_layers: int, world_size: int = 1) -> Split:
+    """With equal shards."""
+    return tuple(Part(0, range(num_layers), shard, True) for shard in Shard(0, world_size).group)
+
+
 def stage_of(rank: int, world_size: int, num_stages: int) -> int:
     return num_stages - 1 - rank // (world_size // num_stages)
 

@@ -34,14 +34,14 @@ def open_store(
     planes: Sequence[Tensor],
     layout: Layout,
     device: Device,
-    collective: Collective,
+    group: Collective,
     chunk_bytes: int = CHUNK_BYTES,
 ) -> tuple[SegmentStore, int]:
     """The store, and how many slabs it has on every rank. It overwrites the device's cache."""
-    num_slabs = min(gather_numbers(count_host_slabs(source.num_bytes, layout), device, collective))
+    num_slabs = min(gather_numbers(count_host_slabs(source.num_bytes, layout), device, group))
     if not num_slabs:
         raise StoreUnavailableError(f"{_OFF} it is too small to hold anything. Raise --kv-offloading-size.")
-    name = fingerprint(content, layout, collective.rank, collective.world_size, num_slabs, chunk_bytes)
+    name = fingerprint(content, layout, group.rank, group.world_size, num_slabs, chunk_bytes)
     store, problem, bytes_per_s = None, None, 0.0
     try:
         segment = Segment(open_segment(source), layout, num_slabs, name)
@@ -51,15 +51,15 @@ def open_store(
         bytes_per_s = _prove(store, planes, layout, num_slabs, device)
     except (OSError, RuntimeError, MemoryError) as error:
         problem = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
-    have_failed = gather_numbers(problem is not None, device, collective)
+    have_failed = gather_numbers(problem is not None, device, group)
     if store is None or any(have_failed):
         if store:
             store.close()
         failed = f"rank {have_failed.index(1)} could not copy through it"
         raise StoreUnavailableError(f"{_OFF} {failed}{f' ({problem})' if problem else ''}.")
-    slab_ns = max(gather_numbers(round(1e9 * layout.slab_bytes / bytes_per_s), device, collective))
+    slab_ns = max(gather_numbers(round(1e9 * layout.slab_bytes / bytes_per_s), device, group))
     store.bytes_per_s = 1e9 * layout.slab_bytes / max(1, slab_ns)  # at the pace of the slowest rank
-    store.entries = _agree(segment, device, collective)
+    store.entries = _agree(segment, device, group)
     return store, num_slabs
 
 

@@ -45,7 +45,7 @@ class Storage:
 
     def copy_states(self, copies: list[tuple[int, int]]) -> None:
         """From slot to slot. All are read before any is written."""
-        if not copies:
+        if not (copies and self.layout.state_bytes):
             return
         layout = self.layout
         sources, targets = self._device.upload(list(zip(*copies, strict=True)))

@@ -12,6 +12,7 @@ from msgspec import structs
 from xpuray_kernels.alchemist import MAX_ALLOCATION_BYTES
 from xpuray_worker.config import AUTO_LENGTH, ConfigError, EngineConfig
 from xpuray_worker.models import Architecture
+from xpuray_worker.models.split import Part, Split
 from xpuray_worker.protocol.messages import Capacity, Speculation
 from xpuray_worker.scheduling.cache import most_pages_held
 from xpuray_worker.scheduling.layout import Layout, lay_out
@@ -39,6 +40,7 @@ class ContextTooLongError(ConfigError):
 class RankMemory:
     """One rank with its weights loaded. The engine measures it, and `xpuray plan` predicts it."""
 
+    part: Part
     layout: Layout
     total_bytes: int  # of its card, or of its host
     free_bytes: int | None  # None on the CPU
@@ -49,15 +51,15 @@ def cache_layouts(
     models: Sequence[Architecture],
     limits: Limits,
     item_bytes: int,
-    world_size: int,
+    split: Split,
     card_bytes: int,
 ) -> list[Layout]:
-    """One for each rank. `models` are the target and then its drafter, if it has one."""
+    """One for each rank. `models` are the target and then its drafter, if it has one. The card is the largest."""
     mixers = [layer.mixer for model in models for layer in model.layers.values()]
     cache_item_bytes = 1 if config.kv_cache_dtype == "fp8" else item_bytes
     # Only Alchemist refuses 4 GiB in one piece, but Intel's drivers have had faults past it on other cards too.
     fewest_planes = card_bytes // MAX_ALLOCATION_BYTES if config.device == "xpu" else 0
-    return lay_out(mixers, world_size, limits.block_size, item_bytes, cache_item_bytes, fewest_planes)
+    return lay_out(mixers, split, limits.block_size, item_bytes, cache_item_bytes, fewest_planes)
 
 
 def slabs_for_pages(capacity: Capacity, num_tokens: int) -> int:
@@ -102,7 +104,7 @@ class Sizer:
 
     @property
     def _has_states(self) -> bool:
-        return self.ranks[0].layout.state_bytes > 0
+        return any(rank.layout.state_bytes for rank in self.ranks)
 
     def _fit(self, limits: Limits) -> Capacity | None:
         capacity = self._largest_batch(limits)
@@ -151,6 +153,7 @@ class Sizer:
             max_loras=config.max_loras if config.enable_lora else 0,
             max_cpu_loras=(config.max_cpu_loras or config.max_loras) if config.enable_lora else 0,
             speculation=self.speculation,
+            num_stages=self.ranks[0].part.stage + 1,
         )
         if override := config.num_gpu_blocks_override:
             states = self._has_states * (limits.max_num_seqs + max(1, self._snapshots(asked)))
@@ -171,7 +174,7 @@ class Sizer:
         if rank.free_bytes is None:
             share = rank.layout.slab_bytes / sum(each.layout.slab_bytes for each in self.ranks)
             return int(HOST_MEMORY_SHARE * share * rank.total_bytes)
-        step = step_bytes(self.config, self.architecture, limits, len(self.ranks), self.item_bytes)
+        step = step_bytes(self.config, self.architecture, limits, rank.part, self.item_bytes)
         return card_cache_bytes(self.config, rank.free_bytes, rank.total_bytes, step)
 
     def _affordable_slabs(self, limits: Limits) -> int:

@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 from xpuray_worker.config import EngineConfig
 from xpuray_worker.models import Architecture
-from xpuray_worker.models.blocks import Pages, State
+from xpuray_worker.models.blocks import Layer, Pages, State
 from xpuray_worker.models.drafters.found import FoundDrafter
 from xpuray_worker.models.quantization import Scheme
 from xpuray_worker.models.quantization.scheme import GROUP_UNIT, stored_groups
 from xpuray_worker.models.sharding import Shard
+from xpuray_worker.models.split import Split
 from xpuray_worker.models.tensors import HEAD, Slice, Tensors, padded_lora_rank
 
 # On a card, torch gives a tensor of this size or more a block of its own, which is a multiple of the unit.
@@ -48,13 +49,15 @@ def footprints(
     config: EngineConfig,
     architecture: Architecture,
     scheme: Scheme | None,
-    world_size: int,
+    split: Split,
     item_bytes: int,
     width: int = 1,
 ) -> list[Footprint]:
     """One for each rank. `read_bytes` is for a step of `width` tokens, which choose their experts at random."""
     meter = _Meter(config, architecture, scheme, item_bytes, width)
-    return [meter.footprint(own, meter.vocabulary(own)) for own in architecture.shard(0, world_size).group]
+    return [
+        meter.footprint(part.shard, meter.vocabulary(part.shard) if part.is_last else (), part.layers) for part in split
+    ]
 
 
 def drafter_footprint(
@@ -84,10 +87,11 @@ class _Meter:
     item_bytes: int
     width: int = 1
 
-    def footprint(self, own: Shard, around_layers: Iterable[_Held]) -> Footprint:
+    def footprint(self, own: Shard, around_layers: Iterable[_Held], stage: range | None = None) -> Footprint:
         architecture = self.architecture
-        held = [*around_layers, *self._layers(own)]
-        caches = [layer.mixer.cache(own) for layer in architecture.layers.values()]
+        layers = [each for index, each in enumerate(architecture.layers.items()) if stage is None or index in stage]
+        held = [*around_layers, *self._layers(layers, own)]
+        caches = [layer.mixer.cache(own) for _, layer in layers]
         cached = sum(2 * each.num_kv_heads * each.head_size for each in caches if isinstance(each, Pages))
         return Footprint(
             shard=own,
@@ -99,10 +103,10 @@ class _Meter:
             slot_bytes=sum(each.num_bytes(self.item_bytes) for each in caches if isinstance(each, State)),
         )
 
-    def _layers(self, own: Shard) -> Iterator[_Held]:
+    def _layers(self, layers: list[tuple[str, Layer]], own: Shard) -> Iterator[_Held]:
         """Layers that are alike are measured once, unless a checkpoint may quantize them by name."""
         measured: dict[object, list[_Held]] = {}
-        for name, layer in self.architecture.layers.items():
+        for name, layer in layers:
             if (key := name if self.architecture.quantization_config else layer) not in measured:
                 measured[key] = [each for block in layer.tensors(name, own) for each in self.block(block)]
             yield from measured[key]

@@ -5,6 +5,7 @@ from itertools import groupby
 
 from xpuray_worker.config import AUTO_LENGTH, ConfigError, EngineConfig
 from xpuray_worker.models import Architecture
+from xpuray_worker.models.split import Part, Split
 from xpuray_worker.scheduling.copies import STAGING_BYTES
 
 SCORED_ROWS = 128  # prompt logprobs are computed this many positions at a time
@@ -49,13 +50,13 @@ def choose_limits(config: EngineConfig, architecture: Architecture, card_bytes: 
 
 
 def fit_allocations(
-    limits: Limits, architecture: Architecture, world_size: int, item_bytes: int, max_bytes: int
+    limits: Limits, architecture: Architecture, split: Split, item_bytes: int, max_bytes: int
 ) -> Limits:
     """The limits with which no tensor of any rank is over `max_bytes`."""
-    shards, hidden = architecture.shard(0, world_size).group, architecture.hidden_size
+    shards, hidden = {part.shard for part in split}, architecture.hidden_size
     tensors = (block.tensors(block.name, each) for block in architecture.blocks for each in shards)
     widest = max(matmul.height for each in tensors for matmul in each.matmuls)
-    vocab_rows = max(len(each.aligned(architecture.vocab_size)) + 1 for each in shards)
+    vocab_rows = max(len(part.shard.aligned(architecture.vocab_size)) + 1 for part in split if part.is_last)
     weight_bytes = max(widest, vocab_rows) * hidden * item_bytes
     if weight_bytes > max_bytes:
         narrower = ", or use --dtype float16" if item_bytes > 2 else ""
@@ -75,23 +76,23 @@ def graph_buckets(max_num_seqs: int) -> tuple[int, ...]:
     return (*(size for size in sizes if size < largest), largest)
 
 
-def working_bytes(architecture: Architecture, limits: Limits, world_size: int, item_bytes: int) -> int:
+def working_bytes(architecture: Architecture, limits: Limits, part: Part, item_bytes: int) -> int:
     """An upper bound on what a step needs besides weights and cache."""
-    by_kind = groupby(architecture.blocks, type)
+    by_kind, world_size = groupby(architecture.blocks, type), part.shard.world_size
     per_token = 6 * architecture.hidden_size + sum(max(each.scratch(world_size) for each in own) for _, own in by_kind)
-    logits = max(limits.max_num_seqs, SCORED_ROWS) * architecture.vocab_size * 4
+    if len(part.layers) < architecture.num_layers:
+        per_token += architecture.hidden_size  # the input from the stage before
+    logits = part.is_last * max(limits.max_num_seqs, SCORED_ROWS) * architecture.vocab_size * 4
     token_table = limits.max_num_seqs * limits.max_model_len * 4
     fixed = token_table + SLACK_BYTES
     return limits.max_num_batched_tokens * per_token * item_bytes + LOGIT_COPIES * logits + fixed
 
 
-def step_bytes(
-    config: EngineConfig, architecture: Architecture, limits: Limits, world_size: int, item_bytes: int
-) -> int:
+def step_bytes(config: EngineConfig, architecture: Architecture, limits: Limits, part: Part, item_bytes: int) -> int:
     """What a card keeps free for a step, and for the copies to host memory beside it."""
     dequantizing = DEQUANTIZING_BYTES if config.quantization or architecture.quantization_config else 0
     staging = STAGING_BYTES if config.enable_prefix_caching and config.kv_offloading_size != 0 else 0
-    return working_bytes(architecture, limits, world_size, item_bytes) + dequantizing + staging
+    return working_bytes(architecture, limits, part, item_bytes) + dequantizing + staging
 
 
 def card_cache_bytes(config: EngineConfig, free_bytes: int, total_bytes: int, kept_bytes: int) -> int:

@@ -44,7 +44,7 @@ def describe_drafts(room: Room, fit: Fit, product: Product) -> Drafts | None:
     if (speculation := capacity.speculation) is None:
         return None
     scheme = read_scheme(target.quantization_config, config.quantization)
-    plain = footprints(config, target, scheme, len(room.ranks), room.item_bytes)
+    plain = footprints(config, target, scheme, room.split, room.item_bytes)
     drafting = (
         [drafter_footprint(config, target, fit.found, own.shard, room.item_bytes) for own in plain] if fit.found else []
     )
@@ -61,7 +61,7 @@ def describe_drafts(room: Room, fit: Fit, product: Product) -> Drafts | None:
     count = min(speculation.draft_lengths, key=lambda length: abs(length - USUAL_DRAFTS))
     length = sum(ACCEPTANCE**place for place in range(count + 1))
     passes = 1 if fit.found.architecture.reach else count
-    wide = footprints(config, target, scheme, len(room.ranks), room.item_bytes, count + 1)
+    wide = footprints(config, target, scheme, room.split, room.item_bytes, count + 1)
     # A state is read once more, to replay the accepted tokens.
     step = [own.step_bytes + own.slot_bytes + passes * by.step_bytes for own, by in zip(wide, drafting, strict=True)]
     unit = replace(product, bandwidth_bytes_s=1.0)

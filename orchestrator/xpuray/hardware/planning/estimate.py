@@ -13,6 +13,7 @@ from xpuray_worker.dtypes import choose_dtype_name
 from xpuray_worker.models import Architecture
 from xpuray_worker.models.drafters import DrafterArchitecture
 from xpuray_worker.models.quantization import Scheme, read_scheme
+from xpuray_worker.models.split import Split, single_stage
 from xpuray_worker.protocol.messages import Capacity
 from xpuray_worker.scheduling import sizing
 from xpuray_worker.scheduling.cache_size import ContextTooLongError, RankMemory, cache_layouts, slabs_for_sequence
@@ -62,8 +63,10 @@ def estimate(
     )
     item_bytes = 4 if dtype == "float32" else 2
     scheme = read_scheme(architecture.quantization_config, config.quantization)
-    ranks = footprints(config, architecture, scheme, world_size, item_bytes)
-    group = _Group(config, architecture, product, ranks, item_bytes)
+    architecture.shard(0, world_size)
+    split = single_stage(architecture.num_layers, world_size)
+    ranks = footprints(config, architecture, scheme, split, item_bytes)
+    group = _Group(config, architecture, product, split, ranks, item_bytes)
     result = Estimate(
         tensor_parallel_size=world_size,
         width=dtype if scheme is None else _width(scheme),
@@ -110,23 +113,24 @@ class _Group:
     config: EngineConfig
     architecture: Architecture
     product: Product
+    split: Split
     ranks: list[Footprint]
     item_bytes: int
 
     def room(self, max_model_len: int | None) -> Room:
         """It raises what the engine would."""
         config, architecture = self.config.replace(max_model_len=max_model_len), self.architecture
-        world_size, total_bytes, on_cpu = len(self.ranks), self.product.memory_bytes, self.product.kind == "cpu"
+        split, total_bytes, on_cpu = self.split, self.product.memory_bytes, self.product.kind == "cpu"
         limits = sizing.choose_limits(config, architecture, 0 if on_cpu else total_bytes)
         if max_bytes := self.product.max_allocation_bytes:
-            limits = sizing.fit_allocations(limits, architecture, world_size, self.item_bytes, max_bytes)
+            limits = sizing.fit_allocations(limits, architecture, split, self.item_bytes, max_bytes)
         held = self._held_bytes(limits)
         self._require(held, "The weights and the runtime")
         card_bytes = 0 if on_cpu else total_bytes
-        layouts = cache_layouts(config, [architecture], limits, self.item_bytes, world_size, card_bytes)
+        layouts = cache_layouts(config, [architecture], limits, self.item_bytes, split, card_bytes)
         memories = [
-            RankMemory(layout, total_bytes, None if on_cpu else total_bytes - own)
-            for layout, own in zip(layouts, held, strict=True)
+            RankMemory(part, layout, total_bytes, None if on_cpu else total_bytes - own)
+            for part, layout, own in zip(split, layouts, held, strict=True)
         ]
         return Room(config, architecture, limits, self.item_bytes, memories, card_bytes)
 
@@ -136,7 +140,7 @@ class _Group:
         A cache whose size was given is not checked by the engine until it runs out of memory.
         """
         step = sizing.step_bytes(
-            room.config, self.architecture, limits_of(fit.capacity), len(self.ranks), self.item_bytes
+            room.config, self.architecture, limits_of(fit.capacity), self.split[0], self.item_bytes
         )
         caches = [layout.num_bytes(fit.capacity.num_slabs) for layout in fit.layouts]
         parts = zip(self._held_bytes(room.limits), fit.needs, caches, strict=True)

@@ -13,6 +13,7 @@ from xpuray_worker.config import EngineConfig
 from xpuray_worker.distributed.interface import Alone
 from xpuray_worker.engine.capacity import dtype_on, limits_on, measure_room
 from xpuray_worker.models import read_architecture
+from xpuray_worker.models.split import single_stage
 
 CONFIG = EngineConfig(model="m", device="xpu")
 B60 = PRODUCTS["B60"]
@@ -50,10 +51,12 @@ def engine_capacity(config, architecture, product, world_size):
     built = config.replace(max_model_len=max(config.max_model_len, 0) or architecture.max_context)
     models = [build_rank(built, architecture, rank, world_size, dtype, on_meta=True)[0] for rank in range(world_size)]
 
+    split = single_stage(architecture.num_layers, world_size)
+
     def measure(rank):
         card, collective = CountingCard(product, models[rank]), Threads(rank, shared, barrier)
-        limits, _ = limits_on(card, config, architecture, collective, dtype)
-        room = measure_room(config, architecture, limits, models[rank], card, collective)
+        limits, _ = limits_on(card, config, architecture, collective, dtype, split)
+        room = measure_room(config, architecture, limits, models[rank], card, collective, split)
         return room.fit(config.speculative_config, None).capacity
 
     with ThreadPoolExecutor(world_size) as pool:

@@ -12,6 +12,7 @@ from xpuray_worker.models import read_architecture
 from xpuray_worker.models.drafters.draft_model import read_draft_model
 from xpuray_worker.models.drafters.found import with_precision
 from xpuray_worker.models.drafters.mtp import read_mtp
+from xpuray_worker.models.split import single_stage
 from xpuray_worker.protocol.messages import Capacity
 from xpuray_worker.running.drafters.building import load_drafter
 from xpuray_worker.running.runner import Runner
@@ -44,13 +45,14 @@ def test_what_a_runner_holds_for_speculation_is_predicted(variant, drafter, sett
     architecture = read_mtp(target) if drafter == "mtp" else read_draft_model(tiny(drafter), target)
     found = with_precision(config, architecture, None)
     speculation = choose_speculation(config.speculative_config, architecture, LIMITS, 0)
-    needs = speculation_needs(config, target, found, speculation, LIMITS, target.shard(rank, world_size), 2)
+    split = single_stage(target.num_layers, world_size)
+    needs = speculation_needs(config, target, found, speculation, LIMITS, split, 2)[rank]
     with one_thread():
         model, kernels = build_rank(config, target, rank, world_size, torch.bfloat16)
         loaded = load_drafter(found, model, device, LIMITS)
 
     def held_and_cache_bytes(models, speculation=None, drafter=None):
-        layout = cache_layouts(config, models, LIMITS, 2, world_size, 0)[rank]
+        layout = cache_layouts(config, models, LIMITS, 2, split, 0)[rank]
         sizes = {"num_pages": SLABS * layout.groups[0].pages_per_slab, "num_state_slots": SLABS}
         limits = {"max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 64, "block_size": 16}
         capacity = Capacity(

@@ -11,6 +11,7 @@ from msgspec import structs
 from xpuray_worker.config import AUTO_LENGTH, ConfigError, EngineConfig, RestartConfig, SpeculativeConfig
 from xpuray_worker.models import Architecture
 from xpuray_worker.models.drafters.found import FoundDrafter
+from xpuray_worker.models.split import Split
 from xpuray_worker.protocol.messages import Capacity, Speculation
 from xpuray_worker.scheduling.cache_size import ONLY_JUST_FITS, ContextTooLongError, RankMemory, Sizer, cache_layouts
 from xpuray_worker.scheduling.layout import Layout
@@ -44,6 +45,10 @@ class Room:
     item_bytes: int
     ranks: list[RankMemory]
     card_bytes: int  # of the smallest card
+
+    @property
+    def split(self) -> Split:
+        return tuple(rank.part for rank in self.ranks)
 
     def fit(self, asked: SpeculativeConfig, found: FoundDrafter | None, measured: list[int] | None = None) -> Fit:
         """`measured` is what each rank's card lost to loading the drafter, which then replaces the prediction."""
@@ -82,21 +87,20 @@ class Room:
         return replace(fit, fallbacks=said) if said == [ONLY_JUST_FITS] else replace(fit, losses=said)
 
     def _with(self, asked: SpeculativeConfig, found: FoundDrafter | None, measured: list[int] | None) -> Fit:
-        config, limits, shards = self.config, self.limits, self.architecture.shard(0, len(self.ranks)).group
+        config, limits = self.config, self.limits
         widest = self._speculation(asked, found, limits)
         assert widest is not None
-        needs = [
-            speculation_needs(config, self.architecture, found, widest, limits, own, self.item_bytes) for own in shards
-        ]
+        needs = speculation_needs(config, self.architecture, found, widest, limits, self.split, self.item_bytes)
         if measured:
             shared = config.ranks_per_device
             needs = [replace(own, weight_bytes=size // shared) for own, size in zip(needs, measured, strict=True)]
         models = [self.architecture, *([found.architecture.own] if found else ())]
-        layouts = cache_layouts(config, models, limits, self.item_bytes, len(self.ranks), self.card_bytes)
+        largest = max(rank.total_bytes for rank in self.ranks)
+        layouts = cache_layouts(config, models, limits, self.item_bytes, self.split, largest)
         ranks = []
         for rank, own, layout in zip(self.ranks, needs, layouts, strict=True):
             free = rank.free_bytes and max(0, rank.free_bytes - config.ranks_per_device * own.fixed_bytes)
-            ranks.append(RankMemory(layout, rank.total_bytes, free))
+            ranks.append(replace(rank, layout=layout, free_bytes=free))
         capacity, losses = self._size(limits, ranks, widest)
         if config.kv_cache_memory_bytes or config.num_gpu_blocks_override:
             self._require_room(capacity, ranks)
@@ -148,8 +152,8 @@ class Room:
 
     def _require_room(self, capacity: Capacity, ranks: list[RankMemory]) -> None:
         """A cache whose size was given does not shrink to make room."""
-        step = step_bytes(self.config, self.architecture, limits_of(capacity), len(ranks), self.item_bytes)
         for rank in ranks:
+            step = step_bytes(self.config, self.architecture, limits_of(capacity), rank.part, self.item_bytes)
             cache = rank.layout.num_bytes(capacity.num_slabs)
             if rank.free_bytes is not None and (step + cache) * self.config.ranks_per_device > rank.free_bytes:
                 raise ConfigError("The cache of the given size leaves no room for speculation.")

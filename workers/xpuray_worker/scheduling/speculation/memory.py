@@ -1,12 +1,13 @@
 """The memory that speculation takes of each rank, beside the model and the cache. Pure."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xpuray_worker.config import EngineConfig
 from xpuray_worker.models import Architecture
 from xpuray_worker.models.blocks import State
 from xpuray_worker.models.drafters.found import FoundDrafter
 from xpuray_worker.models.sharding import Shard
+from xpuray_worker.models.split import Part, Split
 from xpuray_worker.protocol.messages import Speculation
 from xpuray_worker.scheduling.footprint import drafter_footprint
 from xpuray_worker.scheduling.plan import MAX_TURN_TOKENS
@@ -32,17 +33,45 @@ def speculation_needs(
     found: FoundDrafter | None,
     speculation: Speculation,
     limits: Limits,
+    split: Split,
+    item_bytes: int,
+) -> list[Needs]:
+    """Of each rank."""
+    num_stages = split[0].stage + 1
+    taps = found.architecture.taps if found and num_stages > 1 else ()
+    handed = limits.max_num_batched_tokens * len(taps) * target.hidden_size * item_bytes  # they travel with the input
+    needs = []
+    for part in split:
+        logs = speculation.max_tokens * _logged_bytes(target, found, part, item_bytes)
+        if part.is_last:
+            own = _of_last_stage(config, target, found, speculation.max_tokens, limits, part.shard, item_bytes)
+        else:  # it keeps a copy of the logs of each step that is not verified yet
+            own = Needs(buffer_bytes=num_stages * logs, step_bytes=PARTIALS_BYTES + handed)
+        needs.append(replace(own, buffer_bytes=own.buffer_bytes + logs + handed))
+    return needs
+
+
+def _logged_bytes(target: Architecture, found: FoundDrafter | None, part: Part, item_bytes: int) -> int:
+    """For one token."""
+    layers = list(target.layers.values())[part.layers.start : part.layers.stop]
+    layers += found.architecture.own.layers.values() if found and part.is_last else ()
+    caches = (layer.mixer.cache(part.shard) for layer in layers)
+    return sum(each.logged_bytes(item_bytes) for each in caches if isinstance(each, State))
+
+
+def _of_last_stage(
+    config: EngineConfig,
+    target: Architecture,
+    found: FoundDrafter | None,
+    tokens: int,
+    limits: Limits,
     own: Shard,
     item_bytes: int,
 ) -> Needs:
-    tokens = speculation.max_tokens
-    layers = [*target.layers.values(), *(found.architecture.own.layers.values() if found else ())]
-    caches = (layer.mixer.cache(own) for layer in layers)
-    logs = tokens * sum(each.logged_bytes(item_bytes) for each in caches if isinstance(each, State))
     logits = 4 * max(0, tokens - limits.max_num_seqs) * len(own.aligned(target.vocab_size))
     sampling = 4 * LOGIT_COPIES * max(0, tokens - max(limits.max_num_seqs, SCORED_ROWS)) * target.vocab_size
     if found is None:
-        return Needs(buffer_bytes=logs + logits, step_bytes=PARTIALS_BYTES + sampling)
+        return Needs(buffer_bytes=logits, step_bytes=PARTIALS_BYTES + sampling)
 
     drafter = drafter_footprint(config, target, found, own, item_bytes)
     feature_bytes = len(found.architecture.taps) * target.hidden_size * item_bytes  # of one token
@@ -51,6 +80,6 @@ def speculation_needs(
     unpacks = (found.rounding or found.scheme) and not (config.quantization or target.quantization_config)
     return Needs(
         weight_bytes=drafter.weight_bytes + drafter.rounding_bytes + drafter.position_bytes * limits.max_model_len,
-        buffer_bytes=logs + logits + features,
+        buffer_bytes=logits + features,
         step_bytes=PARTIALS_BYTES + sampling + taps + (DEQUANTIZING_BYTES if unpacks else 0),
     )
