@@ -43,7 +43,8 @@ def _nvidia_products(cards: list[Card], environ: Mapping[str, str]) -> list[Prod
     for row in (line.split(", ") for line in listing.splitlines()):
         if len(row) == 3 and row[2].isdecimal():
             known = known_product(row[1])
-            products[row[0]] = nvidia_product(row[1], int(row[2]), known.bandwidth_bytes_s if known else None)
+            rates = (known.bandwidth_bytes_s, known.flops_s) if known else ()
+            products[row[0]] = nvidia_product(row[1], int(row[2]), *rates)
     if any(card.uuid not in products for card in cards):
         raise _unknown("nvidia-smi does not give the memory of this host's cards", cards)
     return [products[card.uuid] for card in cards]

@@ -12,6 +12,23 @@ MAX_CARDS = 1024
 _INTEL_SHOWN_SHARE = 0.945
 _NVIDIA_RESERVED_BYTES = 512 << 20  # which nvidia-smi counts, and torch does not
 
+# The shares of its maker's figures that an H200 reached: 4.27 of 4.8 TB/s in a copy, and of 989 TFLOP/s, 685 in a large
+# matmul and about 540 in attention. Other cards are taken to reach the same.
+_BANDWIDTH_SHARE, _MATMUL_SHARE, _ATTENTION_SHARE = 0.89, 0.69, 0.55
+_FLOPS_PER_BYTE = 250  # for a card of which only the bandwidth is known. The B70 has 300, and the H200 206.
+
+
+@dataclass(frozen=True)
+class Rates:
+    """What a card reaches in practice."""
+
+    bytes_s: float  # from its memory
+    matmul_flops_s: float
+    attention_flops_s: float
+    int4_share: float = 1.0  # of `bytes_s`, for 4-bit weights, which must be unpacked
+    kernel_s: float = 2.5e-6  # that a kernel in a graph takes beyond its work. Fitted to decoding on an H200.
+    launch_s: float = 48e-6  # of the host, for a kernel outside a graph. Fitted to an owner's eager decoding on a B70.
+
 
 @dataclass(frozen=True)
 class Product:
@@ -23,6 +40,15 @@ class Product:
     bandwidth_bytes_s: float | None = None
     num_tiles: int = 1
     is_alchemist: bool = False
+    flops_s: float | None = None  # dense, in 16 bits
+
+    @property
+    def rates(self) -> Rates | None:
+        """NVIDIA's `int4_share` is fitted to an H200. Owners find a B70's 4-bit matmuls bound by memory alone."""
+        if not (bandwidth := self.bandwidth_bytes_s):
+            return None
+        flops_s, int4_share = self.flops_s or _FLOPS_PER_BYTE * bandwidth, 0.8 if self.kind == "cuda" else 1.0
+        return Rates(_BANDWIDTH_SHARE * bandwidth, _MATMUL_SHARE * flops_s, _ATTENTION_SHARE * flops_s, int4_share)
 
     @property
     def max_allocation_bytes(self) -> int | None:
@@ -41,25 +67,30 @@ class Hardware:
     notes: tuple[str, ...] = ()
 
 
-def _intel(name: str, memory_gib: int, bandwidth_gb_s: int) -> Product:
-    return Product(name, "xpu", int(_INTEL_SHOWN_SHARE * (memory_gib << 30)), bandwidth_gb_s * 1e9)
+def _intel(name: str, memory_gib: int, bandwidth_gb_s: int, int8_tops: int) -> Product:
+    """Intel publishes the rate for 8 bits, and that for 16 is half of it."""
+    memory_bytes = int(_INTEL_SHOWN_SHARE * (memory_gib << 30))
+    return Product(name, "xpu", memory_bytes, bandwidth_gb_s * 1e9, flops_s=int8_tops * 1e12 / 2)
 
 
-def nvidia_product(name: str, listed_mib: int, bandwidth_bytes_s: float | None = None) -> Product:
+def nvidia_product(
+    name: str, listed_mib: int, bandwidth_bytes_s: float | None = None, flops_s: float | None = None
+) -> Product:
     """`listed_mib` is nvidia-smi's total."""
-    return Product(name, "cuda", (listed_mib << 20) - _NVIDIA_RESERVED_BYTES, bandwidth_bytes_s)
+    return Product(name, "cuda", (listed_mib << 20) - _NVIDIA_RESERVED_BYTES, bandwidth_bytes_s, flops_s=flops_s)
 
 
+# The makers' peak figures. The Max cards' rates are from their Xe cores: 8,192 operations in 8 bits a clock, each.
 PRODUCTS = {
-    "A770": replace(_intel("Arc A770", 16, 560), is_alchemist=True),
-    "B580": _intel("Arc B580", 12, 456),
-    "B50": _intel("Arc Pro B50", 16, 224),
-    "B60": _intel("Arc Pro B60", 24, 456),
-    "B70": _intel("Arc Pro B70", 32, 608),
-    "Max1100": _intel("Max 1100", 48, 1229),
-    "Max1550": replace(_intel("Max 1550", 64, 1638), num_tiles=2),
-    "H100": nvidia_product("NVIDIA H100 80GB HBM3", 81_559, 3350e9),
-    "H200": nvidia_product("NVIDIA H200", 143_771, 4800e9),
+    "A770": replace(_intel("Arc A770", 16, 560, 262), is_alchemist=True),
+    "B580": _intel("Arc B580", 12, 456, 233),
+    "B50": _intel("Arc Pro B50", 16, 224, 170),
+    "B60": _intel("Arc Pro B60", 24, 456, 197),
+    "B70": _intel("Arc Pro B70", 32, 608, 367),
+    "Max1100": _intel("Max 1100", 48, 1229, 711),
+    "Max1550": replace(_intel("Max 1550", 64, 1638, 839), num_tiles=2),
+    "H100": nvidia_product("NVIDIA H100 80GB HBM3", 81_559, 3350e9, 989e12),
+    "H200": nvidia_product("NVIDIA H200", 143_771, 4800e9, 989e12),
 }
 
 
