@@ -101,14 +101,23 @@ class HashModel:
 
     def run(self, plan, limits=None):
         """`limits` are what late masks leave of the drafts, as in `StepMasks`."""
+        return self.open(plan)(limits)
+
+    def open(self, plan):
+        """What a pipeline does before earlier steps have run. Gives the function that does the rest."""
         assert sum(plan.counts) <= self.capacity.max_num_batched_tokens
         if plan.rows == [self.capacity.max_num_seqs]:
-            return self._run_canary(plan)
+            return lambda _: self._run_canary(plan)
         self._prepare(plan)
         work = list(zip(plan.rows, self._starts(plan), plan.counts, strict=True))
+        num_drafts = [self._draft(plan, index, row, start) for index, (row, start, _) in enumerate(work)]
+        assert all(start + count <= len(self.rows[row].tokens) for row, start, count in work)  # to embed them
+        return partial(self._compute, plan, work, num_drafts)
+
+    def _compute(self, plan, work, num_drafts, limits):
+        self._copy_states(plan.state_restores)
         slots = plan.adapter_slots or [0] * len(work)
         assert slots[: plan.num_decodes] == sorted(slots[: plan.num_decodes])
-        num_drafts = [self._draft(plan, index, row, start) for index, (row, start, _) in enumerate(work)]
         for (row, start, count), slot in zip(work, slots, strict=True):
             assert self.slots[slot] == self.rows[row].admission.sampling.adapter
             self._write(self.rows[row], start, start + count)
@@ -147,7 +156,6 @@ class HashModel:
         for slot, adapter in plan.adapter_loads:
             assert 1 <= slot <= self.capacity.max_loras and self.parts_missing[adapter] == 0
             self.slots[slot] = adapter
-        self._copy_states(plan.state_restores)
         if plan.width > 1:  # only these shapes have graphs and memory
             speculation, size = self.capacity.speculation, plan.bucket or len(plan.rows)
             assert plan.width in speculation.widths and plan.num_decodes == len(plan.rows) and not plan.state_saves
@@ -179,6 +187,8 @@ class HashModel:
             assert last < self.capacity.max_model_len and all(
                 last // self.capacity.block_size in each for each in tables
             )
+            if self.capacity.num_stages > 1:
+                self._spoil(tables, start, last + 1)
             num_right = self.num_right(plan.draft_passes)
             for offset in range(plan.draft_passes):
                 context = [adapted(each, admission.sampling.adapter) for each in tokens + drafts]
@@ -189,6 +199,15 @@ class HashModel:
                 drafts = guess.token_ids[len(since) :][: plan.width - 1]
         tokens += (drafts + [0] * plan.width)[: plan.width - 1]
         return len(drafts)
+
+    def _spoil(self, tables, start, end):
+        """As the drafter's passes do to whatever these positions of the pages held."""
+        size = self.capacity.block_size
+        for group, table in enumerate(tables):
+            for position in range(start, end):
+                content = list(self.memory.read(group, page := table[position // size]) or [None] * size)
+                content[position % size] = None
+                self.memory.write(group, page, tuple(content))
 
     def _verify(self, plan, work, num_drafts):
         token_ids, standing = [], []

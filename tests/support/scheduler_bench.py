@@ -1,12 +1,15 @@
 """Drives the scheduler as the engine does, with no device."""
 
 from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from tests.support.hash_model import POISON, VOCAB_SIZE, HashModel, expected_output
 from xpuray_worker.protocol.messages import AdapterPart, CacheGroup, Capacity, Sampling, Speculation, Submit
 from xpuray_worker.scheduling.cache import most_pages_held
+from xpuray_worker.scheduling.plan import StepPlan
 from xpuray_worker.scheduling.scheduler import Scheduler
 
 PARTS_OF_AN_ADAPTER = 2
@@ -95,18 +98,22 @@ class Bench:
         if self.host:
             self.scheduler.note_copies(self.host.work(self.model.memory, self.items_a_step), 0.0)
         outputs = self.scheduler.take_refusals()
-        if (plan := self.scheduler.plan()) is not None:
-            self.plans.append(plan)
-            self.in_flight.append((self.model.run(plan, self.limits(plan)), self.time_s(plan)))
-        self.order_copies()
-        if self.in_flight and (plan is None or len(self.in_flight) >= self.depth):
-            outputs += self.scheduler.retire(*self.in_flight.popleft())
-            self.order_copies()
-        for output in outputs:
+        for output in outputs + self._plan_and_retire():
             self.outputs[output.id].append(output)
         if fetch := self.scheduler.next_fetch():
             self.fetches.append(fetch)
             self.model.stage(self.scheduler.receive(AdapterPart(fetch.adapter, fetch.index, PARTS_OF_AN_ADAPTER)))
+
+    def _plan_and_retire(self):
+        if (plan := self.scheduler.plan()) is not None:
+            self.plans.append(plan)
+            self.in_flight.append((self.model.run(plan, self.limits(plan)), self.time_s(plan)))
+        self.order_copies()
+        if not self.in_flight or (plan is not None and len(self.in_flight) < self.depth):
+            return []
+        outputs = self.scheduler.retire(*self.in_flight.popleft())
+        self.order_copies()
+        return outputs
 
     def finish(self):
         self.order_copies()
@@ -120,6 +127,44 @@ class Bench:
 
     def tokens(self, sequence_id):
         return [token for output in self.outputs[sequence_id] for token in output.token_ids]
+
+
+@dataclass
+class Opened:
+    plan: StepPlan
+    compute: Callable
+    orders: list  # that wait behind it
+
+
+class PipelineBench(Bench):
+    """A step is opened as it is planned, and computed only just before it is retired."""
+
+    def __init__(self, capacity, depth=None, *others, **options):
+        super().__init__(capacity, depth or capacity.num_stages + 1, *others, **options)
+        self.is_back = lambda: True  # the oldest step, from the earlier stages
+
+    def order_copies(self):
+        if self.host and self.in_flight:
+            self.in_flight[-1].orders += self.scheduler.take_orders()
+        else:
+            super().order_copies()
+
+    def _plan_and_retire(self):
+        while len(self.in_flight) < self.depth and (plan := self.scheduler.plan()) is not None:
+            assert not plan.slacks
+            self.plans.append(plan)
+            self.in_flight.append(Opened(plan, self.model.open(plan), []))
+            self.order_copies()
+        self.order_copies()
+        if not (self.in_flight and self.is_back()):
+            return []
+        step = self.in_flight.popleft()
+        result = step.compute(self.limits(step.plan))
+        if self.host:
+            self.host.submit(step.orders, self.model.memory)
+        outputs = self.scheduler.retire(result, self.time_s(step.plan))
+        self.order_copies()
+        return outputs
 
 
 def random_request(rng, number, capacity, stems, adapter=None):

@@ -5,8 +5,16 @@ from msgspec.structs import replace
 
 from tests.support.fake_host import FakeHost, random_intervals
 from tests.support.hash_model import POISON, VOCAB_SIZE, expected_output, score
-from tests.support.scheduler_bench import Bench, capacity_of, random_request, random_speculation, with_slabs
+from tests.support.scheduler_bench import (
+    Bench,
+    PipelineBench,
+    capacity_of,
+    random_request,
+    random_speculation,
+    with_slabs,
+)
 from xpuray_worker.protocol.messages import CacheGroup, Constraint, Sampling, Submit
+from xpuray_worker.scheduling.budget import DecodeCosts
 from xpuray_worker.scheduling.host.prefixes import Speeds
 
 
@@ -15,7 +23,7 @@ def make_masks_late(bench, rng):
     step = bench.step
 
     def limits(plan):
-        masked = bench.scheduler.masked() if plan.masked else {}
+        masked = bench.scheduler.masked(plan) if plan.masked else {}
         assert plan.width > 1 or not any(each.num_known_tokens > each.num_tokens + 1 for each in masked.values())
         found = {index: rng.randint(-1, plan.width) if each.has_quick_masks else 0 for index, each in masked.items()}
         for index, sequence in masked.items():
@@ -65,12 +73,21 @@ def strike(bench, rng, requests):
             bench.scheduler.submit(replace(request, output=request.output + bench.tokens(request.id)))
 
 
-def run_random_workload(seed, has_states, has_drafts, has_host=False):
+def random_pipeline(rng, capacity, stages, options):
+    costs = rng.choice([None, DecodeCosts(1.0, 0.01, rng.choice([0, 0.03, 1]), 0.1, (1 / stages,) * stages)])
+    depth = rng.choice([1, 2, None, None, None])
+    bench = PipelineBench(replace(capacity, num_stages=stages), depth, decode_costs=costs, **options)
+    bench.is_back = lambda: rng.random() < 0.8
+    return bench
+
+
+def run_random_workload(seed, has_states, has_drafts, has_host=False, stages=1):
     rng = random.Random(seed)
     capacity = random_capacity(rng, has_states, has_drafts)
     capacity, host = random_host(rng, capacity) if has_host else (capacity, None)
     depth, prefix_caching, lookahead = rng.choice([1, 2, 2]), rng.random() < 0.8 or has_host, rng.choice([0, 0, 3, 128])
-    bench = Bench(capacity, depth, host=host, prefix_caching=prefix_caching, lookahead_tokens=lookahead)
+    options = {"host": host, "prefix_caching": prefix_caching, "lookahead_tokens": lookahead}
+    bench = Bench(capacity, depth, **options) if stages == 1 else random_pipeline(rng, capacity, stages, options)
     bench.items_a_step, has_faults = (None, 1, 4)[seed % 3], has_host and seed % 5 < 3
     bench.time_s = lambda _: seed % 2
     if has_masks := has_drafts and rng.random() < 0.4:
@@ -126,7 +143,9 @@ def run_random_workload(seed, has_states, has_drafts, has_host=False):
         for count in range(capacity.max_num_seqs + 1)
         if has_states * count + sum(-(-count // each.pages_per_slab) for each in capacity.groups) <= capacity.num_slabs
     ]
-    assert len(bench.scheduler.plan().rows) == fitting[-1]
+    plans = [bench.scheduler.plan()] if stages == 1 else list(iter(bench.scheduler.plan, None))
+    if stages == 1 or not any(plan.state_saves for plan in plans):  # whose slots the later steps would lack
+        assert sum(len(plan.rows) for plan in plans) == fitting[-1]
     return bench.scheduler.load
 
 
@@ -153,6 +172,16 @@ def test_random_workloads_with_host_memory_kills_and_damage_end_the_same(seeds, 
     loads = [run_random_workload(seed, has_states, has_drafts=seed % 7 < 3, has_host=True).host for seed in seeds]
     assert sum(load.num_restored_tokens > 0 for load in loads) > len(seeds) / 5
     assert any(load.num_damaged_entries for load in loads)
+
+
+@pytest.mark.parametrize("seeds", [range(120), pytest.param(range(120, 3000), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("has_states", [False, True])
+def test_random_workloads_end_the_same_in_a_pipeline(seeds, has_states):
+    loads = [run_random_workload(seed, has_states, seed % 7 < 5, seed % 11 < 4, 2 + seed // 2 % 3) for seed in seeds]
+    assert sum(load.num_preemptions > 0 for load in loads) > len(seeds) / 20
+    assert sum(load.num_prefix_hits > 0 for load in loads) > len(seeds) / 4
+    assert sum(any(load.drafts.accepted_by_position) for load in loads) > len(seeds) / 4
+    assert sum(load.host.num_restored_tokens > 0 for load in loads) > len(seeds) / 20
 
 
 @pytest.mark.parametrize("clients", [3, 4, 5, 16])

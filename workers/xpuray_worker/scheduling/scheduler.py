@@ -26,6 +26,7 @@ from xpuray_worker.scheduling.canary import CanarySteps
 from xpuray_worker.scheduling.copies import Copied
 from xpuray_worker.scheduling.host.tier import HostMemory, HostTier, Order
 from xpuray_worker.scheduling.pages import pages_for
+from xpuray_worker.scheduling.pipeline import Pipeline
 from xpuray_worker.scheduling.plan import Admission, Guess, Staging, StepPlan, StepResult, bucket_for
 from xpuray_worker.scheduling.prompt_keys import PromptKeys
 from xpuray_worker.scheduling.sequence import NO_ROW, Sequence
@@ -65,11 +66,12 @@ class Scheduler:
         self._admitter = Admitter(
             capacity, self._cache, self.host, self._adapters, self._waiting, self._running, lookahead_tokens
         )
-        self._sharing = StepSharing(capacity, self._cache, self._admitter, layer_costs or LayerCosts())
+        self._in_flight: deque[tuple[StepPlan, list[Sequence]]] = deque()
+        self._pipeline = Pipeline(capacity, decode_costs, self._in_flight) if capacity.num_stages > 1 else None
+        self._sharing = StepSharing(capacity, self._cache, self._admitter, layer_costs or LayerCosts(), self._pipeline)
         self._admissions: list[Admission] = []  # of the step that is being planned
         self._drafts = DraftPlanner(capacity, capacity.speculation) if capacity.speculation else None
         self._num_arrivals = 0
-        self._in_flight: deque[tuple[StepPlan, list[Sequence]]] = deque()
         self._refused: list[Output] = []
         self._canary: CanarySteps | None = None
         self._announced: list[Sequence] | None = None
@@ -168,6 +170,8 @@ class Scheduler:
 
     def plan(self) -> StepPlan | None:
         """The next step, or None when nothing can be done until a step is retired or a request comes."""
+        if self._canary and self._pipeline and self._in_flight:
+            return None  # each of its steps takes the spare row anew as it is opened
         if self._canary and (plan := self._canary.plan(self._num_steps + 1)):
             self._num_steps += 1
             self._in_flight.append((plan, []))
@@ -180,9 +184,11 @@ class Scheduler:
             self._preempt_youngest()
             decodes, prompts = self._continue_running()
 
-        may_draft = self._drafts is not None and not self._sharing.has_work(prompts, len(decodes))
-        drafts = self._choose_drafts(decodes) if may_draft else NO_DRAFTS
-        if self._must_wait(decodes, drafts, is_decodes_alone=may_draft):
+        is_alone = bool(self._drafts or self._pipeline) and not self._sharing.has_work(prompts, len(decodes))
+        if is_alone and self._pipeline:
+            decodes = self._pipeline.batch(decodes)
+        drafts = self._choose_drafts(decodes) if is_alone else NO_DRAFTS
+        if self._must_wait(decodes, drafts, is_decodes_alone=is_alone):
             return None
         width, reach = drafts.shape.width, self._drafts.reach(drafts.shape) if self._drafts else 1
         for sequence in decodes:
@@ -191,7 +197,7 @@ class Scheduler:
             else:
                 self._cache.advance(sequence, 1, sequence.slack + reach - 1)
                 sequence.slack += width - 1
-        chunks = [] if may_draft else self._sharing.share(prompts, len(decodes), self._start)
+        chunks = [] if is_alone else self._sharing.share(prompts, len(decodes), self._start)
         return self._record(decodes, chunks, drafts) if decodes or chunks else None
 
     def retire(self, result: StepResult, took_s: float = 0.0) -> list[Output]:
@@ -204,6 +210,8 @@ class Scheduler:
         for index, scores in result.prompt_logprobs.items():
             sequences[index].prompt_logprobs += scores
         self._sharing.note_step(plan, sequences, took_s)
+        if self._pipeline:
+            self._pipeline.note_step(plan)
         if self._drafts:
             self._drafts.learn(plan, sequences, result, took_s)
         for sequence, count in zip(sequences, result.counts, strict=False):
@@ -225,6 +233,8 @@ class Scheduler:
 
     def _continue_running(self) -> tuple[list[Sequence], list[Sequence]]:
         """Decodes and prompts. Decodes go first, so a long prompt slows streams and never stops them."""
+        if self._pipeline:
+            return self._pipeline.continue_running(self._running.values())
         decodes: list[Sequence] = []
         prompts: list[Sequence] = []
         for sequence in self._running.values():
@@ -233,7 +243,8 @@ class Scheduler:
         return decodes, prompts
 
     def _choose_drafts(self, decodes: list[Sequence]) -> Drafts:
-        assert self._drafts is not None
+        if not self._drafts or (self._pipeline and not self._pipeline.allows_drafts):
+            return NO_DRAFTS
         return self._drafts.choose(decodes, partial(self._has_room_for_drafts, decodes))
 
     def _has_room_for_drafts(self, sequences: list[Sequence], reach: int) -> bool:

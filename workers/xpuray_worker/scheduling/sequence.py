@@ -32,7 +32,7 @@ class Sequence:
     num_computed_tokens: int = 0  # in the cache once the steps in flight are done
     slack: int = 0  # drafts in flight: each that is accepted adds to the known and the computed tokens
     num_cached_tokens: int = 0
-    num_new_tokens: int = 0  # while it waits: those that the cache lacked when it was last looked up, if it was
+    num_new_tokens: int = 0  # those that the cache lacked when it was last looked up, if it was
     restored_from: list[int] = field(default_factory=list)  # while it waits: the pages of its hit before each restore
     num_steps_in_flight: int = 0
     row: int = NO_ROW

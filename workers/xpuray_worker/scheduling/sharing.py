@@ -2,10 +2,12 @@
 
 They go by priority and then by arrival, whether they have started or not. Up to half of the step goes first to those
 that are much shorter than one before them. So a short prompt does not wait, and a long one still ends.
+In a pipeline a step ends early, as the next one follows at once.
 """
 
 from collections.abc import Callable, Iterator
 from heapq import merge
+from itertools import islice
 from typing import NamedTuple
 
 from xpuray_worker.protocol.messages import Capacity
@@ -14,6 +16,7 @@ from xpuray_worker.scheduling.admitting import Admitter, Found, Search
 from xpuray_worker.scheduling.budget import LONGEST_REPLAYED_LAYER_S, LayerCosts, StepBudget
 from xpuray_worker.scheduling.cache import Cache, Hit
 from xpuray_worker.scheduling.host.restoring import Restore
+from xpuray_worker.scheduling.pipeline import Pipeline
 from xpuray_worker.scheduling.plan import MAX_TURN_SEQS, StepPlan, bucket_for
 from xpuray_worker.scheduling.sequence import NO_ROW, Sequence
 
@@ -21,6 +24,7 @@ Portions = list[tuple[Sequence, int]]  # sequences, each with the number of toke
 
 # Beside a long prompt a stream would get one token for each chunk. So steps without it come in between.
 _DECODE_TIME_A_CHUNK = 1 / 3
+_CHUNKS_BETWEEN_PAUSES = 4  # for each further stage of a pipeline, which a pause empties
 _LONG_PROMPT_STEPS = 2  # a prompt is long while it needs more whole steps than this
 _SHORT_SHARE = 0.5  # of a step
 _TIMES_SHORTER = 2  # than a prompt that it passes
@@ -32,22 +36,28 @@ class _Turn(NamedTuple):
     sequence: Sequence
     hit: Found | None  # if it has yet to start
     budget: StepBudget
+    is_passing: bool = False
 
 
 class StepSharing:
     """`prompts` are the running sequences that have more than one token to compute."""
 
-    def __init__(self, capacity: Capacity, cache: Cache, admitter: Admitter, layer_costs: LayerCosts) -> None:
+    def __init__(
+        self, capacity: Capacity, cache: Cache, admitter: Admitter, layer_costs: LayerCosts, pipeline: Pipeline | None
+    ) -> None:
+        self._pipeline = pipeline
         self._capacity = capacity
         self._cache = cache
         self._admitter = admitter
         self._layer_costs = layer_costs
         self._long = _LONG_PROMPT_STEPS * capacity.max_num_batched_tokens
         self._decode_credit_s = 0.0
+        self._chunks_to_pause = self._chunks_between_pauses = _CHUNKS_BETWEEN_PAUSES * (capacity.num_stages - 1)
+        self._were_all_passing = False  # the prompts of the last step, so that the first in order got no turn
         self._fruitless: object = None  # how things stood when no prompt could have a turn
 
     def longest_chunk(self, num_decodes: int) -> int:
-        limit = self._capacity.max_chunk_beside_decodes if num_decodes else 0
+        limit = self._capacity.max_chunk_beside_decodes if self._num_streams(num_decodes) else 0
         return min(limit or self._capacity.max_num_batched_tokens, self._capacity.max_num_batched_tokens - num_decodes)
 
     def has_work(self, prompts: list[Sequence], num_decodes: int) -> bool:
@@ -57,16 +67,20 @@ class StepSharing:
         """Starts those that get their first chunk, and advances each by its chunk."""
         counts: dict[Sequence, int] = {}
         wanted: dict[Sequence, int] = {}
-        for sequence, hit, budget in self._turns(prompts, num_decodes):
+        must_reach_first, self._were_all_passing = self._were_all_passing, False
+        for sequence, hit, budget, is_passing in self._turns(prompts, num_decodes):
             if isinstance(hit, Restore):
                 self._admitter.begin_restore(sequence, hit)
                 continue
             if hit is not None:
                 start(sequence, hit)
-            most = wanted.setdefault(sequence, min(sequence.longest_chunk, self.longest_chunk(num_decodes)))
+            most = wanted.setdefault(sequence, self._wanted(sequence, num_decodes))
             if most > (taken := counts.get(sequence, 0)):
                 self._cache.advance(sequence, count := self._take_chunk(sequence, budget, most - taken))
                 counts[sequence] = taken + count
+            if self._pipeline and not (is_passing and must_reach_first) and self._ends_step(sequence, counts):
+                self._were_all_passing = is_passing
+                break
         return list(counts.items())
 
     def token_bucket(self, num_decodes: int, chunks: Portions) -> int | None:
@@ -82,19 +96,41 @@ class StepSharing:
         prompts = sequences[plan.num_decodes :]
         if prompts or not plan.step % _STEPS_BETWEEN_LOOKS:
             self._admitter.look_again()
-        if not plan.num_decodes:
+        if not (plan.num_decodes or self._num_streams(0)):
             self._decode_credit_s = 0.0
         elif any(each.num_left > self._long for each in prompts):
             self._decode_credit_s += _DECODE_TIME_A_CHUNK * took_s
+            self._chunks_to_pause -= 1
         elif self._decode_credit_s > 0:
             self._decode_credit_s -= took_s
+        if self._decode_credit_s <= 0:
+            self._chunks_to_pause = self._chunks_between_pauses
+
+    def _num_streams(self, num_decodes: int) -> int:
+        """In a pipeline, also those that are in other steps."""
+        return len(self._pipeline.streams) if self._pipeline else num_decodes
+
+    def _wanted(self, sequence: Sequence, num_decodes: int) -> int:
+        most = min(sequence.longest_chunk, self.longest_chunk(num_decodes))
+        return self._pipeline.chunk(sequence, most) if self._pipeline and most else most
+
+    def _ends_step(self, last: Sequence, counts: dict[Sequence, int]) -> bool:
+        """Of a pipeline. A prompt that has more chunks shares its step with none that comes after it."""
+        assert self._pipeline is not None
+        upcoming = islice(self._admitter.waiting, len(self._admitter.free_rows))
+        num_left = sum(each.num_new_tokens or each.num_tokens for each in upcoming)
+        num_left += sum(each.num_left for each in self._admitter.running.values())
+        return last.num_left > 0 or self._pipeline.is_filled(sum(counts.values()), num_left)
 
     def _turns(self, prompts: list[Sequence], num_decodes: int) -> Iterator[_Turn]:
         """Start and advance each before asking for the next. A short one may come twice."""
         tokens = self._capacity.max_num_batched_tokens - num_decodes
-        is_paused = bool(num_decodes) and self._decode_credit_s > 0 and any(e.num_left > self._long for e in prompts)
-        state = self._admitter.state, is_paused, len(prompts), num_decodes
-        if tokens <= 0 or (num_decodes and state == self._fruitless):
+        num_streams = self._num_streams(num_decodes)
+        is_due = bool(num_streams) and self._decode_credit_s > 0 and self._chunks_to_pause <= 0
+        is_paused = is_due and any(each.num_left > self._long for each in prompts)
+        state = self._admitter.state, is_paused, len(prompts), num_streams
+        will_look_again = num_streams or (self._pipeline and not self._pipeline.is_empty)
+        if tokens <= 0 or (will_look_again and state == self._fruitless):
             return
         self._fruitless = None
         search, prompts = self._admitter.search(), sorted(prompts, key=turn)
@@ -139,9 +175,9 @@ class StepSharing:
             if budget.is_spent:
                 return
             if sequence.row != NO_ROW:
-                yield _Turn(sequence, None, budget)
+                yield _Turn(sequence, None, budget, is_passing=True)
             elif isinstance(hit := search.attempt(sequence, passed, min(longest, _TIMES_SHORTER * count)), Found):
-                yield _Turn(sequence, hit, budget)
+                yield _Turn(sequence, hit, budget, is_passing=True)
 
     def _in_order(self, search: Search, prompts: list[Sequence], budget: StepBudget, longest: int) -> Iterator[_Turn]:
         """One that cannot start is passed by those that have, and by those that need at most half a step."""
