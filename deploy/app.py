@@ -16,6 +16,7 @@
             "args": {
                 "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
                 "tensor_parallel_size": 1,
+                "pipeline_parallel_size": 1,
             },
         },
     ],

@@ -108,7 +108,7 @@ async def cards_move(settings):
     inventory, node = HostInventory(settings.device), await Node.join("127.0.0.2", num_cpus=1, num_gpus=1)
     old = await place(settings, {}, inventory)
     assert placements(old) == [("127.0.0.1", 0), ("127.0.0.1", 1), ("127.0.0.2", 0)]
-    assert old.fallbacks[0] == "No host has enough free cards, so the group spans 2 hosts: 127.0.0.1, 127.0.0.2."
+    assert "No host has enough free cards, so the group spans 2 hosts: 127.0.0.1, 127.0.0.2." in old.fallbacks[0]
 
     await node.die()
     with pytest.raises(ConfigError, match="needs 3 of the cluster's cards, with 2 free"):

@@ -72,7 +72,7 @@ class EngineSettings(BaseModel):
     """The kernel backend. `auto` checks and times the installed ones."""
     collective: CollectiveChoice = "auto"
     """The library for communication between ranks."""
-    pipeline_parallel_size: int = Field(default=1, gt=0)
+    pipeline_parallel_size: int = Field(default=1, gt=0, le=1024)
     """How many stages the model's layers are split into. Each stage has `--tensor-parallel-size` ranks."""
     ranks_per_device: int = Field(default=1, gt=0)
     """How many ranks share one GPU. For testing."""

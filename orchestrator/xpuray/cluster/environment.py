@@ -62,37 +62,39 @@ def rank_environment(
 ) -> RankEnvironment:
     host, card = placements[rank].host, placements[rank].card
     neighbours = [other for other, each in enumerate(placements) if each.host == host]
-    local_rank, local_size = neighbours.index(rank), len(neighbours)
+    # A collective library joins the ranks of one stage, and knows of no others.
+    stage = [other for other, each in enumerate(placements) if each.stage == placements[rank].stage]
+    peers = [other for other in stage if other in neighbours]
     # Equal shares, because every step waits for the slowest rank.
     partition, num_partitions = placements[rank].partition, placements[rank].num_partitions
     width = len(host.cores) // num_partitions
-    share = width // local_size
-    first = partition * width + local_rank * share
+    share = width // len(neighbours)
+    first = partition * width + neighbours.index(rank) * share
     cores = host.cores[first : first + share] if partition < num_partitions else ()
 
-    variables = {"OMP_NUM_THREADS": str(max(1, min(share, host.cpu_quota // (num_partitions * local_size))))}
+    variables = {"OMP_NUM_THREADS": str(max(1, min(share, host.cpu_quota // (num_partitions * len(neighbours)))))}
     if card is None:
         variables["GLIBC_TUNABLES"] = _CPU_MALLOC
-    if local_size == len(placements):
+    if len(neighbours) == len(placements):
         variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     variables |= operator_variables(operator) | _RAY_SETS_NO_MASK
     variables.pop(SELECTOR_VARIABLE, None)
     variables |= {
         "RANK": str(rank),
         "WORLD_SIZE": str(len(placements)),
-        "LOCAL_RANK": str(local_rank),
-        "LOCAL_WORLD_SIZE": str(local_size),
+        "LOCAL_RANK": str(peers.index(rank)),
+        "LOCAL_WORLD_SIZE": str(len(peers)),
     }
     if card is None:
         return RankEnvironment(variables, (SELECTOR_VARIABLE,), tuple(cpu for core in cores for cpu in core), 0)
 
     # Sorted, because Level Zero's mask filters and does not reorder.
-    visible = sorted({each.card for each in placements if each.host == host and each.card}) if sees_group else [card]
+    visible = sorted({each for peer in peers if (each := placements[peer].card)}) if sees_group else [card]
     variables |= card.mask_variables(visible)
     if card.kind == "cuda":
         variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # the order of nvidia-smi
     removed = [SELECTOR_VARIABLE]
-    if card.kind == "xpu" and len(placements) > 1:
+    if card.kind == "xpu" and len(stage) > 1:
         variables |= without_expandable_segments(operator)
         removed += [name for name in _ALLOCATOR_VARIABLES if name not in variables]
     return RankEnvironment(variables, tuple(removed), (), visible.index(card))

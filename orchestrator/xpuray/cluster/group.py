@@ -1,4 +1,4 @@
-"""One life of a tensor-parallel group, from the creation of its actors to the end of their processes."""
+"""One life of a group of ranks, from the creation of its actors to the end of their processes."""
 
 import asyncio
 import contextlib

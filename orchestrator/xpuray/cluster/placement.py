@@ -17,13 +17,14 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from xpuray.cluster.environment import SELECTOR_VARIABLE, RankEnvironment, environments_for, without_expandable_segments
 from xpuray.cluster.hosts import TASK_DEADLINE_S, HostInventory
-from xpuray.cluster.layout import claims_of, place_on_cpus, spread_ranks
+from xpuray.cluster.layout import cards_by_rank, claims_of, place_on_cpus, spread_ranks
 from xpuray.cluster.ray_internals import HEAD_RESOURCE, count_free_slots, kv_delete, kv_put, kv_read, own_slot
 from xpuray.config.settings import Settings
 from xpuray.hardware.cards import Card, choose_device, count_cards_needed, require_cards
 from xpuray.hardware.host import Claim, Host
 from xpuray.supervision.observations import RankPlacement
 from xpuray_worker.config import ConfigError, DeviceKind
+from xpuray_worker.models.split import stage_of
 
 RESERVE_DEADLINE_S = 60.0
 REPORT_LAG_S = 1.5  # until Ray counts a card that was given back as free
@@ -80,11 +81,12 @@ async def place_again(
     async with _turn_to_place():
         candidates = _as_they_stand(hosts, without=old)
         if old.device == "cpu":
-            place_on_cpus(candidates, len(old.ranks), settings.data_parallel_size, may_crowd=may_crowd)
+            place_on_cpus(candidates, settings, may_crowd=may_crowd)
         else:
             free = sum(host.count_free_cards(old.device, operator) for host in candidates)
             if free < (needed := count_cards_needed(len(old.ranks), settings.ranks_per_device)):
                 raise ConfigError(f"The group needs {needed} of the cluster's cards, with {free} free.")
+            spread_ranks(candidates, old.device, settings, operator)
         old.release()
         await asyncio.sleep(REPORT_LAG_S)
         return await _place_on(
@@ -136,40 +138,47 @@ async def _place_on(
     may_crowd: bool,
 ) -> Placement:
     if device == "cpu":
-        placements = place_on_cpus(
-            hosts, settings.tensor_parallel_size, settings.data_parallel_size, may_crowd=may_crowd
-        )
+        placements = place_on_cpus(hosts, settings, may_crowd=may_crowd)
         group = await _reserve([(each.host, False) for each in placements])
     else:
         placements, group = await _take_cards(settings, operator, device, hosts)
+    placements = [
+        replace(
+            each,
+            is_distant=each.host.node_id != local_host.node_id,
+            stage=stage_of(rank, settings.world_size, settings.pipeline_parallel_size),
+        )
+        for rank, each in enumerate(placements)
+    ]
     kv_put(_NAMESPACE, group.id.hex(), msgspec.json.encode(claims_of(placements)))
     used = {each.host.node_id: each.host for each in placements}
     environments = environments_for(placements, operator, sees_group=settings.device_visibility == "group")
     for host in used.values() if device == "xpu" else ():
         for warning in host.warnings:
             logger.warning("On %s: %s", host.address, warning)
-    fallbacks = _fallbacks(list(used.values()), device, operator)
-    if device == "xpu" and len(placements) > 1:
+    fallbacks = _fallbacks(settings, list(used.values()), device, operator)
+    if device == "xpu" and settings.tensor_parallel_size > 1:
         fallbacks += tuple(
             f"expandable_segments is switched off in {name}, because it crashes oneCCL. Remove it from that variable."
             for name in without_expandable_segments(operator)
         )
-    ranks = tuple(replace(each, is_distant=each.host.node_id != local_host.node_id) for each in placements)
-    return Placement(device, used.get(local_host.node_id, local_host), ranks, environments, fallbacks, group)
+    return Placement(
+        device, used.get(local_host.node_id, local_host), tuple(placements), environments, fallbacks, group
+    )
 
 
 async def _take_cards(
     settings: Settings, operator: Mapping[str, str], device: DeviceKind, hosts: Sequence[Host]
 ) -> tuple[list[RankPlacement], PlacementGroup]:
     sharing = settings.ranks_per_device
-    shares = spread_ranks(hosts, device, settings.tensor_parallel_size, sharing, operator)
+    shares = spread_ranks(hosts, device, settings, operator)
     # Of the ranks that share a card, the first one's bundle holds all of it.
     bundles = [
         (host, host.num_slots > 0 and local_rank % sharing == 0)
         for host, num_ranks in shares
         for local_rank in range(num_ranks)
     ]
-    async with _masked_cards_held_back(shares, device, sharing, operator) as held:
+    async with _masked_cards_held_back(settings, shares, device, operator) as held:
         group = await _reserve(bundles)
     try:
         placements: list[RankPlacement] = []
@@ -177,8 +186,10 @@ async def _take_cards(
             holders = range(len(placements), len(placements) + num_ranks, sharing)
             cards = host.unclaimed_cards(device, operator)
             if host.num_slots and len(holders) < len(host.allowed_cards(device, operator)):
-                cards = sorted(filter(None, [await _card_in(group, bundle, host, device) for bundle in holders]))
-            placements += [RankPlacement(host, cards[local_rank // sharing]) for local_rank in range(num_ranks)]
+                reserved = [await _card_in(group, bundle, host, device) for bundle in holders]
+                places = {card: place for place, card in enumerate(cards)}
+                cards = sorted(filter(None, reserved), key=lambda card: places.get(card, len(places)))
+            placements += [RankPlacement(host, card) for card in cards_by_rank(host, cards, num_ranks, settings)]
         if held:  # or the next in turn would take them for busy
             await asyncio.sleep(REPORT_LAG_S)
     except BaseException:
@@ -208,7 +219,7 @@ async def _created(group: PlacementGroup, deadline_s: float, complaint: str) -> 
 
 @asynccontextmanager
 async def _masked_cards_held_back(
-    shares: Sequence[tuple[Host, int]], device: DeviceKind, ranks_per_device: int, operator: Mapping[str, str]
+    settings: Settings, shares: Sequence[tuple[Host, int]], device: DeviceKind, operator: Mapping[str, str]
 ) -> AsyncIterator[Sequence[PlacementGroup]]:
     """Ray cannot be asked for a particular card, so the ones outside the operator's mask are taken meanwhile."""
     held: list[PlacementGroup] = []
@@ -223,8 +234,8 @@ async def _masked_cards_held_back(
                 held.append(hold)
                 if await _card_in(hold, 0, host, device) in allowed:
                     wanted.append(hold)
-            needed = count_cards_needed(num_ranks, ranks_per_device)
-            require_cards(device, needed, len(allowed), operator, busy=len(allowed) - len(wanted))
+            needed = count_cards_needed(num_ranks, settings.ranks_per_device)
+            require_cards(device, needed, len(allowed), operator, len(allowed) - len(wanted), settings.size_flags)
             for hold in wanted:
                 held.remove(hold)
                 remove_placement_group(hold)
@@ -243,16 +254,21 @@ async def _card_in(group: PlacementGroup, bundle: int, host: Host, device: Devic
     return cards[slot] if slot < len(cards) else None
 
 
-def _fallbacks(hosts: Sequence[Host], device: DeviceKind, operator: Mapping[str, str]) -> tuple[str, ...]:
+def _fallbacks(
+    settings: Settings, hosts: Sequence[Host], device: DeviceKind, operator: Mapping[str, str]
+) -> tuple[str, ...]:
     fallbacks = [
         f"Ray does not know of the cards on {host.address}, so they are used without being reserved. "
         "Start that node with --num-gpus."
         for host in hosts
         if device != "cpu" and not host.num_slots
     ]
-    if len(hosts) > 1:
+    if len(hosts) > 1 and settings.pipeline_parallel_size == 1:
         scarce, addresses = "CPUs" if device == "cpu" else "cards", ", ".join(host.address for host in hosts)
-        fallbacks.append(f"No host has enough free {scarce}, so the group spans {len(hosts)} hosts: {addresses}.")
+        fallbacks.append(
+            f"No host has enough free {scarce}, so the group spans {len(hosts)} hosts: {addresses}. "
+            "With --pipeline-parallel-size in place of some --tensor-parallel-size, much less crosses the network."
+        )
     if device == "xpu":
         fallbacks += [f"On {host.address}: {slowdown}" for host in hosts for slowdown in host.slowdowns]
     if device == "xpu" and SELECTOR_VARIABLE in operator:

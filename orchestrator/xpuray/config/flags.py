@@ -22,6 +22,7 @@ from xpuray_worker.config import ConfigError
 
 SHORT_FLAGS = {
     "tensor_parallel_size": "-tp",
+    "pipeline_parallel_size": "-pp",
     "data_parallel_size": "-dp",
     "quantization": "-q",
     "speculative_config": "-sc",

@@ -24,7 +24,14 @@ from xpuray.config import spellings
 from xpuray.config.setting_errors import explain_unknown, explain_value, placed
 from xpuray.config.speculation import KEY_FLAGS, SETTING, read_speculation
 from xpuray.config.spellings import flag
-from xpuray.config.vllm_options import KEY_VARIABLE, OPTIONS, judge_option, judge_variables
+from xpuray.config.vllm_options import (
+    KEY_VARIABLE,
+    OPTIONS,
+    PARTITION_VARIABLE,
+    judge_option,
+    judge_variables,
+    read_partition,
+)
 from xpuray.errors import RequestError
 from xpuray_worker.config import ConfigError, DeviceKind, EngineConfig, EngineSettings
 from xpuray_worker.models.quantization import spell_out_method
@@ -127,10 +134,11 @@ class Settings(ServerSettings, EngineSettings):
 
     device: Literal["auto", DeviceKind] = "auto"
     """Where the model runs. `auto` prefers Intel GPUs, then NVIDIA GPUs, then the CPU."""
-    tensor_parallel_size: int = Field(default=1, gt=0)
-    """How many ranks the model is split across. Any number up to the model's query heads works."""
+    tensor_parallel_size: int = Field(default=1, gt=0, le=1024)
+    """How many ranks each layer is split across. Any number up to the model's query heads works."""
     data_parallel_size: int = Field(default=1, gt=0, le=MAX_REPLICAS)
-    """How many replicas of the model serve requests. Each needs its own `--tensor-parallel-size` GPUs."""
+    """How many replicas of the model serve requests. Each needs its own GPUs: `--tensor-parallel-size` times
+    `--pipeline-parallel-size`."""
     device_visibility: Literal["isolated", "group"] = "isolated"
     """Whether a rank sees only its own GPU, or all of its replica's GPUs on that host."""
     max_restarts: int = Field(default=8, ge=0)
@@ -165,6 +173,7 @@ class Settings(ServerSettings, EngineSettings):
     and `base_model_name`."""
 
     _fallbacks: tuple[str, ...] = ()
+    _layer_partition: tuple[int, ...] | None = None
 
     @field_validator("*", mode="before")
     @classmethod
@@ -191,12 +200,24 @@ class Settings(ServerSettings, EngineSettings):
         return self.served_model_name or (self.model,)
 
     @property
+    def world_size(self) -> int:
+        """The ranks of one replica."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def size_flags(self) -> str:
+        """Those that an operator would lower to have fewer ranks."""
+        names = [name for name in ("tensor_parallel_size", "pipeline_parallel_size") if getattr(self, name) > 1]
+        return " or ".join(map(flag, names or ["tensor_parallel_size"]))
+
+    @property
     def fallbacks(self) -> tuple[str, ...]:
         """A sentence for each thing that was asked for and is given in a lesser way."""
         return self._fallbacks
 
     def engine_config(self, device: DeviceKind) -> EngineConfig:
-        return EngineConfig(**{name: getattr(self, name) for name in EngineSettings.model_fields}, device=device)
+        shared = {name: getattr(self, name) for name in EngineSettings.model_fields}
+        return EngineConfig(**shared, device=device, layer_partition=self._layer_partition)
 
 
 def spell_keys(values: Mapping[Any, Any], places: Mapping[str, str] | None = None) -> dict[str, Any]:
@@ -245,6 +266,9 @@ def parse_settings(
     if problems := problems or dict(_conflicts(settings)):
         raise ConfigError(placed(problems, places))
     settings._fallbacks = tuple(fallbacks)
+    settings._layer_partition = read_partition(environ, settings.pipeline_parallel_size)
+    if settings.pipeline_parallel_size == 1 and environ.get(PARTITION_VARIABLE, "").strip():
+        notices.append(f"{PARTITION_VARIABLE} has no effect. It needs --pipeline-parallel-size.")
     if named.get("kv_cache_dtype") == "fp8_e5m2":
         notices.append("--kv-cache-dtype fp8_e5m2 runs as fp8 (E4M3): the same size, more precise, with less range.")
     if settings.kv_offloading_size and not settings.enable_prefix_caching:

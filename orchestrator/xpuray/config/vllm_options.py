@@ -3,6 +3,7 @@
 A value is harmless if the answers that clients get are the same without it.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -79,7 +80,7 @@ OPTIONS: dict[str, Option] = {
     "cpu_offload_gb": Option(
         "No weights are moved to host memory.",
         ("0", "0.0"),
-        "Weights stay on the cards. Use --quantization or a higher --tensor-parallel-size.",
+        "Weights stay on the cards. Use --quantization, or raise --tensor-parallel-size or --pipeline-parallel-size.",
     ),
     "calculate_kv_scales": _off_only("The FP8 cache has no calibration. Leave it out, or use --kv-cache-dtype auto."),
     "disable_sliding_window": _switch(
@@ -144,13 +145,14 @@ OPTIONS: dict[str, Option] = {
     "ssl_cert_reqs": Option("Clients are not asked for certificates.", ("0",), _CLIENT_CERTIFICATES),
 }
 SHORT_OPTIONS = {
-    "pipeline_parallel_size": "-pp",
     "enable_expert_parallel": "-ep",
     "compilation_config": "-cc",
     "optimization_level": "-O",
 }
 
 KEY_VARIABLE = "VLLM_API_KEY"
+PARTITION_VARIABLE = "VLLM_PP_LAYER_PARTITION"
+_HONOURED = (KEY_VARIABLE, PARTITION_VARIABLE)
 _QUANTIZING = "--quantization needs no library, and works on one tensor at a time."
 NOTICES = {
     "VLLM_LOGGING_LEVEL": "The log has one level.",
@@ -194,7 +196,7 @@ def judge_option(name: str, value: object) -> str | None:
 def judge_variables(environ: Mapping[str, str], *, model_is_folder: bool) -> list[str]:
     """The notices, which name no value. Raises a `ConfigError`."""
     notices, others = [], []
-    for name in sorted(name for name in environ if name.startswith("VLLM_") and name != KEY_VARIABLE):
+    for name in sorted(name for name in environ if name.startswith("VLLM_") and name not in _HONOURED):
         is_on = environ[name].strip().lower() not in ("", "0", "false")
         if name in REFUSALS and is_on and not (name == "VLLM_USE_MODELSCOPE" and model_is_folder):
             raise ConfigError(f"{name} is not supported. {REFUSALS[name]}")
@@ -205,6 +207,24 @@ def judge_variables(environ: Mapping[str, str], *, model_is_folder: bool) -> lis
     if others:
         notices.append(f"{', '.join(others)} {'has' if len(others) == 1 else 'have'} no effect.")
     return notices
+
+
+def read_partition(environ: Mapping[str, str], num_stages: int) -> tuple[int, ...] | None:
+    """Each stage's number of layers, if the operator has chosen them for a pipeline. Raises a `ConfigError`."""
+    if num_stages == 1 or not (text := environ.get(PARTITION_VARIABLE, "").strip()):
+        return None
+    entries = [entry.strip() for entry in text.split(",")]
+    if not all(re.fullmatch("[0-9]{1,9}", entry) and int(entry) for entry in entries):
+        raise ConfigError(
+            f"{PARTITION_VARIABLE}={text!r} cannot be used. Give each stage's number of layers, "
+            "at least 1, as in 36,28. Or unset it."
+        )
+    if len(entries) != num_stages:
+        raise ConfigError(
+            f"{PARTITION_VARIABLE}={','.join(entries)} does not suit --pipeline-parallel-size {num_stages}. "
+            f"Give {num_stages} numbers, one for each stage, or unset it."
+        )
+    return tuple(map(int, entries))
 
 
 def _has_only(value: object, keys: tuple[str, ...]) -> bool:

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -85,7 +85,29 @@ def count_cards_needed(num_ranks: int, ranks_per_device: int) -> int:
     return -(-num_ranks // ranks_per_device)
 
 
-def require_cards(kind: DeviceKind, needed: int, found: int, environ: Mapping[str, str], busy: int = 0) -> None:
+def group_by_model(models: Sequence[Hashable], stage_size: int) -> list[list[int]]:
+    """The places in `models` of each stage's cards, the first stage first.
+
+    A stage waits for its slowest card, so as many stages as can have cards of one model. The rest keeps its order.
+    """
+    stages, spare = [], []
+    for model in dict.fromkeys(models):
+        alike = [place for place, each in enumerate(models) if each == model]
+        num_whole = len(alike) - len(alike) % stage_size
+        stages += [alike[first : first + stage_size] for first in range(0, num_whole, stage_size)]
+        spare += alike[num_whole:]
+    spare.sort()
+    return sorted(stages + [spare[first : first + stage_size] for first in range(0, len(spare), stage_size)])
+
+
+def require_cards(
+    kind: DeviceKind,
+    needed: int,
+    found: int,
+    environ: Mapping[str, str],
+    busy: int = 0,
+    size_flags: str = "--tensor-parallel-size",
+) -> None:
     """Raises a `ConfigError` unless enough of the cards that were `found` are not `busy`."""
     if kind == "cpu" or needed <= found - busy:
         return
@@ -93,7 +115,7 @@ def require_cards(kind: DeviceKind, needed: int, found: int, environ: Mapping[st
     under = f" under {variable}={environ[variable]}" if variable in environ else ""
     taken = f", and other work in the Ray cluster holds {busy}" if busy else ""
     check = "Run `xpuray doctor` to see why" if kind == "xpu" else "Check the driver and its device files"
-    way_out = "Lower --tensor-parallel-size" if found > busy else check
+    way_out = f"Lower {size_flags}" if found > busy else check
     raise ConfigError(
         f"{needed} {_VENDORS[kind]} {'card is' if needed == 1 else 'cards are'} needed, "
         f"but {found} {'was' if found == 1 else 'were'} found{under}{taken}. {way_out}, or use --device cpu."

@@ -43,7 +43,7 @@ class Driver(Protocol):
 def open_driver(settings: Settings) -> Iterator[Driver]:
     # Each branch imports its own needs: one rank must do without Ray, and several need no engine here.
     with ExitStack() as stack:
-        if settings.tensor_parallel_size == 1:
+        if settings.world_size == 1:
             from xpuray.hardware.cards import resolve_device
             from xpuray_worker.engine.loop import start_engine
 

@@ -74,7 +74,7 @@ class LLM:
             self._driver = resources.enter_context(open_driver(parsed))
             self._registry = AdapterRegistry(parsed, self._driver.spool)
             self._release = weakref.finalize(self, resources.pop_all().close)
-        if parsed.tensor_parallel_size > 1:
+        if parsed.world_size > 1:
             # Keeps this object from the garbage collector, which might try to stop the group on its own thread.
             atexit.register(self.close)
 

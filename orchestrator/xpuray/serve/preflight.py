@@ -36,11 +36,11 @@ def check_cards(settings: Settings) -> DeviceKind:
             logger.warning("%s", problem)
     if settings.device == "auto" and device != "xpu" and any(not gpu.is_integrated for gpu in read_gpus(os.environ)):
         logger.warning("No Intel card on this host can be used, so the device is %s. See `xpuray doctor`.", device)
-    needed = count_cards_needed(settings.tensor_parallel_size, settings.ranks_per_device)
+    needed = count_cards_needed(settings.world_size, settings.ranks_per_device)
     found, size = len(find_cards(device)), settings.data_parallel_size
-    require_cards(device, needed, found, os.environ)
+    require_cards(device, needed, found, os.environ, size_flags=settings.size_flags)
     if device != "cpu" and needed * size > found:
-        or_fewer_ranks = ", or lower --tensor-parallel-size" if needed > 1 else ""
+        or_fewer_ranks = f", or lower {settings.size_flags}" if needed > 1 else ""
         raise ConfigError(
             f"{size} replicas need {needed * size} cards, {needed} each, and this host offers {found}. "
             f"Lower --data-parallel-size to {found // needed}{or_fewer_ranks}."
@@ -64,6 +64,7 @@ def check_model(settings: Settings, *, fetch_weights: bool, needs_tokenizer: boo
     from xpuray_worker.loading.drafters import search_drafter
     from xpuray_worker.models import read_architecture
     from xpuray_worker.scheduling.sizing import choose_limits
+    from xpuray_worker.scheduling.splitting import choose_split
 
     folder = locate(settings.model, settings.revision, weights=False, download_dir=settings.download_dir)
     architecture = read_architecture(read_config(folder, settings.hf_overrides))
@@ -74,11 +75,12 @@ def check_model(settings: Settings, *, fetch_weights: bool, needs_tokenizer: boo
                 logger.warning("%r in --hf-overrides changes nothing in this model. Check its spelling.", name)
     read_defaults(folder, None, settings)
     read_scheme(architecture.quantization_config, settings.quantization)
-    architecture.shard(0, settings.tensor_parallel_size)
-    choose_limits(settings.engine_config("cpu"), architecture)  # the device changes its defaults, not its refusals
+    config = settings.engine_config("cpu")  # the device changes defaults and shares, not what is refused
+    choose_split(config, architecture, [0] * settings.world_size)
+    choose_limits(config, architecture)
     if needs_tokenizer:
         find_tokenizer(settings)
     if fetch_weights and settings.load_format != "dummy":
         locate(settings.model, settings.revision, weights=True, download_dir=settings.download_dir)
         # The ranks search again, and report what they cannot use.
-        search_drafter(settings.engine_config("cpu"), architecture, folder, settings.tensor_parallel_size)
+        search_drafter(config, architecture, folder, settings.tensor_parallel_size)

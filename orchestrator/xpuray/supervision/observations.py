@@ -19,6 +19,7 @@ class RankPlacement:
     partition: int = 0  # which part of the host's cores its group has; one past the last is not pinned
     num_partitions: int = 1
     is_distant: bool = False  # from the replica
+    stage: int = 0
 
     @property
     def node(self) -> str:

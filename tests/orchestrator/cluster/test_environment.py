@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from xpuray.cluster.environment import rank_environment
 from xpuray.hardware.cards import Card
 from xpuray.hardware.host import Host
@@ -90,3 +92,26 @@ def test_expandable_segments_are_kept_from_a_group_of_intel_cards_alone():
         assert "PYTORCH_ALLOC_CONF" in rank.removed and "PYTORCH_CUDA_ALLOC_CONF" not in rank.removed
     for placements in (on_cards(0), on_cards(0, 1, kind="cuda")):
         assert all(operator.items() <= rank.variables.items() for rank in environments(placements, operator))
+
+
+def staged(placements, *stages):
+    return [replace(each, stage=stage) for each, stage in zip(placements, stages, strict=True)]
+
+
+def test_a_collective_library_is_told_only_of_its_own_stage():
+    ranks = environments(staged(on_cards(2, 3, 0, 1), 1, 1, 0, 0), sees_group=True)
+    assert values(ranks, "LOCAL_RANK") == ["0", "1", "0", "1"]
+    assert values(ranks, "LOCAL_WORLD_SIZE") == ["2"] * 4
+    assert values(ranks, "ZE_AFFINITY_MASK") == ["2,3", "2,3", "0,1", "0,1"]
+    assert [rank.device_index for rank in ranks] == [0, 1, 0, 1]
+
+
+def test_all_stages_on_a_host_share_out_its_cores():
+    ranks = environments(staged([RankPlacement(host(num_cores=4))] * 4, 1, 1, 0, 0))
+    assert [rank.cpus for rank in ranks] == [(0, 4), (1, 5), (2, 6), (3, 7)]
+    assert values(ranks, "OMP_NUM_THREADS") == ["1"] * 4
+
+
+def test_stages_of_one_rank_keep_expandable_segments_as_they_open_no_oneccl():
+    ranks = environments(staged(on_cards(1, 0), 1, 0), {"PYTORCH_ALLOC_CONF": "expandable_segments:True"})
+    assert values(ranks, "PYTORCH_ALLOC_CONF") == ["expandable_segments:True"] * 2

@@ -96,7 +96,7 @@ def test_text_that_looks_like_a_number_stays_as_it_was_written(read):
         ("seed: 1\napi-key:", 2, "--api-key cannot be empty"),
         ("seed: 1\nprot: 80", 2, "Did you mean port"),
         ("seed: 1\nload-in-low-bit: nf4", 2, "'nf4': it is not supported"),
-        ("seed: 1\npipeline-parallel-size: 2", 2, "no pipeline parallelism"),
+        ("seed: 1\ncpu-offload-gb: 2", 2, "Weights stay on the cards"),
         ("seed: 1\nmax-loras: 2", 2, "Add --enable-lora"),
         ("seed: 1\nchat-template: {{ messages }}", 2, "Put the value in quotes"),
         ("seed: 1\nrevision: !!python/name:os.sep", 2, "Put it in quotes"),

@@ -1,3 +1,4 @@
+import pickle
 import shlex
 
 import pytest
@@ -20,7 +21,6 @@ HARMLESS = [
     "-O3",
     "--language-model-only",
     "--enable-auto-tool-choice",
-    "-pp=1",
     "--enable-expert-parallel",
     "--distributed-executor-backend ray",
     "--distributed_executor_backend=mp",
@@ -60,7 +60,7 @@ def test_a_flag_that_makes_no_difference_is_accepted_with_one_notice(caplog, fla
 @pytest.mark.parametrize(
     ("flags", "way_out"),
     [
-        ("-pp 2", "--tensor-parallel-size"),
+        ("--cpu-offload-gb 2", "--pipeline-parallel-size"),
         ("--task embed", "another server"),
         ("--distributed-executor-backend external_launcher", "without torchrun"),
         ("--rope-scaling {}", """--hf-overrides '{"rope_scaling": ...}'"""),
@@ -81,8 +81,8 @@ def test_files_and_keywords_are_judged_as_flags_are(tmp_path, caplog):
     assert settings(f"--config {tmp_path}/c.yaml --swap-space 8") == Settings(model="m")
     assert parse_settings({"model": "m", "swap_space": 4, "disable_log_requests": True}) == Settings(model="m")
     assert [notice.split()[0] for notice in caplog.messages] == ["--swap-space", "--disable-log-requests"] * 2
-    with pytest.raises(ConfigError, match="no pipeline parallelism"):
-        LLM("m", pipeline_parallel_size=2)
+    with pytest.raises(ConfigError, match="Weights stay on the cards"):
+        LLM("m", cpu_offload_gb=2)
     with pytest.raises(ConfigError, match="api_key is a setting of the server"):
         LLM("m", api_key="k")
 
@@ -125,3 +125,26 @@ def test_the_page_lists_every_option_and_variable():
     page = (CHECKOUT / "docs/vllm.md").read_text()
     assert [name for name in [*map(flag, [*OPTIONS, *KEY_FLAGS]), *NOTICES, *REFUSALS] if f"`{name}`" not in page] == []
     assert not OPTIONS.keys() & Settings.model_fields.keys()
+
+
+def partitioned(text, num_stages):
+    return parse_settings({"model": "m", "pipeline_parallel_size": num_stages}, None, {"VLLM_PP_LAYER_PARTITION": text})
+
+
+def test_the_layer_partition_travels_with_the_settings_to_the_engine(caplog):
+    at_the_replica = pickle.loads(pickle.dumps(partitioned(" 36, 28", 2).model_copy(update={"seed": 1})))
+    assert at_the_replica.engine_config("xpu").layer_partition == (36, 28)
+    assert partitioned("", 2).engine_config("xpu").layer_partition is None
+    assert settings("-pp 3 -tp 2").world_size == 6
+    assert caplog.messages == []
+
+
+def test_a_layer_partition_without_a_pipeline_gets_a_notice(caplog):
+    assert partitioned("36,28", 1).engine_config("xpu").layer_partition is None
+    assert caplog.messages == ["VLLM_PP_LAYER_PARTITION has no effect. It needs --pipeline-parallel-size."]
+
+
+@pytest.mark.parametrize("text", ["36 28", "36,", "0,64", "-1,65", "1.5,2", "²,2", "64", "20,20,24"])
+def test_a_layer_partition_that_is_not_a_count_for_each_stage_is_refused(text):
+    with pytest.raises(ConfigError, match=r"VLLM_PP_LAYER_PARTITION=.*Give.*unset it"):
+        partitioned(text, 2)

@@ -13,6 +13,7 @@ from tests.support.fake_cards import (
 )
 from xpuray.cluster.environment import rank_environment
 from xpuray.cluster.layout import spread_ranks
+from xpuray.config.settings import Settings
 from xpuray.hardware.cards import find_cards, resolve_device
 from xpuray.hardware.host import Host
 from xpuray.hardware.sysfs import read_gpus
@@ -113,9 +114,10 @@ def test_a_variable_that_would_renumber_a_running_nodes_cards_is_refused(tmp_pat
     environ = fake_host(tmp_path, intel=TWO_MAXES)
     cards, gpus = tuple(find_cards("xpu", environ)), tuple(read_gpus(environ))
     host = Host("node", "there", "python", ((0,),), 1, cards, gpus=gpus)
-    assert spread_ranks([host], "xpu", 4, 1, {HIERARCHY: "FLAT", "ZE_ENABLE_PCI_ID_DEVICE_ORDER": "1"}) == [(host, 4)]
+    four = Settings(model="m", tensor_parallel_size=4)
+    assert spread_ranks([host], "xpu", four, {HIERARCHY: "FLAT", "ZE_ENABLE_PCI_ID_DEVICE_ORDER": "1"}) == [(host, 4)]
     with pytest.raises(ConfigError, match="COMPOSITE renumbers the cards on there"):
-        spread_ranks([host], "xpu", 4, 1, {HIERARCHY: "COMPOSITE"})
+        spread_ranks([host], "xpu", four, {HIERARCHY: "COMPOSITE"})
 
 
 @pytest.mark.parametrize(
