@@ -11,6 +11,7 @@ from xpuray.supervision.blame import Verdict, Witness
 from xpuray.supervision.drafter_watch import DrafterWatch
 from xpuray.supervision.executor import Executor
 from xpuray.supervision.journal import Entry
+from xpuray.supervision.link_use import LinkUse
 from xpuray.supervision.observations import Diagnostics, RankStatus
 from xpuray.supervision.planned_steps import PlannedSteps
 from xpuray.supervision.predictor import Predictor
@@ -79,6 +80,7 @@ class GroupMonitor:
         self._canary_took_s = 0.0
         self.group = executor.new_group(self._on_message, self._on_loss)
         self.pace = Pace()
+        self.link_use = LinkUse()
         self.loading: dict[int, Loading] = {}  # the rank that spoke last comes last
         self.ready: dict[int, Ready] = {}
         self.failures: dict[int, Failed] = {}
@@ -255,6 +257,7 @@ class GroupMonitor:
         self._streams.note_prefill(planned.chunk_ends)
         if planned.ids:
             self._streams.meter.prefilled(Work(*timing.work).prefill_tokens)
+            self.link_use.note(self.ready[0], timing)
         else:
             self._canary_took_s += timing.took_s
         predicted_s = predictor.predict_s(timing.work)

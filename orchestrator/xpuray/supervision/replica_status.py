@@ -34,6 +34,7 @@ def describe_group(
         "load": describe_load(load, num_open) | {"num_running": num_running},
         "prefills": msgspec.to_builtins(prefills),
         "checks": list(dict.fromkeys(each for ready in readies for each in ready.checks)),
+        **(monitor.link_use.describe(monitor.ready.get(0)) if monitor else {}),
     }
 
 

@@ -30,7 +30,7 @@ def test_one_report_holds_every_backend_and_collective_a_wrong_kernel_and_no_sec
     for operation in OPERATIONS + OPTIONAL_OPERATIONS:
         assert min(rows["reference", operation]["times_us"].values()) > 0
     assert rows["vllm-xpu", "kernels"]["state"] == "absent" and ("oneccl", "all-reduce") in rows
-    assert len(rows["gloo", "all-reduce"]["times_us"]) == 2
+    assert min(rows["gloo", "all-reduce"]["link"].values()) > 0 and report["link"]["name"] in ("oneccl", "gloo")
     assert report["doctor"] and "torch" in report["packages"] and "hf_secret" not in path.read_text()
 
 
@@ -55,6 +55,26 @@ def test_a_hang_is_put_down_to_the_check_that_was_running(tmp_path, monkeypatch,
     path = tmp_path / "report.json"
     assert main(["selftest", "-tp", "2", "--device", "cpu", "--output", str(path)]) == 1
     assert {row["part"]: row["state"] for row in json.loads(path.read_text())["results"]} == states
+
+
+def test_the_link_is_that_of_the_first_library_that_works_and_from_its_graph(tmp_path, monkeypatch, capsys):
+    def answers(config, environments, parts, deadline_s):
+        if len(environments) == 1:
+            yield {"libraries": {"xccl": None, "ccl": None, "gloo": None}}
+        elif config.collective == "xccl":
+            raise selftest._BrokeDownError("it hung")
+        else:
+            for part, latency_s in (("all-reduce", 90e-6), (RECORDING, 42e-6)):
+                link = {"latency_s": latency_s, "bytes_per_s": 10.3e9 if config.collective == "ccl" else 1e9}
+                yield result(part, config.collective, None) | {"link": link}
+
+    monkeypatch.setattr(selftest, "_answers", answers)
+    monkeypatch.setattr("xpuray.cli.selftest.examine", list)
+    path, command = tmp_path / "report.json", "xpuray plan --link 42.0,10.3"
+    main(["selftest", "-tp", "2", "--device", "cpu", "--output", str(path)])
+    assert f"Link: 42 µs, 10.3 GB/s, with ccl. To rank layouts for it: {command}\n" in capsys.readouterr().out
+    figures = {"latency_s": 42e-6, "bytes_per_s": 10.3e9, "name": "ccl", "is_in_a_graph": True, "plan": command}
+    assert json.loads(path.read_text())["link"] == figures
 
 
 @pytest.mark.parametrize(

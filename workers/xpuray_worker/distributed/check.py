@@ -1,5 +1,7 @@
 """Proves at start-up that a group's collectives return, and return the right values."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -120,6 +122,12 @@ def _replay_sums(
 _recorded: list[Replay] = []
 
 
+def record(device: Device, compute: Callable[[], Tensor]) -> Replay:
+    """A graph with collectives in it, which is kept for good."""
+    _recorded.append(replay := device.capture(compute))
+    return replay
+
+
 def _record_sums(collective: Collective, device: Device, inputs: Tensor, num_sums: int) -> Replay:
     def compute() -> Tensor:
         total = torch.zeros_like(inputs, dtype=torch.float32)
@@ -127,8 +135,7 @@ def _record_sums(collective: Collective, device: Device, inputs: Tensor, num_sum
             total += collective.all_reduce(-inputs.flip(1) if index % 2 else inputs.clone())
         return total
 
-    _recorded.append(replay := device.capture(compute))
-    return replay
+    return record(device, compute)
 
 
 def _sampled_shapes(world_size: int, max_rows: int) -> list[Shape]:
@@ -139,7 +146,7 @@ def _sampled_shapes(world_size: int, max_rows: int) -> list[Shape]:
 
 def _are_words_replayed(collective: Collective, device: Device, shape: Shape) -> bool:
     inputs = _Words(collective, device, 0).own(shape)
-    _recorded.append(replay := device.capture(lambda: collective.all_reduce(inputs.clone())))
+    replay = record(device, lambda: collective.all_reduce(inputs.clone()))
     matches = []
     for seed in range(1, 1 + _REPLAYS):
         words = _Words(collective, device, seed)

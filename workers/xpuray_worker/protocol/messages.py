@@ -208,6 +208,7 @@ class Timing(Struct, frozen=True, array_like=True):
     step: int
     work: tuple[int, ...]  # a `Work`
     took_s: float  # from the end of the step before, or from this step's launch if that came later
+    num_in_flight: int = 1  # steps, with this one, as it ended
 
 
 class StepReport(Struct, tag=True):
@@ -334,6 +335,21 @@ class Link(Struct, frozen=True):
         return calls * self.latency_s + num_bytes / self.bytes_per_s
 
 
+class Sums(Struct, frozen=True):
+    """The all-reduces of one pass through the whole model."""
+
+    count: int = 0
+    token_bytes: int = 0  # in each of them
+
+
+class Overlap(Struct, frozen=True, kw_only=True):
+    """Whether one half of a chunk computes while the other's all-reduce is under way."""
+
+    min_tokens: int | None = None  # of the steps in which it does; None if it is off
+    speedup: float | None = None  # of a few layers without their attention, for the largest chunk that was timed
+    off_reason: str | None = None
+
+
 class Ready(Struct, frozen=True, tag=True, kw_only=True):
     capacity: Capacity
     device: str
@@ -347,6 +363,8 @@ class Ready(Struct, frozen=True, tag=True, kw_only=True):
     checks: list[str] = []  # a sentence for each thing that the self-check proved
     stages: tuple[Stage, ...] = ()  # none without a pipeline
     link: Link | None = None  # of an all-reduce, in the stage where it is slowest; None at a tensor-parallel size of 1
+    sums: Sums = Sums()
+    overlap: Overlap | None = None  # None without a link
     handoff: Link | None = None  # from one stage of a pipeline to the next
     memory: tuple[int, int] | None = None  # the card's used and total bytes, at the end of start-up
 

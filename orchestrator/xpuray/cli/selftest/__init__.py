@@ -19,6 +19,7 @@ from xpuray.config.settings import parse_settings
 from xpuray.config.spellings import flag
 from xpuray.hardware.doctor import examine
 from xpuray_worker.config import ConfigError
+from xpuray_worker.engine.selftest.records import RECORDING
 
 _PACKAGES = re.compile(r"xpuray|torch|triton|ccl|^intel|xpu|^ray$|^impi", re.IGNORECASE)
 # Not HF_*, or anything else that may hold a secret: the report is for sharing.
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="tries this model's shapes; no weights are fetched")
     for name in (*_SETTINGS, *_MODEL_SETTINGS):
         add_flag(parser, name, default_text(name))
-    parser.epilog = "With -tp 2 or more, the collectives are tested too."
+    parser.epilog = "With -tp 2 or more, the collectives are tested too, and the link is measured."
     parser.add_argument("--output", type=Path, default=Path("xpuray-selftest.json"), help="default: %(default)s")
 
 
@@ -56,6 +57,9 @@ def run(arguments: argparse.Namespace) -> int:
             report["results"].append(row)
             _write(arguments.output, report)  # as it goes, in case a card takes the host down
     states = Counter(row["state"] for row in report["results"])
+    if link := _link_in_use(report["results"]):
+        _write(arguments.output, report | {"link": link})
+        console.print(f"Link: {_figures(link)}, with {link['name']}. To rank layouts for it: {link['plan']}")
     untried = dict.fromkeys(_subject(row) for row in report["results"] if row["state"] == "absent")
     if untried:
         console.print(f"Not tried: {', '.join(untried)}. The lines marked absent say why.")
@@ -75,9 +79,24 @@ def _describe_host() -> dict[str, Any]:
     }
 
 
+def _link_in_use(rows: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """A server takes the first library that works, in the order of the rows, and records it in graphs if it can."""
+    if not (timed := [row for row in rows if "link" in row]):
+        return None
+    *_, row = (row for row in timed if (row["name"], row["device"]) == (timed[0]["name"], timed[0]["device"]))
+    link: dict[str, Any] = row["link"]
+    command = f"xpuray plan --link {1e6 * link['latency_s']:.1f},{link['bytes_per_s'] / 1e9:.3g}"
+    return link | {"name": row["name"], "is_in_a_graph": row["part"] == RECORDING, "plan": command}
+
+
+def _figures(link: dict[str, Any]) -> str:
+    return f"{1e6 * link['latency_s']:,.0f} µs, {link['bytes_per_s'] / 1e9:.3g} GB/s"
+
+
 def _line(row: dict[str, Any]) -> str:
     error = [] if row.get("error") is None else [f"error {row['error']:.0e}"]
-    details = row["problem"] or ", ".join(error + [f"{case} {us:,.0f} µs" for case, us in row["times_us"].items()])
+    times = [f"{case} {us:,.0f} µs" for case, us in row["times_us"].items()]
+    details = row["problem"] or ", ".join(error + times + ([_figures(row["link"])] if "link" in row else []))
     return f"{row['state']:7}{row['device']:18} {row['name']:19}{_part(row):32} {details}"
 
 

@@ -26,6 +26,10 @@ def replica_parts(status: dict[str, Any]) -> Iterator[RenderableType]:
             yield _host_cache(host_cache)
         if speculation := replica.get("speculation"):
             yield _speculation(speculation)
+        if link := replica.get("link"):
+            yield from _link(link)
+        if handoff := replica.get("handoff"):
+            yield Text(f"Hand-off between stages: {_rates(handoff)}")
         if loading := replica.get("loading"):
             share = f", {loading['done'] / loading['total']:.0%}" if loading["total"] else ""
             yield Text(f"Loading: {loading['phase']}{share}")
@@ -76,6 +80,20 @@ def _speculation(speculation: dict[str, Any]) -> Text:
     length = speculation["acceptance_length"]
     acceptance = "no drafts yet" if length is None else f"acceptance length {length:.2f}"
     return Text(f"Speculation: {speculation['method']}, drafts from {drafters}, {acceptance}")
+
+
+def _rates(link: dict[str, Any]) -> str:
+    return f"{1e6 * link['latency_s']:,.0f} µs, {link['bytes_per_s'] / 1e9:.2f} GB/s"
+
+
+def _link(link: dict[str, Any]) -> Iterator[Text]:
+    shares = [f"{share:.0%} of {kind}" for kind, share in link["estimated_share"].items() if share is not None]
+    estimate = f", collectives take an estimated {' and '.join(shares)}" if shares else ""
+    yield Text(f"Link: {_rates(link)}{estimate}")
+    if (overlap := link["overlap"]) and overlap["min_tokens"]:
+        yield Text(f"Overlap: from {overlap['min_tokens']:,} tokens, prefill computes during its collectives")
+    elif overlap:
+        yield Text(f"Overlap: off, because {overlap['off_reason']}")
 
 
 def _ranks(workers: list[dict[str, Any]]) -> Table:

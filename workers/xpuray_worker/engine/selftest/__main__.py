@@ -1,9 +1,7 @@
 """The part of `xpuray selftest` that opens a device. It runs as a process, and prints one JSON value a line."""
 
 import os
-import statistics
 import sys
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +15,7 @@ from xpuray_worker.config import CollectiveChoice, ConfigError, EngineConfig
 from xpuray_worker.device import Device, open_device
 from xpuray_worker.distributed.check import check_collective, check_recording
 from xpuray_worker.distributed.interface import Collective
+from xpuray_worker.distributed.link import in_a_graph, measure_link
 from xpuray_worker.distributed.rendezvous import join_store
 from xpuray_worker.distributed.selection import LIBRARIES, choose_collective, open_collective
 from xpuray_worker.engine.selftest.records import RECORDING, ModelPart, result
@@ -24,7 +23,6 @@ from xpuray_worker.engine.selftest.shapes import forms, left_out, shapes_to_try
 from xpuray_worker.protocol.messages import Wiring
 from xpuray_worker.protocol.progress import ProgressPage
 
-_REPEATS = 20
 _DECODE_ROWS, _DECODE_SUMS = 256, 129  # the largest decode step of a model with 64 layers
 
 
@@ -76,15 +74,15 @@ def reduce(config: EngineConfig, device: Device, collective: Collective, part: M
     shapes = shapes_to_try(config, device, part)[0]
     rows, hidden, dtype = 512 if device.kind == "cpu" else 2048, shapes.hidden_size, getattr(torch, shapes.dtype)
     check_collective(collective, device, (rows, hidden), dtype)
-    tensors = [torch.zeros(count, hidden, dtype=dtype, device=device.torch_device) for count in (1, rows)]
-    times_us = {f"{tensor.nbytes} bytes": _time_us(collective, tensor, device) for tensor in tensors}
-    yield result("all-reduce", config.collective, None) | {"times_us": times_us}
+    link = measure_link(collective, collective, device, (rows, hidden), dtype)
+    yield result("all-reduce", config.collective, None) | {"link": link}
 
     if reason := collective.graph_obstacle if device.has_graphs else "torch has no graphs for this device":
         yield result(RECORDING, config.collective, reason, is_absent=True)
         return
     problem = check_recording(collective, device, (rows, hidden), dtype, max_rows=_DECODE_ROWS, num_sums=_DECODE_SUMS)
-    yield result(RECORDING, config.collective, problem)
+    figures = {} if problem else {"link": in_a_graph(link, collective, collective, device, hidden, dtype)}
+    yield result(RECORDING, config.collective, problem) | figures
 
 
 def _answers(config: EngineConfig, wiring: Wiring, part: ModelPart | None) -> Iterator[Any]:
@@ -96,16 +94,6 @@ def _answers(config: EngineConfig, wiring: Wiring, part: ModelPart | None) -> It
     collective = open_collective(config.collective, store, wiring, ProgressPage())
     yield from reduce(config, device, collective, part)
     collective.close()
-
-
-def _time_us(collective: Collective, tensor: torch.Tensor, device: Device) -> float:
-    times_s = []
-    for _ in range(_REPEATS):
-        start = time.perf_counter()
-        collective.all_reduce(tensor)
-        device.mark().synchronize()
-        times_s.append(time.perf_counter() - start)
-    return round(1e6 * statistics.median(times_s), 1)
 
 
 def main(argument: str) -> None:

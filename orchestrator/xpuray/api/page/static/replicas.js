@@ -40,6 +40,9 @@ function panel(replica, index) {
     html("div", {}, replica.capacity && cache(replica.load, replica.capacity, replica.prefix_hit_rate)),
     html("div", {}, replica.host_cache && hostCache(replica.host_cache)),
     html("div", {}, replica.speculation && speculation(replica.speculation)),
+    html("div", {}, replica.link && link(replica.link)),
+    html("div", {}, replica.link?.overlap && overlap(replica.link.overlap)),
+    html("div", {}, replica.handoff && handoff(replica.handoff)),
     html("div", {}, (replica.prefills ?? []).map(prefill)),
     html("div", {}, replica.workers.length > 0 && ranks(replica.workers)),
     html("div", {}, replica.fallbacks.map((line) => html("p", { class: "remark warn" }, line))),
@@ -78,6 +81,26 @@ function speculation({ method, drafter, matches_text: matchesText, acceptance_le
   const drafters = [drafter, matchesText && "text matches"].filter(Boolean).join(" and ");
   const acceptance = length == null ? "no drafts yet" : `acceptance length ${length.toFixed(2)}`;
   return html("p", { class: "quiet" }, `Speculation: ${method} · drafts from ${drafters} · ${acceptance}`);
+}
+
+const rates = ({ latency_s: latency, bytes_per_s: bandwidth }) =>
+  `${count(Math.round(1e6 * latency))} µs · ${(bandwidth / 1e9).toFixed(2)} GB/s`;
+
+const handoff = (measured) => html("p", { class: "quiet" }, `Hand-off between stages: ${rates(measured)}`);
+
+function link(measured) {
+  const shares = Object.entries(measured.estimated_share)
+    .filter(([, share]) => share != null)
+    .map(([kind, share]) => `${Math.round(100 * share)}% of ${kind}`);
+  const estimate = shares.length ? ` · collectives take an estimated ${shares.join(" and ")}` : "";
+  return html("p", { class: "quiet" }, `Link: ${rates(measured)}${estimate}`);
+}
+
+function overlap({ min_tokens: tokens, off_reason: reason }) {
+  const text = tokens
+    ? `from ${count(tokens)} tokens, prefill computes during its collectives`
+    : `off, because ${reason}`;
+  return html("p", { class: "quiet" }, `Overlap: ${text}`);
 }
 
 function ranks(workers) {
