@@ -14,6 +14,7 @@ from xpuray_kernels.ops.candidates import are_candidates_enough
 from xpuray_kernels.ops.interface import Kernels
 from xpuray_worker.device import Device
 from xpuray_worker.distributed.interface import Alone
+from xpuray_worker.running.floors import MANY_ROWS, apply_filters
 from xpuray_worker.running.sampler import Sampler
 
 KERNELS = Kernels.all_from(ReferenceBackend())
@@ -89,6 +90,22 @@ def test_ranks_pick_what_one_rank_does_under_every_mix_of_filters(world_size, ne
 
 
 @pytest.mark.parametrize("kind", LOGITS)
+def test_a_row_has_the_same_floor_among_many_rows_as_among_few(kind):
+    def kept(copies):
+        inputs = inputs_for(MIXES * copies)
+
+        def call(sampler, own):
+            is_kept = apply_filters(own, inputs, sampler._collective).isfinite().sum(1)
+            return sampler._collective.all_reduce(is_kept.int()).tolist()
+
+        return on_ranks(3, LOGITS[kind](randn(len(MIXES), VOCABULARY)).repeat(copies, 1), call)
+
+    (few, few_sizes), (many, many_sizes) = kept(1), kept(2)
+    assert len(few) <= MANY_ROWS < len(many) and many == few * 2
+    assert (len(few_sizes), len(many_sizes)) == (9, 17)
+
+
+@pytest.mark.parametrize("kind", LOGITS)
 def test_a_greedy_pick_is_the_lowest_id_among_equals_and_takes_one_exchange(kind):
     logits = LOGITS[kind](randn(9, VOCABULARY)).bfloat16()
     tokens, sizes = on_ranks(3, logits, lambda sampler, own: sampler.pick(own, None).tolist())
@@ -126,11 +143,13 @@ def test_logprobs_are_those_of_the_whole_row(world_size, widths):
 
 
 @pytest.mark.parametrize("world_size", [2, 4])
-@pytest.mark.parametrize(("is_random", "needs_floors", "calls"), [(False, False, 1), (True, False, 1), (True, True, 9)])
+@pytest.mark.parametrize(
+    ("is_random", "needs_floors", "calls"), [(False, False, 1), (True, False, 1), (True, True, 17)]
+)
 def test_a_pick_reads_nothing_on_the_host_and_moves_under_a_hundredth_of_the_logits(
     world_size, is_random, needs_floors, calls
 ):
-    logits = torch.empty(256, 248_320, device="meta")  # which has no values to read
+    logits = torch.empty(256, 248_320, dtype=torch.bfloat16, device="meta")  # which has no values to read
     inputs = make_inputs("meta", [DEFAULTS] * 256, [0] * 256, [0] * 256) if is_random else None
     shape, sizes = on_ranks(world_size, logits, lambda sampler, own: sampler.pick(own, inputs, needs_floors).shape)
     assert shape == (256,) and len(sizes) == calls and sum(sizes) < logits.nbytes / 100

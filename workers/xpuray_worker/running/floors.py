@@ -1,8 +1,10 @@
-"""Applies any filters to logits that are shared among ranks, in eight exchanges of 1 KiB a row.
+"""Applies any filters to logits that are shared among ranks, in a fixed number of small exchanges.
 
-A filter keeps the tokens at or above some logit, its floor. Each exchange finds one byte of a floor: the ranks sum how
-much they have above each of 256 trial floors. That is tokens for top_k, and then mass for top_p. The sums are
-integers, so every rank sees the same ones.
+A filter keeps the tokens at or above some logit, its floor. Each exchange finds some bits of a floor: the ranks sum
+how much they have above each trial floor. That is tokens for top_k, and then mass for top_p. The sums are integers, so
+every rank sees the same ones.
+
+Few rows take eight exchanges of 1 KiB a row, and many take sixteen of 64 bytes. Both find the same floors.
 """
 
 import math
@@ -15,8 +17,7 @@ from torch.nn.functional import pad
 from xpuray_kernels.ops.interface import SamplingInputs
 from xpuray_worker.distributed.interface import Collective
 
-_BINS = 256
-_SHIFTS = (24, 16, 8, 0)
+MANY_ROWS = 128  # above it, the bytes cost a link through the host more than eight more calls do
 _HIGHEST = 2**31 - 1
 _MIN_TEMPERATURE = 1e-20
 
@@ -37,10 +38,13 @@ def apply_filters(logits: Tensor, inputs: SamplingInputs, collective: Collective
     masses = pad(scaled.masked_fill_(scaled < least, -math.inf).exp_().cumsum(1), (1, 0))  # of the best 0, 1, ...
     del ordered, scaled
     for own in trials:
-        counts, bounds = _sum_and_gather(own, masses.gather(1, own[:, -1:])[:, 0], collective)
+        if by_count.bits_left == 8:
+            counts, bounds = _sum_and_gather(own, masses.gather(1, own[:, -1:])[:, 0], collective)
+        else:
+            counts = collective.all_reduce(own.int())
         by_count.narrow(counts, top_k)
 
-    scale = 2.0**30 / bounds.sum(1, keepdim=True)  # the last bounds are little more than what top_k keeps
+    scale = 2.0**30 / bounds.sum(1, keepdim=True)  # the bounds are little more than what top_k keeps
     by_mass, top_p, wanted = _Search(keys), inputs.top_p[:, None], None
     num_kept = torch.searchsorted(keys, by_count.floor.int(), right=True)
     for own in by_mass.trials():
@@ -58,18 +62,20 @@ class _Search:
 
     def __init__(self, keys: Tensor) -> None:
         self._keys = keys
-        self._shift = _SHIFTS[0]
-        self.floor = keys.new_full((len(keys), 1), -(2**31), dtype=torch.int64)  # the bytes found so far
+        self._bits = 4 if len(keys) > MANY_ROWS else 8  # that one exchange finds
+        self.bits_left = 32
+        self.floor = keys.new_full((len(keys), 1), -(2**31), dtype=torch.int64)  # the bits found so far
 
     def trials(self) -> Iterator[Tensor]:
-        """[rows, _BINS]: how many tokens of this rank each trial floor keeps. Call `narrow` after each."""
-        bins = torch.arange(1, _BINS + 1, device=self._keys.device)
-        for self._shift in _SHIFTS:
-            ends = torch.add(self.floor, bins, alpha=1 << self._shift).sub_(1)
+        """[rows, trials]: how many tokens of this rank each trial floor keeps. Call `narrow` after each."""
+        bins = torch.arange(1, 2**self._bits + 1, device=self._keys.device)
+        while self.bits_left:
+            ends = torch.add(self.floor, bins, alpha=1 << (self.bits_left - self._bits)).sub_(1)
             yield torch.searchsorted(self._keys, ends.int(), right=True)
 
     def narrow(self, sums: Tensor, wanted: Tensor) -> None:
-        self.floor.add_((sums[:, :-1] < wanted).sum(1, keepdim=True), alpha=1 << self._shift)
+        self.bits_left -= self._bits
+        self.floor.add_((sums[:, :-1] < wanted).sum(1, keepdim=True), alpha=1 << self.bits_left)
 
 
 def _keys(logits: Tensor) -> Tensor:
@@ -80,7 +86,7 @@ def _keys(logits: Tensor) -> Tensor:
 
 def _sum_and_gather(counts: Tensor, value: Tensor, collective: Collective) -> tuple[Tensor, Tensor]:
     """In one exchange: the sums of the counts, and every rank's float for each row."""
-    words = pad(counts.int(), (0, collective.world_size))
-    words[:, _BINS + collective.rank] = value.view(torch.int32)
+    bins, words = counts.shape[1], pad(counts.int(), (0, collective.world_size))
+    words[:, bins + collective.rank] = value.view(torch.int32)
     words = collective.all_reduce(words)
-    return words[:, :_BINS], words[:, _BINS:].view(torch.float32)
+    return words[:, :bins], words[:, bins:].view(torch.float32)
