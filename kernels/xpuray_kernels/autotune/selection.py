@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from msgspec.structs import replace
 
-from xpuray_kernels.autotune.ranking import choose, passed
+from xpuray_kernels.autotune.ranking import choose, costs, passed
 from xpuray_kernels.autotune.trial.memory import folder, recall_or_try, record_path
 from xpuray_kernels.autotune.trial.records import Findings, Outcome, Shapes
 from xpuray_kernels.backends.registry import BACKENDS, installed, load_backend, obstacle
@@ -55,9 +55,17 @@ class Selection:
     @property
     def names(self) -> dict[str, str]:
         """The backend of each operation. The reference does those that no other is left for."""
-        calls = {operation: count for operation, count in self._calls.items() if passed(self._findings, operation)}
-        chosen = choose(self._findings, calls, graphs=self._shapes.graphs)
+        chosen = choose(self._findings, self._served_calls, graphs=self._shapes.graphs)
         return dict.fromkeys(OPERATIONS + OPTIONAL_OPERATIONS, REFERENCE) | chosen
+
+    @property
+    def costs(self) -> dict[str, dict[str, float]]:
+        """By operation, of each backend that is left. That of `names` has the least."""
+        return costs(self._findings, self._served_calls, graphs=self._shapes.graphs)
+
+    @property
+    def _served_calls(self) -> dict[str, int]:
+        return {operation: count for operation, count in self._calls.items() if passed(self._findings, operation)}
 
     def reject(self, operation: str, name: str) -> None:
         if name in self._findings:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,9 @@ from xpuray_kernels.autotune.trial.records import Shapes
 from xpuray_kernels.ops.interface import Kernels, UnsupportedError
 from xpuray_worker.config import ConfigError, EngineConfig
 from xpuray_worker.device import Device
-from xpuray_worker.distributed.interface import Alone
+from xpuray_worker.distributed.interface import Alone, Collective
+from xpuray_worker.distributed.numbers import gather_numbers
+from xpuray_worker.engine.kernel_agreement import agree
 from xpuray_worker.engine.layer_check import LayerCheck
 from xpuray_worker.engine.self_check import SelfCheckError
 from xpuray_worker.layers.parts import Parts
@@ -29,7 +31,7 @@ from xpuray_worker.scheduling.sizing import Limits
 # Of one operation's result for a token, relative to its length. Each is a few times what rounding gives.
 TOLERANCES = {"float32": 1e-3, "float16": 5e-3, "bfloat16": 2.5e-2}
 GROSS_ERROR = 0.3
-_TAKE_ANY_WEIGHT = (REFERENCE, "triton")
+_TAKE_ANY_WEIGHT = (REFERENCE, "triton", "triton-descriptors")
 
 
 class Chosen(NamedTuple):
@@ -48,6 +50,7 @@ class _Miss(NamedTuple):
 def choose_kernels(
     config: EngineConfig,
     device: Device,
+    collective: Collective,
     shapes: Shapes,
     architecture: Architecture,
     own: Shard,
@@ -57,7 +60,7 @@ def choose_kernels(
     report: Callable[[Loading], None],
     refusal: str | None = None,
 ) -> Chosen:
-    """It makes no collective call. `refusal` is why the kernels of an earlier choice would not take some weight."""
+    """All ranks of `collective` call it. `refusal` is why this rank's earlier kernels would not take some weight."""
     on_progress = partial(report, Loading("kernels"))
     on_progress()
     shapes = replace(shapes, graphs=shapes.graphs and device.kind != "cpu")  # a trial cannot record on the CPU
@@ -66,55 +69,86 @@ def choose_kernels(
     except BackendUnavailableError as error:
         raise ConfigError(str(error)) from error
     for operation in ("quantized", "experts") if refusal else ():
-        if (name := selection.names[operation]) not in _TAKE_ANY_WEIGHT:
+        for name in [each for each in selection.costs.get(operation, ()) if each not in _TAKE_ANY_WEIGHT]:
             selection.reject(operation, name)
             selection.fallbacks.append(f"The {name} backend is left out for {operation}: {refusal}.")
-    kernels = selection.load(names := selection.names)
-    if shapes.dtype == "float32" and set(names.values()) == {REFERENCE}:  # they would be compared with themselves
-        return Chosen(kernels, selection.fallbacks, selection.graph_problem(names), [])
-
-    report(Loading("self-check"))
     dtype = getattr(torch, shapes.dtype)
-    weights = open_weights(architecture, folder, device.torch_device, dtype, scheme)
-    cache_dtype = torch.float8_e4m3fn if shapes.has_fp8_cache else dtype
-    parts = Parts(architecture, own, weights, kernels, Alone(), cache_dtype)
-    check = LayerCheck(parts, limits, lambda: report(Loading("self-check")))
-    return _settle(selection, check, TOLERANCES[shapes.dtype], config.kernels)
+
+    @cache
+    def layer_check() -> LayerCheck:
+        report(Loading("self-check"))
+        weights = open_weights(architecture, folder, device.torch_device, dtype, scheme)
+        cache_dtype = torch.float8_e4m3fn if shapes.has_fp8_cache else dtype
+        parts = Parts(architecture, own, weights, selection.load(selection.names), Alone(), cache_dtype)
+        return LayerCheck(parts, limits, lambda: report(Loading("self-check")))
+
+    try:
+        return _settle(selection, layer_check, shapes.dtype, config.kernels, device, collective)
+    except UnsupportedError as error:  # no rank may start again alone
+        raise ConfigError(f"The chosen kernels cannot be loaded, as {error}. Pass --kernels triton.") from error
 
 
-def _settle(selection: Selection, check: LayerCheck, tolerance: float, choice: str) -> Chosen:
-    """Replaces each kernel that misses the tolerance with the next. Where all miss it, the closest is kept."""
-    misses: dict[str, list[_Miss]] = {}
-    kept: dict[str, str] = {}
+def _settle(
+    selection: Selection,
+    check: Callable[[], LayerCheck],
+    dtype: str,
+    choice: str,
+    device: Device,
+    collective: Collective,
+) -> Chosen:
+    """Replaces each kernel that misses the tolerance with the next. Where all miss it, the closest is kept.
+
+    The ranks go through the rounds together, until none has found a new miss.
+    """
+    misses: dict[tuple[str, str], _Miss] = {}  # by operation and backend
+    names: dict[str, str] = {}
+    proofs: list[str] = []
     while True:
-        names = selection.names | kept
-        kernels = selection.load(names)
-        errors, problems, may_be_left = _measure(check, kernels, tolerance)
-        if not (problems := {op: text for op, text in problems.items() if op not in kept or math.isinf(errors[op])}):
+        own, known = _own_choice(selection, misses), {key: miss.error for key, miss in misses.items()}
+        checked, names = names, own | agree(selection, known, device, collective)
+        _refuse_gross_misses(names, misses)
+        if names != checked:
+            kernels, proofs = selection.load(names), []
+            if dtype != "float32" or set(names.values()) != {REFERENCE}:  # or they would be compared with themselves
+                errors, problems, may_be_left = _measure(check(), kernels, TOLERANCES[dtype])
+                for operation, problem in problems.items():
+                    misses[operation, names[operation]] = miss = _Miss(errors[operation], names[operation], problem)
+                    if miss.error > GROSS_ERROR and miss.backend == choice and not may_be_left:
+                        raise _refusal(operation, miss)
+                    selection.reject(operation, miss.backend)
+                proofs.append(
+                    f"On one layer of each kind, with up to {check().context:,} tokens of context, the kernels agree "
+                    f"with the reference in float32, within {max(errors.values()):.1e}."
+                )
+        if not any(gather_numbers(len(misses) > len(known), device, collective)):
             break
-        for operation, problem in problems.items():
-            miss = _Miss(errors[operation], names[operation], problem)
-            if miss.error > GROSS_ERROR and ((miss.backend == choice and not may_be_left) or operation in kept):
-                raise _refusal(operation, miss)
-            misses.setdefault(operation, []).append(miss)
-            selection.reject(operation, miss.backend)
-            if any(each.backend == selection.names[operation] for each in misses[operation]):  # none is left
-                closest = min(misses[operation])
-                if closest.error > GROSS_ERROR:
-                    raise _refusal(operation, closest)
-                kept[operation] = closest.backend
 
+    _refuse_gross_misses(names, misses)
     fallbacks = [
         f"On this model's layers, {miss.backend}'s {operation} {miss.problem}. "
         + ("No other is closer, so it stays." if miss.backend == names[operation] else f"{names[operation]}'s is used.")
-        for operation, each in misses.items()
-        for miss in each
+        for (operation, _), miss in misses.items()
     ]
-    proof = (
-        f"On one layer of each kind, with up to {check.context:,} tokens of context, the kernels agree with the "
-        f"reference in float32, within {max(errors.values()):.1e}."
-    )
-    return Chosen(kernels, [*selection.fallbacks, *fallbacks], selection.graph_problem(names), [proof])
+    fallbacks += [
+        f"The reference does {operation}, which is slower than {own[operation]}'s on this rank, as all ranks must use "
+        "the same kernel for it."
+        for operation, name in names.items()
+        if name == REFERENCE != own[operation] and device.kind != "cpu"
+    ]
+    return Chosen(kernels, [*selection.fallbacks, *fallbacks], selection.graph_problem(names), proofs)
+
+
+def _own_choice(selection: Selection, misses: dict[tuple[str, str], _Miss]) -> dict[str, str]:
+    def closest(operation: str) -> str:
+        return min(miss for (each, _), miss in misses.items() if each == operation).backend
+
+    return {op: closest(op) if (op, name) in misses else name for op, name in selection.names.items()}
+
+
+def _refuse_gross_misses(names: dict[str, str], misses: dict[tuple[str, str], _Miss]) -> None:
+    for operation, name in names.items():
+        if (miss := misses.get((operation, name))) and miss.error > GROSS_ERROR:
+            raise _refusal(operation, miss)
 
 
 def _measure(check: LayerCheck, kernels: Kernels, tolerance: float) -> tuple[dict[str, float], dict[str, str], bool]:

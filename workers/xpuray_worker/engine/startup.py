@@ -17,6 +17,7 @@ from xpuray_worker.distributed.interface import Collective
 from xpuray_worker.distributed.numbers import gather_numbers
 from xpuray_worker.engine.capacity import dtype_on, limits_on, measure_room, shortfalls
 from xpuray_worker.engine.drafter_choice import choose_drafter
+from xpuray_worker.engine.kernel_agreement import loading_again_if_refused
 from xpuray_worker.engine.kernel_choice import Chosen, choose_kernels
 from xpuray_worker.engine.kernel_shapes import kernel_shapes, with_drafter, with_options
 from xpuray_worker.engine.proving import Proving
@@ -72,7 +73,9 @@ def start_runner(
         adapters = AdapterBank(config.max_loras, config.max_lora_rank, device, dtype) if config.enable_lora else None
         lora_rank = adapters.lora_rank if adapters else 0
         tried = with_options(shapes, scheme, lora_rank, has_fp8_cache=has_fp8_cache, folder=source)
-        chosen = choose_kernels(config, device, tried, architecture, own, source, scheme, limits, report, refusal)
+        chosen = choose_kernels(
+            config, device, collective, tried, architecture, own, source, scheme, limits, report, refusal
+        )
         model = load_model(
             architecture,
             source,
@@ -92,7 +95,9 @@ def start_runner(
         return model, chosen, tried
 
     with _explaining(_weights_advice(config, device, scheme)):
-        model, chosen, shapes = _loading_again_if_refused(load) if config.kernels == "auto" else load()
+        model, chosen, shapes = (
+            loading_again_if_refused(load, device, collective) if config.kernels == "auto" else load()
+        )
     kernels, graph_problem = chosen.kernels, chosen.graph_problem
     fallbacks += chosen.fallbacks
 
@@ -150,15 +155,6 @@ def _add_host_store(
     runner.host_store = store
     proof = f"The cache came back unchanged from host memory, at {store.bytes_per_s / 1e9:.1f} GB/s."
     return replace(ready, capacity=replace(ready.capacity, num_host_slabs=num_slabs), checks=[*ready.checks, proof])
-
-
-def _loading_again_if_refused(load: Callable[[str | None], Loaded]) -> Loaded:
-    """A vendor's kernel may refuse a weight in a layer that no check has seen."""
-    try:
-        return load(None)
-    except UnsupportedError as error:
-        refusal = str(error)
-    return load(refusal)  # outside the handler, whose traceback holds the weights that were loaded
 
 
 def _weights_advice(config: EngineConfig, device: Device, scheme: Scheme | None) -> str:
