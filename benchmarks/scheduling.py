@@ -34,8 +34,10 @@ NO_LAYERS = Layout((CacheGroup(),), (GroupLayout(1, 1, 0),), (), num_planes=1, s
 
 
 class NoModel(Model):
+    num_collectives = 0
+
     def __init__(self) -> None:
-        self.cache_shapes, self.num_collectives, self.adapters, self.dtype = [], 0, None, torch.float32
+        self.cache_shapes, self.is_last, self.adapters, self.dtype = [], True, None, torch.float32
         self.hidden_size = VOCABULARY
 
     def forward(

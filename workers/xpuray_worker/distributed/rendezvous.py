@@ -9,6 +9,7 @@ import psutil
 from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
 from xpuray_worker.config import ConfigError
+from xpuray_worker.protocol.channel import listen
 from xpuray_worker.protocol.messages import Wiring
 
 # A last resort. Ranks may finish loading minutes apart, and a hang is for the supervisor to judge.
@@ -27,6 +28,13 @@ def host_store(wiring: Wiring) -> tuple[Store, str]:
         host, port, wiring.world_size, True, DEADLINE, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     return store, f"tcp:{host}:{port}"
+
+
+def listen_for_ranks(wiring: Wiring, name: str) -> tuple[socket.socket, str]:
+    """A socket that the other ranks can reach, and its address."""
+    if wiring.folder is None:
+        return listen(f"tcp:{wiring.host or '127.0.0.1'}:0")
+    return listen(f"unix:{wiring.folder}/{name}-{os.getpid()}")
 
 
 def join_store(address: str, world_size: int) -> Store:

@@ -11,6 +11,7 @@ from xpuray_worker.device import Device, open_device
 from xpuray_worker.distributed.interface import Alone
 from xpuray_worker.engine.copying import Copier
 from xpuray_worker.engine.startup import Report, start_runner
+from xpuray_worker.engine.step_costs import decode_costs
 from xpuray_worker.protocol.messages import (
     AdapterPart,
     Canary,
@@ -31,11 +32,13 @@ from xpuray_worker.running.structured_output.masks import Masks
 from xpuray_worker.running.structured_output.vocabulary import Vocabulary
 from xpuray_worker.scheduling.copies import Entry
 from xpuray_worker.scheduling.host.tier import Order
-from xpuray_worker.scheduling.plan import Staging, StepMasks, StepPlan
+from xpuray_worker.scheduling.plan import Resume, Staging, StepMasks, StepPlan, StepResult, Verified
 from xpuray_worker.scheduling.scheduler import Scheduler
 from xpuray_worker.scheduling.work import layer_costs, work_of
 
 POLL_S = 0.001
+
+Shared = StepPlan | StepMasks | Staging | Order | Resume | Verified
 
 logger = logging.getLogger("xpuray")
 
@@ -47,7 +50,7 @@ class Engine:
         runner: Runner,
         ready: Ready,
         device: Device,
-        share: Callable[[StepPlan | StepMasks | Staging | Order], None],
+        share: Callable[[Shared], None],
         vocabulary: Vocabulary,
         announce: Callable[[Planned], None] = lambda _: None,
         copier: Copier | None = None,
@@ -59,7 +62,7 @@ class Engine:
         self._device = device
         self._share = share
         self._announce = announce
-        self._depth = 2 if config.async_scheduling else 1
+        self._depth = self.capacity.num_stages + 1 if config.async_scheduling else 1
         self._prefix_caching = config.enable_prefix_caching
         self._copier = copier
         self._polled_s = time.monotonic()
@@ -116,15 +119,10 @@ class Engine:
             self._sample_under_masks(self._unsampled)
             self._order_copies()
         has_copied = self._collect_copies()
-        masks = self._update_masks()
+        self._update_masks()
         refusals = self._scheduler.take_refusals()
         if (plan := self._scheduler.plan()) is not None:
-            if planned := self._scheduler.announcement():
-                self._announce(planned)
-            work, launched_s = work_of(plan), time.monotonic()
-            self._runner.progress.add_work(work)
-            self._share(plan)
-            self._in_flight.append((launched := self._runner.launch(plan), work, launched_s))
+            launched = self._begin(plan, self._runner.launch)
             if plan.masked and plan.width > 1 and len(self._in_flight) > 1:
                 self._unsampled = launched
             elif plan.masked:
@@ -133,13 +131,9 @@ class Engine:
         in_flight = self._in_flight
         if in_flight and (plan is None or len(in_flight) >= self._depth or in_flight[0][0].done.query()):
             return self._retire(refusals)
-        if masks and not in_flight and masks.are_computing:
-            masks.wait_for_one()
-            self._runner.progress.waited_for_masks()
-        elif not in_flight and self.is_copying:
-            time.sleep(POLL_S)
-            self._runner.progress.waited_for_masks()
-        return StepReport(refusals, self.load) if refusals or (has_copied and not in_flight) else None
+        if not in_flight:
+            return self._rest(refusals, has_copied=has_copied)
+        return StepReport(refusals, self.load) if refusals else None
 
     def reset(self) -> None:
         """Forgets every sequence and the device's prefix cache, as after a step that was interrupted half-way."""
@@ -165,7 +159,32 @@ class Engine:
     def _new_scheduler(self, entries: list[Entry]) -> Scheduler:
         costs = layer_costs(self.ready.costs_s, self.ready.mark_shares)
         memory = self._copier.memory(self.ready, entries) if self._copier else None
-        return Scheduler(self.capacity, prefix_caching=self._prefix_caching, layer_costs=costs, host_memory=memory)
+        return Scheduler(
+            self.capacity,
+            prefix_caching=self._prefix_caching,
+            layer_costs=costs,
+            host_memory=memory,
+            decode_costs=decode_costs(self.ready),
+        )
+
+    def _begin(self, plan: StepPlan, launch: Callable[[StepPlan], Launched]) -> Launched:
+        if planned := self._scheduler.announcement():
+            self._announce(planned)
+        work, launched_s = work_of(plan), time.monotonic()
+        self._runner.progress.add_work(work)
+        self._share(plan)
+        self._in_flight.append((launched := launch(plan), work, launched_s))
+        return launched
+
+    def _rest(self, refusals: list[Output], *, has_copied: bool) -> StepReport | None:
+        """With no step in flight, it waits a moment for a mask or a copy."""
+        if self._masks and self._masks.are_computing:
+            self._masks.wait_for_one()
+            self._runner.progress.waited_for_masks()
+        elif self.is_copying:
+            time.sleep(POLL_S)
+            self._runner.progress.waited_for_masks()
+        return StepReport(refusals, self.load) if refusals or has_copied else None
 
     def _order_copies(self) -> None:
         """A copy follows the steps that have been launched, so it waits for one that is launched only in part."""
@@ -195,7 +214,7 @@ class Engine:
     def _retire(self, refusals: list[Output]) -> StepReport:
         """Waits for the oldest step in flight."""
         launched, work, launched_s = self._in_flight.popleft()
-        result = launched.wait()
+        result = self._result_of(launched)
         self._runner.progress.add_work(work, -1)
         began_s, self._finished_s = max(launched_s, self._finished_s), time.monotonic()
         self._took_s = self._finished_s - began_s
@@ -206,13 +225,15 @@ class Engine:
         self._order_copies()
         return StepReport(outputs, self.load, Timing(launched.plan.step, work, self._took_s), started)
 
-    def _update_masks(self) -> Masks | None:
+    def _result_of(self, launched: Launched) -> StepResult:
+        return launched.wait()
+
+    def _update_masks(self) -> None:
         if self._masks is not None:
             if self._masks.ask():
                 self._masks.collect(self._took_s)
-            elif not self.load.num_waiting:
+            elif not self.load.num_waiting and not any(each.plan.masked for each, _, _ in self._in_flight):
                 self._drop_masks()
-        return self._masks
 
     def _drop_masks(self) -> None:
         if self._masks is not None:

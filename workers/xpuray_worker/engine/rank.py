@@ -4,26 +4,29 @@ import gc
 import os
 import time
 import traceback
-from collections import deque
 from contextlib import suppress
 
 from msgspec.structs import replace
-from torch._C._distributed_c10d import Store
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from xpuray_kernels.backends.registry import on_compilation
 from xpuray_kernels.out_of_memory import is_out_of_memory
 from xpuray_worker.config import ConfigError, EngineConfig
-from xpuray_worker.device import open_device
+from xpuray_worker.device import Device, open_device
+from xpuray_worker.distributed.handoff import open_ring
 from xpuray_worker.distributed.interface import Alone, Collective, CollectiveError
 from xpuray_worker.distributed.numbers import gather_numbers
-from xpuray_worker.distributed.rendezvous import host_store, join_store
+from xpuray_worker.distributed.rendezvous import host_store, join_store, listen_for_ranks
 from xpuray_worker.distributed.selection import choose_collective, open_collective
+from xpuray_worker.distributed.star import Gathered, Star
 from xpuray_worker.engine.copying import Copier
-from xpuray_worker.engine.loop import POLL_S, Engine
+from xpuray_worker.engine.following import EarlierFollower, Follower
+from xpuray_worker.engine.loop import Engine, Shared
+from xpuray_worker.engine.pipeline_loop import PipelineEngine
 from xpuray_worker.engine.self_check import SelfCheckError
 from xpuray_worker.engine.startup import start_runner
-from xpuray_worker.engine.step_costs import measure_costs_s
-from xpuray_worker.protocol.channel import Channel, ChannelClosedError, accept, connect, frame, listen
+from xpuray_worker.engine.step_costs import measure_costs_s, timed_plan
+from xpuray_worker.protocol.channel import Channel, ChannelClosedError, accept, connect, frame
 from xpuray_worker.protocol.messages import (
     Abort,
     AdapterPart,
@@ -32,6 +35,7 @@ from xpuray_worker.protocol.messages import (
     Failed,
     Hello,
     Loading,
+    Ready,
     Rendezvous,
     Shutdown,
     StepReport,
@@ -43,15 +47,15 @@ from xpuray_worker.protocol.progress import BEAT_S, ProgressPage, offer_stacks
 from xpuray_worker.running.launched import Launched
 from xpuray_worker.running.marks import Marks
 from xpuray_worker.running.runner import Runner
+from xpuray_worker.running.stages import EarlierStage, LastStage, Pipeline, StageRunner
 from xpuray_worker.running.structured_output.vocabulary import Vocabulary
 from xpuray_worker.scheduling.copies import Copied
-from xpuray_worker.scheduling.host.tier import Order
-from xpuray_worker.scheduling.plan import Staging, StepMasks, StepPlan
+from xpuray_worker.scheduling.plan import StepPlan
 
 CONNECT_DEADLINE_S = 30.0
 JOIN_DEADLINE_S = 600.0
 
-FromLeader = StepPlan | StepMasks | Staging | Order | Shutdown
+FromLeader = Shared | Gathered | Shutdown
 FromPeer = FromLeader | Copied
 Peers = list[Channel[FromPeer]]  # the followers on rank 0, and the leader on any other
 
@@ -73,16 +77,6 @@ def run_rank(config: EngineConfig, wiring: Wiring) -> None:
 
 
 def _serve(config: EngineConfig, wiring: Wiring, supervisor: Channel[ToRank], peers: Peers) -> None:
-    def time_s(plan: StepPlan) -> float:
-        """The same figure on every rank."""
-        supervisor.send(Loading("warm-up"))
-        if device.kind != "cpu":  # the first run may compile, and uploads the tokens
-            runner.launch(plan).wait()
-            plan = replace(plan, admissions=[], new_pages=[])
-        began_ns = time.perf_counter_ns()
-        runner.launch(plan).wait()
-        return max(gather_numbers(time.perf_counter_ns() - began_ns, device, collective)) / 1e9
-
     def share(message: FromLeader) -> None:
         data = frame(message) if peers else b""
         for peer in peers:
@@ -96,12 +90,12 @@ def _serve(config: EngineConfig, wiring: Wiring, supervisor: Channel[ToRank], pe
         offer_stacks(wiring.progress_folder, wiring.rank)
     supervisor.send(Loading("device"))
     device = open_device(config.device, wiring.device_index)
-    collective, fallbacks = _join_group(config, wiring, supervisor, peers, progress)
+    collective, pipeline, fallbacks = _join_group(config, wiring, supervisor, peers, device, progress)
     if device.kind != "cpu":
         on_compilation(progress.started_compiling)
-    runner, ready = start_runner(config, device, collective, supervisor.send, wiring.host_segment)
+    runner, ready = start_runner(config, device, collective, supervisor.send, wiring.host_segment, pipeline)
     runner.mark = Marks(progress, device).add
-    ready = replace(ready, costs_s=measure_costs_s(ready.capacity, time_s), memory=device.used_and_total_bytes())
+    ready = _with_timings(ready, runner, device, pipeline.group if pipeline else collective, supervisor)
     vocabulary = Vocabulary(config, ready.capacity.vocab_size)
     ready.fallbacks.extend([*fallbacks, *(vocabulary.preload() if wiring.rank == 0 else [])])
     gc.freeze()  # a full collection over the model's objects would hold up a step
@@ -110,43 +104,80 @@ def _serve(config: EngineConfig, wiring: Wiring, supervisor: Channel[ToRank], pe
     store = runner.host_store
     if wiring.rank == 0:
         copier = Copier(store, wiring.world_size, reports) if store else None
-        _lead(Engine(config, runner, ready, device, share, vocabulary, supervisor.send, copier), supervisor, progress)
+        engine = PipelineEngine if pipeline else Engine
+        _lead(engine(config, runner, ready, device, share, vocabulary, supervisor.send, copier), supervisor, progress)
         share(Shutdown())
     else:
-        _follow(runner, Copier(store) if store else None, peers[0], supervisor)
+        follower = EarlierFollower if isinstance(runner, EarlierStage) else Follower
+        follower(runner, Copier(store) if store else None).follow(peers[0], supervisor)
+    if pipeline:
+        pipeline.ring.close()
     if store:
         store.close()
     device.release_memory()
     collective.close()
 
 
+def _with_timings(
+    ready: Ready, runner: Runner, device: Device, group: Collective, supervisor: Channel[ToRank]
+) -> Ready:
+    def time_s(plan: StepPlan) -> float:
+        """The same figure on every rank."""
+        supervisor.send(Loading("warm-up"))
+        if device.kind != "cpu":  # the first run may compile, and uploads the tokens
+            runner.run(plan)
+            plan = replace(plan, admissions=[], new_pages=[])
+        began_ns = time.perf_counter_ns()
+        runner.run(plan)
+        return max(gather_numbers(time.perf_counter_ns() - began_ns, device, group)) / 1e9
+
+    ready = replace(ready, costs_s=measure_costs_s(ready.capacity, time_s), memory=device.used_and_total_bytes())
+    if not isinstance(runner, StageRunner):
+        return ready
+    time_s(timed_plan(ready.capacity, [0], 1))
+    times_ns = gather_numbers(runner.own_ns, device, group)[:: -group.world_size // len(ready.stages)]
+    stages = (replace(stage, decode_s=own / 1e9) for stage, own in zip(ready.stages, times_ns, strict=True))
+    return replace(ready, stages=tuple(stages))
+
+
 def _join_group(
-    config: EngineConfig, wiring: Wiring, supervisor: Channel[ToRank], peers: Peers, progress: ProgressPage
-) -> tuple[Collective, list[str]]:
-    """The collective and its fallbacks."""
+    config: EngineConfig,
+    wiring: Wiring,
+    supervisor: Channel[ToRank],
+    peers: Peers,
+    device: Device,
+    progress: ProgressPage,
+) -> tuple[Collective, Pipeline | None, list[str]]:
+    """The collective of this rank's stage, its links to the other stages, and its fallbacks."""
     if wiring.world_size == 1:
-        return Alone(progress), []
+        return Alone(progress), None, []
     supervisor.send(Loading("rendezvous"))
-    # Rank 0's choice holds for all. On another rank, this only refuses a --collective that its host lacks.
-    name, fallbacks = choose_collective(config.collective, config.device, config.ranks_per_device)
+    num_stages = config.pipeline_parallel_size
+    size, name, fallbacks = wiring.world_size // num_stages, Alone.name, []
+    if size > 1:  # rank 0's choice holds for all, and another only refuses a --collective that its host lacks
+        name, fallbacks = choose_collective(config.collective, config.device, config.ranks_per_device)
     if wiring.rank == 0:
         store = _gather_followers(name, wiring, supervisor, peers)
     else:
         name, store = _find_leader(wiring, supervisor, peers)
         fallbacks = []
-    return open_collective(name, store, wiring, progress), fallbacks
+    if num_stages == 1:
+        return open_collective(name, store, wiring, progress), None, fallbacks
+    pipeline = Pipeline(Star(wiring, peers, progress), open_ring(store, wiring, num_stages, device, progress))
+    if size == 1:
+        return Alone(progress), pipeline, []
+    own_store = PrefixStore(f"stage-{wiring.rank // size}", store)
+    own_wiring = replace(wiring, rank=wiring.rank % size, world_size=size)
+    return open_collective(name, own_store, own_wiring, progress), pipeline, fallbacks
 
 
 def _gather_followers(backend: str, wiring: Wiring, supervisor: Channel[ToRank], peers: Peers) -> Store:
-    if wiring.folder is None:
-        listener, address = listen(f"tcp:{wiring.host or '127.0.0.1'}:0")
-    else:
-        listener, address = listen(f"unix:{wiring.folder}/plans-{os.getpid()}")
+    listener, address = listen_for_ranks(wiring, "plans")
     with listener:
         store, store_address = host_store(wiring)
         supervisor.send(Rendezvous(address, store_address, backend))
         for _ in range(1, wiring.world_size):
-            peers.append(Channel(accept(listener, wiring.secret, JOIN_DEADLINE_S), Copied))
+            peers.append(Channel(accept(listener, wiring.secret, JOIN_DEADLINE_S), Copied | Gathered))
     return store
 
 
@@ -193,32 +224,6 @@ def _lead(engine: Engine, supervisor: Channel[ToRank], progress: ProgressPage) -
         is_held_up = report is None and not engine.is_computing
 
 
-def _follow(runner: Runner, copier: Copier | None, leader: Channel[FromPeer], supervisor: Channel[ToRank]) -> None:
-    in_flight: deque[Launched] = deque()
-    while True:
-        messages = leader.receive(POLL_S if in_flight or (copier and copier.is_busy) else BEAT_S)
-        for message in messages:
-            if isinstance(message, Shutdown):
-                return
-            if isinstance(message, Staging):
-                runner.stage(message)
-            elif isinstance(message, StepMasks):
-                in_flight.append(runner.sample(message))
-            elif copier and isinstance(message, Order):
-                copier.submit(message)
-            elif isinstance(message, StepPlan) and not (launched := runner.launch(message)).plan.masked:
-                in_flight.append(launched)
-        with suppress(ChannelClosedError):  # its word to shut down may be unread yet
-            for report in copier.poll() if copier else ():
-                leader.send(report)
-        # Waiting on the only step in flight would hold up the launch of the next, so that one is polled.
-        while len(in_flight) > 1 or (in_flight and in_flight[0].done.query()):
-            in_flight.popleft().wait()
-        if not messages and not in_flight:
-            runner.progress.beat()
-            supervisor.receive(0)  # raises once the supervisor is gone
-
-
 def _describe(error: Exception) -> Failed:
     if isinstance(error, ConfigError):
         return Failed("config", str(error))
@@ -229,6 +234,7 @@ def _describe(error: Exception) -> Failed:
     if isinstance(error, SelfCheckError):
         return Failed("wrong_answer", message, trace)
     calls = {frame.f_code.co_qualname for frame, _ in traceback.walk_tb(error.__traceback__)}
-    parts = Runner.launch, Runner.sample, Launched.read_drafts, Launched.wait
+    stages = LastStage.open, LastStage.resume, EarlierStage.launch, EarlierStage.settle
+    parts = Runner.launch, Runner.sample, Launched.read_drafts, Launched.wait, *stages
     is_in_a_step = any(part.__qualname__ in calls for part in parts)
     return Failed("out_of_memory" if is_out_of_memory(error) else "exception", message, trace, is_in_a_step)

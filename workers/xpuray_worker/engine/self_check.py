@@ -43,10 +43,13 @@ class SelfCheck:
         dtype: torch.dtype,
         *,
         has_fp8_cache: bool = False,
+        group: Collective | None = None,
     ) -> None:
+        """In a pipeline each stage compares what it hands on, and the `group` of all ranks gives the verdicts."""
         self._runner = runner
         self._capacity = capacity
         self._collective = collective
+        self._group = group or collective
         self._snapshot_slot = capacity.max_num_seqs + 1 if capacity.num_state_slots else 0
         self._has_fp8_cache = has_fp8_cache
         self._tolerance = _FP8_TOLERANCE if has_fp8_cache else _TOLERANCES[dtype]
@@ -153,7 +156,7 @@ class SelfCheck:
         gaps = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20)
         # Unlike nanmedian, median passes a NaN on.
         worst = gaps.median().maximum(gaps[-self._num_decodes :].median()) if self._has_fp8_cache else gaps.max()
-        return float(self._collective.all_gather(worst.nan_to_num(1e9, 1e9).view(1)).max())
+        return float(self._group.all_gather(worst.nan_to_num(1e9, 1e9).view(1)).max())
 
     def _in_pieces(self, bucket: int | None) -> Tensor:
         """The text as two chunks and a few decodes, in pages that held another, so that a lost write shows."""

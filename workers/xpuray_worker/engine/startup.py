@@ -29,10 +29,12 @@ from xpuray_worker.loading.drafters import search_drafter
 from xpuray_worker.loading.lora.bank import AdapterBank
 from xpuray_worker.models import Architecture, read_architecture
 from xpuray_worker.models.quantization import Scheme, read_scheme
+from xpuray_worker.models.split import stages_of
 from xpuray_worker.offloading.fingerprint import describe_content
 from xpuray_worker.offloading.opening import StoreUnavailableError, open_store
-from xpuray_worker.protocol.messages import Capacity, HostSegment, Loading, Ready
+from xpuray_worker.protocol.messages import Capacity, HostSegment, Loading, Ready, Stage
 from xpuray_worker.running.runner import Runner
+from xpuray_worker.running.stages import EarlierStage, LastStage, Pipeline, StageRunner
 from xpuray_worker.running.warm_up import warm_up_plans
 from xpuray_worker.scheduling.sizing import Limits, graph_buckets
 from xpuray_worker.scheduling.splitting import choose_split
@@ -44,9 +46,18 @@ Loaded = tuple[Model, Chosen, Shapes]
 
 @torch.inference_mode()
 def start_runner(
-    config: EngineConfig, device: Device, collective: Collective, report: Report, segment: HostSegment | None = None
+    config: EngineConfig,
+    device: Device,
+    collective: Collective,
+    report: Report,
+    segment: HostSegment | None = None,
+    pipeline: Pipeline | None = None,
 ) -> tuple[Runner, Ready]:
-    """With a `segment` that works on every rank, the runner has a `host_store`, which the caller closes."""
+    """With a `segment` that works on every rank, the runner has a `host_store`, which the caller closes.
+
+    In a `pipeline`, the `collective` is that of this rank's stage.
+    """
+    group = pipeline.group if pipeline else collective
     report(Loading("download"))
     has_weights = config.load_format != "dummy"
     folder = locate(config.model, config.revision, weights=has_weights, download_dir=config.download_dir)
@@ -54,17 +65,20 @@ def start_runner(
     scheme = read_scheme(architecture.quantization_config, config.quantization)
     search = search_drafter(config, architecture, folder, collective.world_size)
     has_fp8_cache = config.kv_cache_dtype == "fp8"
-    if collective.world_size > 1:  # before the first collective, so that a hang in it is put down to this phase
+    if group.world_size > 1:  # before the first collective, so that a hang in it is put down to this phase
         report(Loading("collectives"))
-    dtype = dtype_on(device, config, architecture, collective)
-    split = choose_split(config, architecture, gather_numbers(device.memory_bytes, device, collective))
-    limits, fallbacks = limits_on(device, config, architecture, collective, dtype, split)
+    dtype = dtype_on(device, config, architecture, group)
+    split = choose_split(config, architecture, gather_numbers(device.memory_bytes, device, group))
+    limits, fallbacks = limits_on(device, config, architecture, group, dtype, split)
     check_collective(collective, device, (limits.max_num_batched_tokens, architecture.hidden_size), dtype)
 
     obstacle = _graph_obstacle(device, collective)
     if collective.world_size > 1 and not config.enforce_eager:
         obstacle = _try_recording(obstacle, architecture, limits, dtype, device, collective, report)
-    own = architecture.shard(collective.rank, collective.world_size)
+    if pipeline:
+        obstacle = _on_any_rank(obstacle, device, group)
+    part = split[group.rank]
+    own = part.shard
     shapes = kernel_shapes(architecture, own, dtype, limits.block_size, not obstacle and not config.enforce_eager)
     shapes = with_drafter(shapes, search.found.architecture if search.found else None)
     source = None if config.load_format == "dummy" else folder
@@ -89,6 +103,7 @@ def start_runner(
             scheme=scheme,
             cache_dtype=torch.float8_e4m3fn if has_fp8_cache else dtype,
             release_memory=device.release_memory,
+            part=part,
         )
         if adapters:
             adapters.fill_with_dummy()
@@ -102,20 +117,23 @@ def start_runner(
     fallbacks += chosen.fallbacks
 
     report(Loading("cache"))
-    room = measure_room(config, architecture, limits, model, device, collective, split)
-    drafter, fit = choose_drafter(search, room, model, device, collective, report)
-    capacity, layout = fit.capacity, fit.layouts[collective.rank]
+    room = measure_room(config, architecture, limits, model, device, group, split)
+    drafter, fit = choose_drafter(search, room, model, device, group, report)
+    capacity, layout = fit.capacity, fit.layouts[group.rank]
     fallbacks += [*(fit.losses or shortfalls(capacity, limits)), *fit.fallbacks]
-    if not all(gather_numbers(kernels.attention.capturable and not graph_problem, device, collective)):
+    if not all(gather_numbers(kernels.attention.capturable and not graph_problem, device, group)):
         obstacle = obstacle or graph_problem or "one of a rank's backends is of no use under a graph"
     with _explaining(_cache_advice(capacity, device)):
-        runner = Runner(model, kernels, collective, device, capacity, layout, drafter)
+        kind = (LastStage if part.is_last else EarlierStage) if pipeline else Runner
+        runner = kind(model, kernels, collective, device, capacity, layout, drafter)
+        if pipeline and isinstance(runner, StageRunner):
+            runner.join(pipeline, capacity, fit.found.architecture.taps if fit.found else ())
         report(Loading("self-check"))
         model.pin_routes(True)
-        check = SelfCheck(runner, capacity, collective, dtype, has_fp8_cache=has_fp8_cache)
-        steps = StepCheck(runner, capacity, collective, device, dtype, has_fp8_cache=has_fp8_cache)
-        turn_obstacle = partial(_turn_obstacle, kernels, capacity, architecture, dtype, device, collective)
-        proving = Proving(runner, capacity, check, steps, collective, report, turn_obstacle)
+        check = SelfCheck(runner, capacity, collective, dtype, has_fp8_cache=has_fp8_cache, group=group)
+        steps = StepCheck(runner, capacity, group, device, dtype, has_fp8_cache=has_fp8_cache)
+        turn_obstacle = partial(_turn_obstacle, kernels, capacity, architecture, dtype, device, collective, group)
+        proving = Proving(runner, capacity, check, steps, group, report, turn_obstacle)
         capacity, problem = proving.prove(may_record=not obstacle and not config.enforce_eager, device=device)
         obstacle = obstacle or problem
         fallbacks += proving.fallbacks
@@ -134,12 +152,13 @@ def start_runner(
         fallbacks=[*fallbacks, *device.fallbacks],
         mark_shares=mark_shares(architecture),
         quantization=scheme.name if scheme else None,
+        stages=tuple(Stage(layers.start, len(layers)) for layers in stages_of(split)) if pipeline else (),
         checks=[*chosen.proofs, *check.proofs],
     )
     if segment and config.enable_prefix_caching:  # last, since its threads may not run while graphs are recorded
         report(Loading("self-check"))
         content = describe_content(config, folder, architecture, limits.max_model_len, fit.found, ready)
-        ready = _add_host_store(runner, ready, segment, content, device, collective)
+        ready = _add_host_store(runner, ready, segment, content, device, group)
     return runner, ready
 
 
@@ -189,6 +208,12 @@ def _graph_obstacle(device: Device, collective: Collective) -> str | None:
     return collective.graph_obstacle
 
 
+def _on_any_rank(obstacle: str | None, device: Device, group: Collective) -> str | None:
+    """All ranks have graphs, or none has."""
+    is_obstructed = any(gather_numbers(obstacle is not None, device, group))
+    return (obstacle or "another rank cannot record graphs") if is_obstructed else None
+
+
 def _try_recording(
     own_obstacle: str | None,
     architecture: Architecture,
@@ -199,9 +224,8 @@ def _try_recording(
     report: Report,
 ) -> str | None:
     """Why this group's sums cannot be in graphs. If it raises, the supervisor starts a group without them."""
-    obstructed = gather_numbers(own_obstacle is not None, device, collective)
-    if any(obstructed):
-        return own_obstacle or f"rank {obstructed.index(1)} cannot record graphs"
+    if obstacle := _on_any_rank(own_obstacle, device, collective):
+        return obstacle
     report(Loading("recording"))
     return check_recording(
         collective,
@@ -220,22 +244,24 @@ def _turn_obstacle(
     dtype: torch.dtype,
     device: Device,
     collective: Collective,
+    group: Collective,
     num_tokens: int,
 ) -> str | None:
     """Why a group that has graphs for decodes cannot have them for steps of so many prompt tokens."""
     backends = {"attention": kernels.attention} | ({"delta net": kernels.delta} if capacity.num_state_slots else {})
     unable = [f"{backend.name}'s {name}" for name, backend in backends.items() if not backend.replays_prompts]
-    if any(gather_numbers(bool(unable), device, collective)):
+    if any(gather_numbers(bool(unable), device, group)):
         culprit = unable[0] if unable else "another rank's backend"
         return f"{culprit} takes no prompts under a graph, as those of --kernels triton do"
     if collective.world_size == 1 or num_tokens <= graph_buckets(capacity.max_num_seqs)[-1]:
         return None
     shape = num_tokens, architecture.hidden_size
-    return check_larger_recording(collective, device, shape, dtype, num_sums=1 + 2 * architecture.num_layers)
+    problem = check_larger_recording(collective, device, shape, dtype, num_sums=1 + 2 * architecture.num_layers)
+    return _on_any_rank(problem, device, group)
 
 
 def _warm_up(runner: Runner, capacity: Capacity, report: Report) -> None:
     plans = list(warm_up_plans(capacity))
     for done, plan in enumerate(plans):
         report(Loading("warm-up", done, len(plans)))
-        runner.launch(plan).wait()
+        runner.run(plan)

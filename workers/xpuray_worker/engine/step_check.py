@@ -108,7 +108,11 @@ class StepCheck:
 
     def _steps(self, width: int, *, uses_graphs: bool) -> list[tuple[Sampling, int]]:
         """Each with the tokens that must stand: all but the last draft, then the first draft alone, and then none."""
-        has_floors = uses_graphs and self._collective.world_size > 1 and len(self._text) > self._start + 3
+        has_floors = (
+            uses_graphs
+            and self._collective.world_size > self._capacity.num_stages
+            and len(self._text) > self._start + 3
+        )
         return [(_GREEDY, max(1, width - 1)), (_RANDOM, min(2, width)), *[(_NUCLEUS, 1)] * has_floors]
 
     def _error(self, size: int, width: int, expected: list[float], *, uses_graphs: bool) -> float:
@@ -145,10 +149,10 @@ class StepCheck:
 
     def _run(self, plan: StepPlan) -> StepResult:
         slots = sorted(1 + row % self._num_slots for row in plan.rows) if self._num_slots else []
-        self._runner.launch(replace(plan, adapter_slots=slots, masked=plan.all_sampled))
+        plan = replace(plan, adapter_slots=slots, masked=plan.all_sampled)
         first = plan.starts[0] + plan.counts[0] - plan.width + 1
         forced = np.array(self._text[first : first + plan.width])
         masks = np.zeros((plan.width, -(-self._capacity.vocab_size // 8)), np.uint8)
         masks[np.arange(plan.width), forced >> 3] = 1 << (forced & 7)
         places = list(range(len(plan.rows) * plan.width))
-        return self._runner.sample(StepMasks(places, masks.tobytes() * len(plan.rows))).wait()
+        return self._runner.run(plan, StepMasks(places, masks.tobytes() * len(plan.rows)))

@@ -6,7 +6,8 @@ from itertools import cycle, islice
 
 from msgspec.structs import replace
 
-from xpuray_worker.protocol.messages import Capacity, Sampling, Speculation
+from xpuray_worker.protocol.messages import Capacity, Ready, Sampling, Speculation, Work
+from xpuray_worker.scheduling.budget import DecodeCosts
 from xpuray_worker.scheduling.plan import Admission, StepPlan, decode_plan, made_up_pages, prefill_plan
 
 _GROWTH = 4
@@ -24,11 +25,11 @@ def measure_costs_s(capacity: Capacity, time_s: Callable[[StepPlan], float]) -> 
 
     @cache
     def prompt_s(count: int, start: int) -> float:
-        return time_s(_plan(capacity, [start], count))
+        return time_s(timed_plan(capacity, [start], count))
 
     @cache
     def decodes_s(num_rows: int, start: int) -> float:
-        return time_s(_plan(capacity, [start] * num_rows, 1))
+        return time_s(timed_plan(capacity, [start] * num_rows, 1))
 
     longest = capacity.max_model_len - 1
     most = min(longest, capacity.max_num_batched_tokens)
@@ -44,12 +45,21 @@ def measure_costs_s(capacity: Capacity, time_s: Callable[[StepPlan], float]) -> 
     return tuple(MARGIN * cost for cost in costs_s)
 
 
+def decode_costs(ready: Ready) -> DecodeCosts | None:
+    """Of a pipeline that has been timed."""
+    if not (whole_s := sum(stage.decode_s for stage in ready.stages)):
+        return None
+    costs_s = dict(zip(Work._fields, (cost / MARGIN for cost in ready.costs_s), strict=True))
+    shares = tuple(stage.decode_s / whole_s for stage in ready.stages)
+    return DecodeCosts(costs_s["steps"], costs_s["decodes"], costs_s["context_tokens"], costs_s["draft_passes"], shares)
+
+
 def _draft_costs_s(
     capacity: Capacity, speculation: Speculation, time_s: Callable[[StepPlan], float]
 ) -> tuple[float, float]:
     """Of verifying one more token, and of one pass of the drafter. Both are at their highest in the narrowest step."""
     width, passes = speculation.widths[0], min(speculation.draft_lengths, default=0)
-    pages = _plan(capacity, [1], max(width, speculation.drafter_reach))
+    pages = timed_plan(capacity, [1], max(width, speculation.drafter_reach))
     plain, wide = (decode_plan([0], [1], capacity.graph_buckets, each) for each in (1, width))
     plain, wide = (replace(each, admissions=pages.admissions, new_pages=pages.new_pages) for each in (plain, wide))
     plain_s, wide_s = time_s(plain), time_s(wide)
@@ -66,7 +76,7 @@ def _slope(time_s: Callable[[int], float], base: int, size: int, largest: int) -
     return max(time_s(size) - time_s(base), _LEAST_SHARE * time_s(size)) / max(1, size - base), before
 
 
-def _plan(capacity: Capacity, starts: list[int], count: int) -> StepPlan:
+def timed_plan(capacity: Capacity, starts: list[int], count: int) -> StepPlan:
     """Attention reads whatever the pages hold, which costs the same."""
     rows, length = list(range(len(starts))), starts[0] + count
     sampling = Sampling(max_tokens=1)

@@ -1,6 +1,7 @@
 """One rank's part of a model, built from the architecture's list of layers."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from xpuray_worker.models.blocks import MLP, Attention, Layer
 from xpuray_worker.models.drafters import FINAL_HIDDEN
 from xpuray_worker.models.quantization import Scheme
 from xpuray_worker.models.rope import Rope
+from xpuray_worker.models.split import Part
 from xpuray_worker.models.tensors import FINAL_NORM, vector
 
 
@@ -76,25 +78,47 @@ def load_layer(parts: Parts, name: str, layer: Layer, tables: Mapping[Rope, Tens
 class Model:
     """Every rank makes the same calls, and none of them waits for the device."""
 
-    def __init__(self, parts: Parts, max_model_len: int, on_progress: Callable[[int, int], None]) -> None:
-        architecture, total = parts.architecture, parts.architecture.num_layers + 1
-        on_progress(0, total)
+    def __init__(
+        self, parts: Parts, max_model_len: int, on_progress: Callable[[int, int], None], layers: range | None = None
+    ) -> None:
+        """With `layers` it is a stage of a pipeline. Only the last has the vocabulary."""
+        architecture = parts.architecture
+        self._span = span = layers or range(architecture.num_layers)
+        self.is_last = span.stop == architecture.num_layers
+        on_progress(0, total := len(span) + 1)
         tables = {rope: rotation_table(rope, max_model_len).to(parts.weights.device) for rope in architecture.ropes}
-        self._vocabulary = Vocabulary(parts)
-        self._final_norm = RMSNorm(parts, vector(FINAL_NORM, architecture.hidden_size))
+        if self.is_last:
+            self._vocabulary = Vocabulary(parts)
+            self._final_norm = RMSNorm(parts, vector(FINAL_NORM, architecture.hidden_size))
+            self.head_rows = self._vocabulary.head_rows
         on_progress(1, total)
         self._layers: list[LoadedLayer] = []
-        for name, layer in architecture.layers.items():
+        for name, layer in islice(architecture.layers.items(), span.start, span.stop):
             self._layers.append(load_layer(parts, name, layer, tables))
             on_progress(1 + len(self._layers), total)
         self.parts = parts
-        self.head_rows = self._vocabulary.head_rows
         self.rotation_tables = tables
         self.hidden_size = architecture.hidden_size
         self.dtype = parts.weights.dtype
         self.adapters = parts.adapters
         self.cache_shapes = [layer.attention.cache_shape for layer in self._layers]
-        self.num_collectives = 1 + 2 * len(self._layers) if parts.collective.world_size > 1 else 0  # in one pass
+        self._inlet: Tensor | None = None
+        self._tapped: tuple[int, ...] = ()
+
+    @property
+    def num_collectives(self) -> int:
+        """In one pass."""
+        return (self._inlet is None) + 2 * len(self._layers) if self.parts.collective.world_size > 1 else 0
+
+    def open_inlet(self, num_tokens: int, taps: tuple[int, ...]) -> Tensor:
+        """From now on a pass starts from this tensor, and not from the embedding.
+
+        For each token it has the residual stream, and then the drafter's `taps` that lie in earlier stages.
+        """
+        self._tapped = tuple(sorted(layer for layer in set(taps) if 0 <= layer < self._span.stop))
+        width = (1 + sum(layer < self._span.start for layer in self._tapped)) * self.hidden_size
+        self._inlet = torch.zeros(num_tokens, width, dtype=self.dtype, device=self.parts.weights.device)
+        return self._inlet
 
     def forward(
         self,
@@ -108,13 +132,14 @@ class Model:
         """[tokens, hidden] after the final norm, for int64 ids within the vocabulary. It fills the batch's slots.
 
         With `kept`, the result has only those tokens, and the last layer can spare the others.
-        `on_layer` is called after each layer has been launched.
+        `on_layer` is called after each layer has been launched. An earlier stage returns the next one's inlet.
         """
-        residual, taps = self._vocabulary.embed(token_ids, batch.routing), taps or Taps()
+        taps = (taps or Taps()) if self.is_last else Taps(self._tapped)
+        residual = self._first_residual(token_ids, batch, taps)
         update: Tensor | None = None  # each block's output joins the residual inside the next norm
         for index, (attention_norm, attention, mlp_norm, mlp) in enumerate(self._layers):
             x = attention_norm.forward(residual) if update is None else attention_norm.add_and_forward(update, residual)
-            taps.offer(index, residual)
+            taps.offer(self._span[index], residual)
             update = attention.forward(x, batch, caches[index])
             routing = batch.routing
             if kept is not None and index == len(caches) - 1:
@@ -122,8 +147,10 @@ class Model:
             update = mlp.forward(mlp_norm.add_and_forward(update, residual), routing)
             on_layer()
         assert update is not None
+        if not self.is_last:
+            return torch.cat((residual + update, taps.joined()), dim=1) if taps.layers else residual + update
         hidden = self._final_norm.add_and_forward(update, residual)
-        taps.offer(len(self._layers), residual)
+        taps.offer(self._span.stop, residual)
         taps.offer(FINAL_HIDDEN, hidden)
         return hidden
 
@@ -133,8 +160,8 @@ class Model:
             if isinstance(layer.attention, GatedDeltaNet):
                 layer.attention.accept_tokens(cache, accepted)
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        return self._vocabulary.embed(token_ids, None)
+    def embed(self, token_ids: Tensor, routing: Routing | None = None) -> Tensor:
+        return self._vocabulary.embed(token_ids, routing)
 
     def pin_routes(self, is_pinned: bool) -> None:
         """Sends every token to the same experts, under graphs too.
@@ -148,6 +175,14 @@ class Model:
     def logits(self, hidden: Tensor, routing: Routing | None = None) -> Tensor:
         """[rows, tokens of this rank's shard] in the model's dtype."""
         return self._vocabulary.logits(hidden, routing)
+
+    def _first_residual(self, token_ids: Tensor, batch: Batch, taps: Taps) -> Tensor:
+        if self._inlet is None:
+            return self.embed(token_ids, batch.routing)
+        residual, *tapped = self._inlet[: len(token_ids)].split(self.hidden_size, dim=1)
+        for layer, hidden in zip(self._tapped, tapped, strict=False):
+            taps.offer(layer, hidden)
+        return residual.clone(memory_format=torch.contiguous_format)
 
 
 def load_model(
@@ -164,13 +199,14 @@ def load_model(
     scheme: Scheme | None = None,
     cache_dtype: torch.dtype | None = None,
     release_memory: Callable[[], None] = lambda: None,
+    part: Part | None = None,
 ) -> Model:
     """Without a `folder` the weights are random. Positions must stay below `max_model_len`.
 
     `on_progress(done, total)` counts the vocabulary and the layers. Loading makes no collective call.
     """
-    own = architecture.shard(collective.rank, collective.world_size)
+    own = part.shard if part else architecture.shard(collective.rank, collective.world_size)
     weights = open_weights(architecture, folder, device, dtype, scheme)
     weights.release_memory = release_memory
     parts = Parts(architecture, own, weights, kernels, collective, cache_dtype or dtype, adapters, scheme)
-    return Model(parts, max_model_len, on_progress)
+    return Model(parts, max_model_len, on_progress, part.layers if part else None)

@@ -61,14 +61,7 @@ class Channel(Generic[Incoming]):
     """The blocking end of a connection. `incoming` is the type, or union of types, that it receives."""
 
     def __init__(self, connection: socket.socket, incoming: Any) -> None:
-        if connection.family != socket.AF_UNIX:
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            # An idle rank only listens, so it would never learn that the other end gave up behind a cut link.
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, PROBE_PERIOD_S)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, PROBE_PERIOD_S)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, NUM_PROBES)
-        connection.settimeout(SEND_DEADLINE_S)
+        set_options(connection)
         self._socket = connection
         self._unframer: Unframer[Incoming] = Unframer(incoming)
         self._poller = select.poll()
@@ -103,6 +96,17 @@ class Channel(Generic[Incoming]):
 
     def close(self) -> None:
         self._socket.close()
+
+
+def set_options(connection: socket.socket) -> None:
+    if connection.family != socket.AF_UNIX:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # An idle rank only listens, so it would never learn that the other end gave up behind a cut link.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, PROBE_PERIOD_S)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, PROBE_PERIOD_S)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, NUM_PROBES)
+    connection.settimeout(SEND_DEADLINE_S)
 
 
 def listen(address: str) -> tuple[socket.socket, str]:

@@ -2,6 +2,8 @@
 
 Each part is a graph of its own where the plan has a bucket, and they hand on their results in tensors that stay in
 place. So masks and penalties can come between the last two, and the same code runs without graphs.
+
+In a pipeline the last stage also embeds, before the other stages verify. Those settle in place of accepting.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -13,9 +15,9 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
-from xpuray_kernels.ops.delta import Accepted
+from xpuray_kernels.ops.delta import Accepted, DeltaShape
 from xpuray_kernels.ops.interface import Batch
-from xpuray_kernels.ops.lora import BASE_SLOT, Segment, decode_routing, encode_routing, find_segments, max_runs
+from xpuray_kernels.ops.lora import BASE_SLOT, Routing, Segment, decode_routing, encode_routing, find_segments, max_runs
 from xpuray_worker.device import Device
 from xpuray_worker.layers.model import Model, Taps
 from xpuray_worker.protocol.messages import Capacity
@@ -84,7 +86,7 @@ class Decoder:
         guesses = (speculation.max_rows, 2 + longest_guess(speculation)) if speculation else (0, 0)
         self._guesses = empty(guesses, dtype=torch.int64)
         self._features = empty(tokens, len(drafter.taps) * model.hidden_size if drafter else 0, dtype=model.dtype)
-        self.logits = empty(tokens, len(sampler.span), dtype=torch.float32)
+        self.logits = empty(tokens, len(sampler.span) * model.is_last, dtype=torch.float32)
 
     def capture(self, bucket: int, width: int) -> None:
         """Records every variant. With adapter slots there are two of the model's, so base requests pay nothing."""
@@ -95,6 +97,12 @@ class Decoder:
             for slots in ([BASE_SLOT], []) if self._capacity.max_loras else ([],):
                 step = self.begin(structs.replace(plan, adapter_slots=slots))
                 self.verify(step)
+                if self._capacity.num_stages > 1 and self._model.is_last:
+                    self.embed(step)
+            if not self._model.is_last:
+                if width > 1:
+                    self.settle(step)
+                return
             guesses = [Guess(0, 1, [0], 1)] if width > 1 else []
             for is_random in (True, False):
                 step = replace(step, is_random=is_random)
@@ -146,6 +154,23 @@ class Decoder:
         drafts = self._batch.tokens[step.rows[:, None], self._batch.positions(step.starts, step.width)[:, 1:]]
         return torch.cat((step.limits[:, None], drafts), dim=1)
 
+    def embed(self, step: DecodeStep) -> Tensor:
+        def embed() -> Tensor:
+            token_ids = self._token_ids(step, self._batch.positions(step.starts, step.width))
+            return self._model.embed(token_ids, _routing(step))
+
+        return self.graphs.run(step.key("embed", step.width, len(step.routing)), embed)
+
+    def settle(self, step: DecodeStep) -> None:
+        """The states take as many tokens of each sequence as `limits` says."""
+
+        def settle() -> Tensor:
+            self._accept_in_states(step, step.limits)
+            return step.limits
+
+        if any(isinstance(shape, DeltaShape) for shape in self._model.cache_shapes):
+            self.graphs.run(step.key("settle", step.width), settle)
+
     def verify(self, step: DecodeStep) -> Tensor:
         """Leaves each token's logits in `logits`, and returns its final hidden state."""
         return self.graphs.run(step.key("verify", step.width, len(step.routing)), partial(self._verify, step))
@@ -163,14 +188,13 @@ class Decoder:
 
     def _verify(self, step: DecodeStep) -> Tensor:
         token_ids, batch = self._tokens_and_batch(step)
-        count = len(token_ids)
-        if len(step.routing):
-            batch = replace(batch, routing=decode_routing(step.routing, count, step.segments, count))
+        count, batch = len(token_ids), replace(batch, routing=_routing(step))
         taps = Taps(self.drafter.taps if self.drafter else ())
         hidden = self._forward(token_ids, batch, None, taps)
         if taps.layers:
             self._features[:count] = taps.joined()
-        self.logits[:count] = self._model.logits(hidden, batch.routing)
+        if self._model.is_last:
+            self.logits[:count] = self._model.logits(hidden, batch.routing)
         return hidden
 
     def _accept(self, step: DecodeStep) -> Tensor:
@@ -206,8 +230,15 @@ class Decoder:
 
     def _tokens_and_batch(self, step: DecodeStep) -> tuple[Tensor, Batch]:
         batch = self._batch.decode_batch(step.rows, step.starts, step.width, step.host_starts)
-        token_ids = self._batch.token_ids(step.rows[:, None], batch.positions.view(step.size, step.width)).flatten()
-        return token_ids, replace(batch, is_tentative=True) if step.width > 1 else batch
+        return self._token_ids(step, batch.positions), replace(batch, is_tentative=True) if step.width > 1 else batch
+
+    def _token_ids(self, step: DecodeStep, positions: Tensor) -> Tensor:
+        return self._batch.token_ids(step.rows[:, None], positions.view(step.size, step.width)).flatten()
+
+
+def _routing(step: DecodeStep) -> Routing | None:
+    count = step.size * step.width
+    return decode_routing(step.routing, count, step.segments, count) if len(step.routing) else None
 
 
 def speculative_shapes(capacity: Capacity, buckets: Sequence[int]) -> Iterator[tuple[int, int]]:

@@ -105,6 +105,12 @@ class InputBatch:
             batch = with_prefixes(batch, upload(tokens), upload(firsts), upload(lengths), upload(slots), *on_host)
         return Inputs(self.token_ids(token_rows, positions), batch, sequence_rows, token_rows)
 
+    def new_token_ids(self, plan: StepPlan) -> Tensor:
+        """Of a step with prompt tokens, and nothing else of its inputs."""
+        counts = np.array(plan.counts)
+        _, positions = lay_end_to_end(np.array(plan.starts), counts)
+        return self.token_ids(*self._device.upload(np.stack((np.repeat(plan.rows, counts), positions))))
+
     def route(self, slots: list[int], counts: list[int], num_decodes: int) -> Routing | None:
         """For sequences with these adapter slots and numbers of tokens. None if all are the base model's."""
         if not any(slots):

@@ -24,7 +24,7 @@ from xpuray_worker.running.storage import Storage
 from xpuray_worker.running.turns import Picks, Turns
 from xpuray_worker.scheduling.copies import HostStore
 from xpuray_worker.scheduling.layout import Layout
-from xpuray_worker.scheduling.plan import Staging, StepMasks, StepPlan
+from xpuray_worker.scheduling.plan import Staging, StepMasks, StepPlan, StepResult
 from xpuray_worker.scheduling.sizing import SCORED_ROWS
 
 Unadjusted = tuple[dict[int, int], Tensor, Tensor]  # the logprobs wanted at each place, those places, and their logits
@@ -66,14 +66,8 @@ class Runner:
     def launch(self, plan: StepPlan) -> Launched:
         """A plan with masked sequences stops short of sampling, and `sample` must come next."""
         self.progress.planned(plan.step)
-        launched = Launched(plan, self.progress)
-        self._prepare(plan)
-        if plan.num_decodes == len(plan.rows):
-            launch = self._launch_decodes
-        else:
-            launch = self._launch_turn if plan.token_bucket else self._launch_prompts
-        self._unsampled = launched, launch(plan, launched)
-        return launched if plan.masked else self.sample(None)
+        self._update(plan)
+        return self._launch_layers(Launched(plan, self.progress))
 
     @torch.inference_mode()
     def sample(self, masks: StepMasks | None) -> Launched:
@@ -85,9 +79,15 @@ class Runner:
         self.progress.launched(launched.plan.step)
         return launched
 
+    def run(self, plan: StepPlan, masks: StepMasks | None = None) -> StepResult:
+        """A whole step of start-up, which every rank of the group makes at the same time."""
+        launched = self.launch(plan)
+        return (self.sample(masks) if plan.masked else launched).wait()
+
     def compute(self, plan: StepPlan) -> Tensor:
         """The final hidden state of each new token, with nothing sampled. A graph's lasts until the next replay."""
-        self._prepare(plan)
+        self._update(plan)
+        self.storage.copy_states(plan.state_restores)
         if plan.num_decodes == len(plan.rows):
             hidden = self.decoder.verify(self.decoder.begin(plan))[: sum(plan.counts)]
         elif plan.token_bucket:
@@ -98,12 +98,21 @@ class Runner:
         self.storage.copy_states(plan.state_saves)
         return hidden
 
-    def _prepare(self, plan: StepPlan) -> None:
+    def _update(self, plan: StepPlan) -> None:
         self._batch.update(plan)
         for slot, adapter in plan.adapter_loads:
             assert self._model.adapters is not None
             self._model.adapters.load(slot, adapter)
+
+    def _launch_layers(self, launched: Launched) -> Launched:
+        plan = launched.plan
         self.storage.copy_states(plan.state_restores)
+        if plan.num_decodes == len(plan.rows):
+            launch = self._launch_decodes
+        else:
+            launch = self._launch_turn if plan.token_bucket else self._launch_prompts
+        self._unsampled = launched, launch(plan, launched)
+        return launched if plan.masked else self.sample(None)
 
     def _forward(self, token_ids: Tensor, batch: Batch, kept: Kept | None, taps: Taps) -> Tensor:
         """A rank that missed a sum would pair each later one with the wrong partner, and nothing else would tell."""
@@ -116,12 +125,15 @@ class Runner:
         return hidden
 
     def _launch_decodes(self, plan: StepPlan, launched: Launched) -> Callable[[StepMasks | None], None]:
-        step = self.decoder.begin(plan)
+        self.decoder.verify(step := self._draft(launched))
+        return partial(self._sample_decodes, step, launched)
+
+    def _draft(self, launched: Launched) -> DecodeStep:
+        step = self.decoder.begin(plan := launched.plan)
         self.decoder.draft(step, plan)
         if plan.masked and plan.width > 1:
             launched.drafts = self._device.download(self.decoder.drafts(step)), self._device.mark()
-        self.decoder.verify(step)
-        return partial(self._sample_decodes, step, launched)
+        return step
 
     def _sample_decodes(self, step: DecodeStep, launched: Launched, masks: StepMasks | None) -> None:
         plan, width, count, batch = launched.plan, step.width, len(launched.plan.rows), self._batch

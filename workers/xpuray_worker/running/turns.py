@@ -96,6 +96,8 @@ class Turns:
         with self._graphs.recording():
             for slots in ([BASE_SLOT], []) if self._capacity.max_loras else ([],):
                 self.compute(turn := self.begin(structs.replace(plan, adapter_slots=slots)))
+            if not self._model.is_last:
+                return
             for is_random, needs_floors in ((True, True), (True, False), (False, False)):
                 self.pick(self.logits, turn.picks, is_random=is_random, needs_floors=needs_floors)
             self.observe(turn)
@@ -165,7 +167,8 @@ class Turns:
         hidden = self._forward(inputs.token_ids, batch, None, taps)
         if taps.layers:
             self._features[: turn.bucket] = taps.joined()
-        self.logits[:] = self._model.logits(hidden[turn.sequences.sampled_tokens[:size]], head_routing)
+        if self._model.is_last:
+            self.logits[:] = self._model.logits(hidden[turn.sequences.sampled_tokens[:size]], head_routing)
         return hidden
 
     def _step_inputs(self, turn: Turn) -> Inputs:

@@ -74,7 +74,8 @@ class AdapterBank:
             return
         shard: _Shard = {}
         for module, a, b, scale in decode_part(part.data):
-            place = self._places[module]
+            if (place := self._places.get(module)) is None:  # it belongs to another stage
+                continue
             rows = torch.cat([b[span.start : span.stop] for span in place.outputs])
             shard[module] = a[:, place.inputs], rows.float() * scale
         self._host[part.adapter] = earlier | self._in_one_buffer(shard)
