@@ -70,7 +70,7 @@ class Scheduler:
         self._pipeline = Pipeline(capacity, decode_costs, self._in_flight) if capacity.num_stages > 1 else None
         self._sharing = StepSharing(capacity, self._cache, self._admitter, layer_costs or LayerCosts(), self._pipeline)
         self._admissions: list[Admission] = []  # of the step that is being planned
-        self._drafts = DraftPlanner(capacity, capacity.speculation) if capacity.speculation else None
+        self._drafts = DraftPlanner(capacity, capacity.speculation, self._pipeline) if capacity.speculation else None
         self._num_arrivals = 0
         self._refused: list[Output] = []
         self._canary: CanarySteps | None = None

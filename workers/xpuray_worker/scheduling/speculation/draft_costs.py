@@ -1,10 +1,11 @@
 """What a step with drafts costs beside a plain one, learnt from the steps that are served.
 
 Times move with the context and with the machine's load. So only neighbours are compared: two steps in a row with the
-same sequences and different shapes.
+same sequences and different shapes. In a pipeline, the steps of other batches may lie between them.
 """
 
 import math
+from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,9 +32,9 @@ class _Measured:
 
 
 class DraftCosts:
-    def __init__(self) -> None:
+    def __init__(self, most_batches: int) -> None:
         self._measured: dict[int, dict[Shape, _Measured]] = {}  # by the size of the batch
-        self._last: tuple[Shape, float] | None = None
+        self._recent: deque[tuple[object, Shape, float]] = deque(maxlen=most_batches)  # the newest first
         self._step = 0
 
     def is_measured(self, size: int, shape: Shape) -> bool:
@@ -51,11 +52,15 @@ class DraftCosts:
         faded: float = 0.5 ** ((self._step - measured.step) / _HALF_LIFE_STEPS)
         return 1 + measured.extra * faded * min(growth, math.sqrt(growth))
 
-    def learn(self, size: int, shape: Shape, took_s: float, *, follows: bool) -> None:
-        """`follows` says that the step before had the same sequences."""
+    def interrupt(self) -> None:
+        """After a step of another kind, no earlier step is a neighbour."""
+        self._recent.clear()
+
+    def learn(self, size: int, shape: Shape, took_s: float, batch: object) -> None:
+        """`batch` is equal for steps with the same sequences."""
         self._step += 1
-        before, before_s = self._last if follows and self._last else (shape, took_s)
-        self._last = shape, (took_s + min(took_s, before_s)) / 2 if before == shape else took_s
+        before, before_s = next((each[1:] for each in self._recent if each[0] == batch), (shape, took_s))
+        self._recent.appendleft((batch, shape, (took_s + min(took_s, before_s)) / 2 if before == shape else took_s))
         known = self._measured.setdefault(size, {})
         if before != shape and took_s > 0 and before_s > 0:
             learnt, other, ratio = (before, shape, before_s / took_s)

@@ -1,15 +1,18 @@
 """Chooses each step's drafts: the shape that promises the most tokens a second, and each sequence's source."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
 from xpuray_worker.protocol.messages import Capacity, DraftCounts, Speculation
+from xpuray_worker.scheduling.pipeline import Pipeline
 from xpuray_worker.scheduling.plan import Guess, StepPlan, StepResult, bucket_for
 from xpuray_worker.scheduling.sequence import Sequence
 from xpuray_worker.scheduling.speculation.acceptance_rates import MatchRates, Rate
 from xpuray_worker.scheduling.speculation.draft_costs import PLAIN, DraftCosts, Shape
+from xpuray_worker.scheduling.speculation.round_trips import RoundTrips
 from xpuray_worker.scheduling.speculation.text_match import TextMatch
 
 _DRAFTER_PRIOR = 0.6
@@ -44,7 +47,8 @@ class _Promise(NamedTuple):
 
 
 class DraftPlanner:
-    def __init__(self, capacity: Capacity, speculation: Speculation) -> None:
+    def __init__(self, capacity: Capacity, speculation: Speculation, pipeline: Pipeline | None) -> None:
+        self._pipeline, self._round_trips = pipeline, RoundTrips()
         self._speculation = speculation
         self._buckets = capacity.graph_buckets
         self._most = speculation.widths[-1] - 1
@@ -52,9 +56,8 @@ class DraftPlanner:
         widest = capacity.block_size if capacity.num_state_slots and speculation.is_adaptive else speculation.widths[-1]
         self._widths = [width for width in speculation.widths if width <= widest]
         self._histories: dict[Sequence, _History] = {}
-        self._match_rates, self._drafter_rate, self._costs = MatchRates(), Rate(), DraftCosts()
-        self._last_planned: list[Sequence] = []
-        self._last_retired: list[Sequence] = []
+        self._match_rates, self._drafter_rate, self._costs = MatchRates(), Rate(), DraftCosts(capacity.num_stages)
+        self._last_planned: deque[set[Sequence]] = deque(maxlen=capacity.num_stages)  # since the last prompt chunk
         self._steps_without_drafter = self._steps_with_drafts = self._num_tried = 0
         self.counts = DraftCounts(accepted_by_position=(0,) * self._most)
 
@@ -70,8 +73,7 @@ class DraftPlanner:
             if size * width <= speculation.max_tokens
             for passes in sorted({0, speculation.passes_for(width)})
         ]
-        is_steady = set(sequences) == set(self._last_planned)
-        for shape in self._ranked(shapes, promises, size, is_steady=is_steady):
+        for shape in self._candidates(shapes, sequences, promises):
             if has_room(self.reach(shape)):
                 guesses = {
                     sequence: (promise.match_length, self._continuation(sequence, shape.width))
@@ -86,17 +88,24 @@ class DraftPlanner:
         return max(shape.width, self._speculation.drafter_reach if shape.passes else 0)
 
     def note_plan(self, plan: StepPlan, sequences: list[Sequence]) -> None:
-        self._last_planned = sequences if plan.num_decodes == len(sequences) else []
+        if is_decodes_alone := plan.num_decodes == len(sequences):
+            self._last_planned.append(set(sequences))
+        else:
+            self._last_planned.clear()
+        if self._pipeline:
+            self._round_trips.note_plan(Shape(plan.width, plan.draft_passes) if is_decodes_alone else None)
         self._steps_without_drafter = 0 if plan.draft_passes else self._steps_without_drafter + 1
         self._steps_with_drafts = self._steps_with_drafts + 1 if plan.width > 1 else 0
 
     def learn(self, plan: StepPlan, sequences: list[Sequence], result: StepResult, took_s: float) -> None:
         """Before the result's tokens are added to the sequences."""
-        before, self._last_retired = self._last_retired, sequences if plan.num_decodes == len(sequences) else []
-        if not self._last_retired or len(sequences) > self._speculation.max_rows:
+        own_s = self._round_trips.retire(took_s) if self._pipeline else took_s
+        if plan.num_decodes < len(sequences) or len(sequences) > self._speculation.max_rows:
+            self._costs.interrupt()
             return
         shape = Shape(plan.width, plan.draft_passes)
-        self._costs.learn(self._size(len(sequences)), shape, took_s, follows=set(before) == set(sequences))
+        if own_s is not None:
+            self._costs.learn(self._size(len(sequences)), shape, own_s, set(sequences))
         guesses = {guess.index: guess for guess in plan.guesses}
         runs = [
             (count - 1, drafted)
@@ -114,6 +123,16 @@ class DraftPlanner:
     def _size(self, num_rows: int) -> int:
         """The rows that a step computes, with padding."""
         return bucket_for(num_rows, self._buckets) or num_rows
+
+    def _candidates(self, shapes: list[Shape], sequences: list[Sequence], promises: list[_Promise]) -> list[Shape]:
+        """In a pipeline, an adaptive shape is chosen for the sequences of all batches."""
+        batch = set(sequences)
+        if self._pipeline and self._speculation.is_adaptive:
+            kept = self._round_trips.shape_to_keep(self._pipeline.num_batches)
+            if kept == PLAIN or kept in shapes:
+                return [each for each in shapes if each == kept]
+            promises = promises + [self._promise(each) for each in self._pipeline.streams if each not in batch]
+        return self._ranked(shapes, promises, self._size(len(batch)), is_steady=batch in self._last_planned)
 
     def _ranked(self, shapes: list[Shape], promises: list[_Promise], size: int, *, is_steady: bool) -> list[Shape]:
         """Those that are better than a plain step, the best first."""
