@@ -6,6 +6,8 @@ from collections import deque
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from msgspec import structs
+
 from tests.support.hash_model import VOCAB_SIZE, HashModel
 from xpuray.hardware.cards import Card
 from xpuray.hardware.host import Host
@@ -34,6 +36,7 @@ CAPACITY = Capacity(
 NUM_LAYERS = 16
 ITEMS_A_STEP = 12  # the most that a rank copies
 FAULTS = ("kill", "stop", "stuck", "exception", "out_of_memory", "device_hang", "collective_hang", "cut")
+ON_THE_DEVICE = ("device_hang", "collective_hang")
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class FakeExecutor:
     A sequence whose prompt is in `deadly` raises the same error whenever it samples. No other two errors are alike.
     """
 
-    fallbacks = ()
+    fallbacks = stages = ()
     device = "xpu"
 
     def __init__(self, rng, num_ranks=2, costs_s=(0.03, 0.002, 0.004, 1e-5, 1e-6, 0.001, 0.001, 0.003), machine=None):
@@ -95,8 +98,11 @@ class FakeExecutor:
         assert not any(group.holds(placement.node) for group in self.groups for placement in self.placements), (
             "two groups hold a card"
         )
-        self.groups.append(FakeGroup(self, on_message, on_loss))
+        self.groups.append(self._make_group(on_message, on_loss))
         return self.groups[-1]
+
+    def _make_group(self, on_message, on_loss):
+        return FakeGroup(self, on_message, on_loss)
 
     def time_s(self, work):
         if self.machine:
@@ -148,7 +154,7 @@ class FakeGroup:
     def __init__(self, executor, on_message, on_loss):
         self.executor = executor
         self.ranks = range(len(executor.placements))
-        self.capacity = executor.capacity
+        self.capacity = structs.replace(executor.capacity, num_stages=len(executor.stages) or 1)
         self._costs_s = measure_costs_s(
             executor.capacity, lambda plan: executor.time_s(work_of(plan)) * executor.rng.uniform(1, 1.3)
         )
@@ -238,7 +244,6 @@ class FakeGroup:
         if self.fault or self._task.done():
             return
         self.fault, rng = fault, self.executor.rng
-        self._task.cancel()
         self._struck_s = asyncio.get_running_loop().time()
         self.was_struck_copying = self.scheduler.host.is_copying
         error = error or f"error {'I' * len(self.executor.groups)}"
@@ -246,18 +251,11 @@ class FakeGroup:
             self.executor.cut_until_s[self.hosts[fault.rank]] = asyncio.get_running_loop().time() + self.executor.cut_s
         if fault.kind == "crash":
             fault = Fault("kill", fault.rank)
-        others = [rank for rank in self.ranks if rank != fault.rank]
-        was_idle = bool(self._resting)
-        self._resting = others if was_idle else []
-        if fault.kind in ("device_hang", "collective_hang"):
-            self._resting = []
-            for page in self._pages if fault.kind == "collective_hang" else []:
-                page.enter_collective()
+        self._halt(fault)
+        if fault.kind in ON_THE_DEVICE:
             if rng.random() < 0.5:
                 self._kernel_log = (f"xe {self.executor.placements[fault.rank].pci_address}: Engine reset",)
             return
-        for rank in [] if was_idle else others:
-            self._pages[rank].enter_collective()
         self._states[fault.rank] = {"kill": "gone", "stop": "stopped", "cut": "unreachable"}.get(fault.kind, "running")
         if fault.kind in ("kill", "exception", "out_of_memory"):
             for rank in rng.sample(self.ranks, len(self.ranks)):  # a victim may well be heard first
@@ -265,6 +263,20 @@ class FakeGroup:
                     if rank != fault.rank or fault.kind != "kill":
                         self._say(rank, Failed(fault.kind if rank == fault.rank else "peer", error))
                     self._put_on_wire(lambda rank=rank: self._on_loss(rank, "its connection closed"))
+
+    def _halt(self, fault):
+        self._task.cancel()
+        if self._resting and fault.kind not in ON_THE_DEVICE:
+            self._resting = [rank for rank in self.ranks if rank != fault.rank]
+        else:
+            self._resting = []
+            self._block(fault, self.ranks)
+
+    def _block(self, fault, ranks):
+        """Those that share collectives wait in the next one."""
+        for rank in ranks:
+            if fault.kind == "collective_hang" or (rank != fault.rank and fault.kind != "device_hang"):
+                self._pages[rank].enter_collective()
 
     def _new_scheduler(self, memory=None):
         costs = layer_costs(self._costs_s, self.executor.mark_shares)
@@ -306,6 +318,7 @@ class FakeGroup:
             self.executor.on_phase(self, phase)
             await asyncio.sleep(self.executor.rng.uniform(0.1, 2))
         about = {"device": "fake", "dtype": "float32", "kernels": {}, "collective": "fake", "fallbacks": []}
+        about["stages"] = self.executor.stages
         for rank in self.ranks:
             self._say(
                 rank,
@@ -323,30 +336,13 @@ class FakeGroup:
                 self._mail.clear()
                 await self._mail.wait()
                 self._resting = []
-            while self._inbox:
-                message = self._inbox.popleft()
-                if isinstance(message, Submit):
-                    self.scheduler.submit(message)
-                elif isinstance(message, Canary):
-                    self.scheduler.ask_canary(message)
-                elif isinstance(message, CanaryPassed):
-                    tier.canary_passed()
-                else:
-                    self.scheduler.abort(message.id)
+            self._read_mail()
             if host:
                 self.scheduler.note_copies(host.work(model.memory, ITEMS_A_STEP), 0.0)
             if (plan := self.scheduler.plan()) is not None:
-                if planned := self.scheduler.announcement():
-                    self._say(0, planned)
-                self._pages[0].add_work(work_of(plan))
                 for page in self._pages:
                     page.planned(plan.step)
-                result = model.run(plan)
-                prompts = {row: model.rows[row][0].prompt for row in plan.rows if row in model.rows}
-                is_deadly = any(prompts.get(plan.rows[index]) in self.executor.deadly for index in plan.all_sampled)
-                in_flight.append((plan, result, is_deadly, prompts))
-                if not work_of(plan).prefill_tokens:
-                    self.longest_decode_s = max(self.longest_decode_s, self.executor.time_s(work_of(plan)))
+                in_flight.append((plan, model.run(plan), *self._announce(plan, model)))
             if host:
                 host.submit(self.scheduler.take_orders(), model.memory)
             if in_flight and (plan is None or len(in_flight) == 2):
@@ -360,6 +356,28 @@ class FakeGroup:
                 await asyncio.sleep(0.2)
                 self._resting = []
 
+    def _read_mail(self):
+        while self._inbox:
+            message = self._inbox.popleft()
+            if isinstance(message, Submit):
+                self.scheduler.submit(message)
+            elif isinstance(message, Canary):
+                self.scheduler.ask_canary(message)
+            elif isinstance(message, CanaryPassed):
+                self.scheduler.host.canary_passed()
+            else:
+                self.scheduler.abort(message.id)
+
+    def _announce(self, plan, model):
+        """Gives whether the step is deadly, and the prompt of each of its rows."""
+        if planned := self.scheduler.announcement():
+            self._say(0, planned)
+        self._pages[0].add_work(work := work_of(plan))
+        if not work.prefill_tokens:
+            self.longest_decode_s = max(self.longest_decode_s, self.executor.time_s(work))
+        prompts = {row: model.rows[row][0].prompt for row in plan.rows if row in model.rows}
+        return any(prompts.get(plan.rows[index]) in self.executor.deadly for index in plan.all_sampled), prompts
+
     async def _finish(self, plan, result, is_deadly):
         executor, work = self.executor, work_of(plan)
         usual_s = executor.time_s(work)
@@ -371,14 +389,17 @@ class FakeGroup:
             self.inject(Fault("exception", executor.rng.choice(self.ranks)), "a deadly error")
         await asyncio.sleep(took_s)
         self._marks, self._marking = self._marks + num_marks, None
-        self._pages[0].add_work(work, -1)
         for rank, page in enumerate(self._pages):
             page.enter_collective()
             page.leave_collective()
             page.completed(plan.step)
             self._waited_s[rank] += 0 if rank == executor.slow_rank else max(0, took_s - usual_s)
+        self._retire(result, Timing(plan.step, work, took_s))
+
+    def _retire(self, result, timing):
+        self._pages[0].add_work(timing.work, -1)
         started = self.scheduler.starting()
-        outputs = self.scheduler.retire(result, took_s)
+        outputs = self.scheduler.retire(result, timing.took_s)
         for output in outputs:
-            output.logprobs = [Logprobs(executor.drift - 1, [], []) for _ in output.token_ids]
-        self._say(0, StepReport(outputs, self.scheduler.load, Timing(plan.step, work, took_s), started))
+            output.logprobs = [Logprobs(self.executor.drift - 1, [], []) for _ in output.token_ids]
+        self._say(0, StepReport(outputs, self.scheduler.load, timing, started))

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from tests.support.fake_executor import CAPACITY, FAULTS, FakeExecutor, Fault
 from tests.support.fake_host import FakeHost, random_intervals
+from tests.support.fake_pipeline import PipelineExecutor
 from tests.support.hash_model import VOCAB_SIZE, expected_output
 from tests.support.modelled_machines import Machine
 from tests.support.scheduler_bench import random_speculation
@@ -81,11 +82,17 @@ def detection_bound_s(group):
     return max(30, 40 * group.longest_decode_s, 4 * group.longest_gap_s)
 
 
-async def simulate(seed):
+async def simulate(seed, has_stages=False):
     """Seeded faults under load, and then a healed phase. Returns the incidents, and each group."""
     rng = random.Random(seed)
     machine, has_long_prompt = Machine.random(rng), rng.random() < 0.25
-    executor = FakeExecutor(rng, rng.randint(1, 4), machine=machine)
+    if has_stages:
+        num_stages, stage_size = rng.choice([(2, 1), (3, 1), (4, 1), (8, 1), (2, 2), (4, 2), (2, 3)])
+        speeds = [rng.choice([1, 1, 1, 0.5, 0.25]) for _ in range(num_stages)]
+        executor = PipelineExecutor(rng, speeds, stage_size, machine=machine)
+        executor.backlog = rng.choice([0, 1])
+    else:
+        executor = FakeExecutor(rng, rng.randint(1, 4), machine=machine)
     executor.spare_hosts = [f"spare{number}" for number in range(rng.choice([0, 0, 1, 3]))]
     loads = [random_sequences(rng) for _ in range(rng.randint(1, 3 if has_long_prompt else 10))]
     if has_long_prompt:
@@ -127,6 +134,7 @@ async def simulate(seed):
             await asyncio.sleep(rng.uniform(0, load_s / 2))
             if rng.random() < 0.2:
                 executor.slowdown, executor.slow_rank = rng.uniform(2, 6), rng.randrange(len(executor.placements))
+                slowed.append(executor.slow_rank)
                 continue
             if rng.random() < 0.7:
                 await until(lambda: executor.groups[-1].ready and not executor.groups[-1].fault)
@@ -139,7 +147,7 @@ async def simulate(seed):
             executor.lingers_until_s = asyncio.get_running_loop().time() + rng.choice([0, 0, 0, 12])
         executor.slowdown = 1.0
 
-    given_up = []
+    given_up, slowed = [], []
     async with supervised(executor, max_restarts=40) as (supervisor, incidents):
         await asyncio.gather(trouble(), *map(client, loads))
         await until(lambda: supervisor.healthy and executor.groups[-1].fault is None)
@@ -161,8 +169,16 @@ async def simulate(seed):
         assert incident.rank in (group.fault.rank, None), (group.fault, incident.evidence)
         if group.fault.kind not in ("device_hang", "collective_hang", "stuck"):
             assert incident.rank is not None, (group.fault, incident.evidence)
+        if group.ready and has_stages:
+            assert incident.stage == executor.placements[group.fault.rank].stage, (group.fault, incident.evidence)
+            if group.fault.kind == "stuck" or stage_size == 1:
+                assert incident.rank is not None, (group.fault, incident.evidence)
         if group.ready:
             assert group.unnoticed_s <= detection_bound_s(group), (machine, group.unnoticed_s, incident.evidence)
+    for incident in incidents if has_stages else ():
+        if incident.kind == "degraded":
+            assert slowed, f"a pipeline at its usual speed was called degraded: {incident.evidence}"
+            assert incident.rank is None or incident.rank in slowed, (slowed, incident.evidence)
     for prompt in given_up:  # only if four faults did strike it alone
         assert sum(group.last_prompts == [prompt] for group in executor.groups[:-1]) >= 4
     assert not any(group.holds(placement.node) for group in executor.groups for placement in executor.placements)
@@ -175,12 +191,12 @@ class Tally:
         self.num_struck_with_drafts = self.num_struck_copying = self.num_restoring = self.num_damaged = 0
 
 
-def try_seeds(seeds):
+def try_seeds(seeds, has_stages=False):
     logging.getLogger("xpuray").setLevel(logging.CRITICAL)
     tally = Tally()
     for seed in seeds:
         try:
-            incidents, groups = run_in_virtual_time(simulate(seed))
+            incidents, groups = run_in_virtual_time(simulate(seed, has_stages))
         except Exception as error:
             tally.failures[seed] = traceback.format_exception(error)[-2:]
             continue

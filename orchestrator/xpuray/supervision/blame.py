@@ -1,8 +1,9 @@
-"""Which rank is at fault. The first to complain is usually a victim, so evidence is taken in order of strength."""
+"""Which rank and stage are at fault. The first to complain is usually a victim, so the strongest evidence decides."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from xpuray.supervision.observations import Diagnostics, RankPlacement, RankStatus
 from xpuray_worker.protocol.messages import Failed
@@ -19,13 +20,17 @@ class Witness:
     diagnostics: Diagnostics
     failure: Failed | None = None
     loss: str | None = None
-    resting: bool = False  # it is alive in its loop, waiting for work
+    resting: bool = False  # it is alive in its loop, waiting for work or for a step's input
     pid: int | None = None
     phase: str = ""  # of start-up
 
     @property
     def progress(self) -> Progress:
         return self.status.progress or Progress()
+
+    @property
+    def stage(self) -> int:
+        return self.placement.stage
 
     @property
     def is_silently_gone(self) -> bool:
@@ -41,18 +46,29 @@ class Verdict:
     kind: str
     rank: int | None  # None is "unattributed"
     evidence: str
+    stage: int | None = None  # only in a pipeline, where it may be known although the rank is not
 
 
-def blame(witnesses: Sequence[Witness], kind: str, symptom: str) -> Verdict:
-    """`kind` and `symptom` are what was noticed, and stand unless the witnesses show more."""
-    # Where the group did answer, a rank that is not yet resting is not stuck.
-    for rule in (*_RULES, _left_behind) if kind == "hang" else _RULES:
+class Hold(NamedTuple):
+    """A stage that has the input of a step, and does not hand it on."""
+
+    step: int
+    stage: int
+
+
+def blame(witnesses: Sequence[Witness], kind: str, symptom: str, hold: Hold | None = None) -> Verdict:
+    """`kind`, `symptom` and `hold` are what was noticed, and stand unless the witnesses show more."""
+    for rule in _RULES:
         if findings := rule(witnesses):
-            found_kind, rank, _ = findings[0]
-            evidence = " ".join([symptom, *(sentence for _, _, sentence in findings)]).strip()
-            return Verdict(found_kind or kind, rank if len(findings) == 1 else None, evidence)
+            return _verdict(witnesses, kind, symptom, findings)
     complaints = [f"Rank {each.rank} reported {each.failure.message}." for each in witnesses if each.failure]
-    return Verdict(kind, 0 if len(witnesses) == 1 else None, " ".join([symptom, *complaints]).strip())
+    if len(witnesses) == 1 or complaints or kind != "hang":  # where the group did answer, no rank is stuck
+        return Verdict(kind, 0 if len(witnesses) == 1 else None, " ".join([symptom, *complaints]).strip())
+    return _blame_hang(witnesses, symptom, hold)
+
+
+def is_pipeline(witnesses: Sequence[Witness]) -> bool:
+    return any(each.placement.stage for each in witnesses)
 
 
 def raised_error(witnesses: Sequence[Witness]) -> str | None:
@@ -131,16 +147,44 @@ def _driver_reset(witnesses: Sequence[Witness]) -> Findings:
 
 def _left_behind(witnesses: Sequence[Witness]) -> Findings:
     """A rank inside a collective may only be waiting for the others, so it is never blamed here."""
-    if len(witnesses) == 1 or any(each.failure for each in witnesses):
-        return []
-    stuck = [each for each in witnesses if not each.in_collective and not each.resting]
-    fewest = min(each.progress.collectives_entered for each in witnesses)
-    behind = [each for each in stuck if each.progress.collectives_entered == fewest]
-    if len(behind) != 1:
-        return []
-    counts = ", ".join(f"{each.progress.collectives_entered:,}" for each in witnesses)
-    rank = behind[0].rank
-    return [(None, rank, f"Rank {rank} is stuck outside any collective, and the ranks have entered {counts} of them.")]
+    findings: Findings = []
+    for each in witnesses:
+        entered = [peer.progress.collectives_entered for peer in witnesses if peer.stage == each.stage]
+        if not (each.in_collective or each.resting) and each.progress.collectives_entered == min(entered):
+            counts = ", ".join(f"{count:,}" for count in entered)
+            among_peers = f"is stuck outside any collective, and the ranks that share them have entered {counts}"
+            how = among_peers if len(entered) > 1 else "is neither waiting for work nor for another rank"
+            findings.append((None, each.rank, f"Rank {each.rank} {how}."))
+    return findings if len(findings) == 1 else []
+
+
+def _blame_hang(witnesses: Sequence[Witness], symptom: str, hold: Hold | None) -> Verdict:
+    if hold is not None:
+        holders = [each for each in witnesses if each.stage == hold.stage]
+        if waiting := [each for each in holders if each.resting and each.progress.awaited == hold.step]:
+            symptom += (
+                f" Step {hold.step:,} was handed to stage {hold.stage}, and has not reached rank {waiting[0].rank}."
+            )
+        else:
+            symptom += f" Stage {hold.stage} has the input of step {hold.step:,}, and has not handed it on."
+            if len(holders) == 1:
+                return Verdict("hang", holders[0].rank, symptom, hold.stage)
+            findings = _left_behind(holders)
+            return (
+                _verdict(witnesses, "hang", symptom, findings)
+                if findings
+                else Verdict("hang", None, symptom, hold.stage)
+            )
+    findings = _left_behind(witnesses)
+    return _verdict(witnesses, "hang", symptom, findings) if findings else Verdict("hang", None, symptom)
+
+
+def _verdict(witnesses: Sequence[Witness], kind: str, symptom: str, findings: Findings) -> Verdict:
+    found_kind, rank, _ = findings[0]
+    evidence = " ".join([symptom, *(sentence for _, _, sentence in findings)]).strip()
+    stages = {witnesses[each].stage for _, each, _ in findings}
+    stage = stages.pop() if len(stages) == 1 and is_pipeline(witnesses) else None
+    return Verdict(found_kind or kind, rank if len(findings) == 1 else None, evidence, stage)
 
 
 _RULES = (_own_error, _unreachable, _exit, _stopped, _driver_reset)

@@ -123,7 +123,7 @@ class Fallbacks:
     def __init__(self, executor: Executor, settings: Settings) -> None:
         self._executor = executor
         self._settings = settings
-        self._order: dict[str, Fallback] = {}  # by title; empty if the operator passed --collective
+        self._order: dict[str, Fallback] = {}  # by title; empty with --collective, or without collectives
         self._collective: _InForce | None = None
         self._eager: _InForce | None = None
         self._was_suspect = False  # whether graphs may have caused the last failure
@@ -131,7 +131,7 @@ class Fallbacks:
 
     def recall(self) -> None:
         """Call it once the executor is open."""
-        if self._settings.collective == "auto":
+        if self._settings.collective == "auto" and self._has_collectives:
             is_set = "device_visibility" in self._settings.model_fields_set
             order = collective_fallbacks(self._executor.device, self._executor.operator, visibility_is_set=is_set)
             self._order = {each.title: each for each in order}
@@ -165,9 +165,12 @@ class Fallbacks:
         return min(FIRST_DELAY_S * 2.0**place, LONGEST_DELAY_S), f"with {titles[place]}"
 
     def after_start_failed(self, verdict: Verdict, phases: Sequence[str], *, has_recorded: bool) -> Retry | None:
-        """Gives up graphs, if they are to blame. Where the evidence is weak, that takes two failures in a row."""
+        """Gives up graphs, if they are to blame. Where the evidence is weak, that takes two failures in a row.
+
+        `phases` are those of the stage at fault, if that is known.
+        """
         was_suspect, is_reachable = self._was_suspect, verdict.kind != "unreachable"
-        # Ranks record together, so it does not matter which of them is blamed.
+        # The ranks of a stage record together, so it does not matter which of them is blamed.
         is_in_graphs = is_reachable and any(phase in GRAPH_PHASES for phase in phases)
         is_after_graphs = is_reachable and has_recorded and all(phase in _AFTER_GRAPHS for phase in phases)
         self._was_suspect = is_in_graphs or (is_after_graphs and not self._has_started)
@@ -191,9 +194,17 @@ class Fallbacks:
     @property
     def way_out(self) -> str:
         """For when the collectives fail and there is no fallback left."""
+        if not self._has_collectives:
+            return "The stages meet over sockets. Check that their hosts can reach each other on all TCP ports."
         if not self._order:
             return "The library named by --collective is never swapped. Pass --collective auto, or run `xpuray doctor`."
         return "No other way to connect the ranks is left. Run `xpuray doctor`, or pass --tensor-parallel-size 1."
+
+    @property
+    def _has_collectives(self) -> bool:
+        """Stages of one rank each use no collective library, so no setting of one can help them."""
+        placements = self._executor.placements
+        return len(placements) > len({placement.stage for placement in placements})
 
     def _use(self, collective: _InForce | None) -> None:
         """What is known of graphs holds only for the collectives with which it was found."""

@@ -7,17 +7,19 @@ from collections.abc import Callable
 from xpuray.lora.spool import Spool
 from xpuray.metrics.snapshot import Prefill
 from xpuray.supervision import canary
-from xpuray.supervision.blame import Verdict, Witness
+from xpuray.supervision.blame import Hold, Verdict, Witness
 from xpuray.supervision.drafter_watch import DrafterWatch
 from xpuray.supervision.executor import Executor
 from xpuray.supervision.journal import Entry
 from xpuray.supervision.link_use import LinkUse
 from xpuray.supervision.observations import Diagnostics, RankStatus
+from xpuray.supervision.pace import Pace
+from xpuray.supervision.pipeline import Pipeline
 from xpuray.supervision.planned_steps import PlannedSteps
 from xpuray.supervision.predictor import Predictor
 from xpuray.supervision.streams import Streams
 from xpuray.supervision.trust import Trust
-from xpuray.supervision.watchdog import GRAPH_PHASES, READY, Pace, Watchdog
+from xpuray.supervision.watchdog import GRAPH_PHASES, READY, Watchdog
 from xpuray_worker.protocol.messages import (
     CANARY_ID,
     Canary,
@@ -44,10 +46,11 @@ logger = logging.getLogger(__name__)
 
 
 class FaultError(Exception):
-    def __init__(self, kind: str, symptom: str = "") -> None:
+    def __init__(self, kind: str, symptom: str = "", hold: Hold | None = None) -> None:
         super().__init__(symptom)
         self.kind = kind
         self.symptom = symptom
+        self.hold = hold
 
 
 class GroupMonitor:
@@ -67,20 +70,21 @@ class GroupMonitor:
         self._on_slowness = on_slowness
         self._clock = asyncio.get_running_loop().time
         self._changed = asyncio.Event()
-        self._watchdog = Watchdog(len(self._placements))
+        self._pipeline = Pipeline([placement.stage for placement in self._placements])
+        self._watchdog = Watchdog(self._pipeline)
         self._earlier_preemptions = previous.num_preemptions if previous else 0
         self._drafter_watch: DrafterWatch = previous._drafter_watch if previous else DrafterWatch()
         self._trust: Trust = previous._trust if previous else Trust()
         self._statuses = [RankStatus("running")] * len(self._placements)
         self._losses: dict[int, str] = {}
-        self._steps = PlannedSteps()
+        self._steps = PlannedSteps(self._pipeline)
         self._known_answer: Output | None = previous._known_answer if previous else None
         self._canary_answer: Output | None = None
         self._is_canary_due = False
         self._canary_took_s = 0.0
         self.group = executor.new_group(self._on_message, self._on_loss)
-        self.pace = Pace()
         self.link_use = LinkUse()
+        self.pace = Pace(self._pipeline)
         self.loading: dict[int, Loading] = {}  # the rank that spoke last comes last
         self.ready: dict[int, Ready] = {}
         self.failures: dict[int, Failed] = {}
@@ -202,11 +206,10 @@ class GroupMonitor:
             timer.cancel()
             if self._clock() >= self.checked_s + TICK_S / 2:
                 self._statuses = await self.group.read()
-                self._steps.read(self._statuses[0].progress)
                 before_s, self.checked_s = self.checked_s, self._clock()
                 elapsed_s = self.checked_s - before_s
-                if symptom := self._watchdog.check(elapsed_s, self._statuses, work_is_due=self._is_busy()):
-                    raise FaultError("hang", symptom)
+                if alarm := self._watchdog.check(elapsed_s, self._statuses, work_is_due=self._is_busy()):
+                    raise FaultError("hang", *alarm)
         raise FaultError("collective" if self.failures else "exit")
 
     def _on_message(self, rank: int, message: FromRank) -> None:
@@ -227,7 +230,9 @@ class GroupMonitor:
             self.collective = message.collective
         elif isinstance(message, Ready):
             self.ready[rank] = message
-            self._watchdog.predictor = Predictor(message.costs_s, message.mark_shares)
+            if rank == 0:
+                self._watchdog.predictor = Predictor(message.costs_s, message.mark_shares)
+                self._pipeline.measured(message.stages)
             self._watchdog.phase_reported(rank, READY)
             self._changed.set()
         elif isinstance(message, Failed):
@@ -263,7 +268,8 @@ class GroupMonitor:
         predicted_s = predictor.predict_s(timing.work)
         self._streams.note_step(started, timing.took_s, predicted_s)
         self._watchdog.step_finished(timing.took_s / predicted_s)
-        predictor.learn(timing.work, timing.took_s)
+        last_share = min(self._pipeline.layer_shares[-1], self._pipeline.time_shares[-1])
+        predictor.learn(timing.work, predictor.alone_s(timing, last_share))
         if slowness := self.pace.step_finished(timing.took_s, predicted_s, self._statuses):
             self._on_slowness(slowness)
 

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
-from xpuray.supervision.blame import Verdict, Witness
+from xpuray.supervision.blame import Verdict, Witness, is_pipeline
 from xpuray.supervision.journal import Entry
 
 FORMAT_VERSION = 1
@@ -42,6 +42,10 @@ class RankRecord(Struct, frozen=True, kw_only=True):
     collectives_entered: int
     collectives_left: int
     stack: str
+    # Optional in format 1, and only in a pipeline.
+    stage: int | UnsetType = UNSET
+    step_handed_on: int | UnsetType = UNSET
+    step_awaited: int | UnsetType = UNSET  # 0 if it waited for no input
 
 
 class RequestRecord(Struct, frozen=True):
@@ -55,7 +59,7 @@ class Incident(Struct, frozen=True, kw_only=True):
     kind: str
     rank: int | None
     device: str | None
-    verdict: str  # the rank, device and node in words, or "unattributed"
+    verdict: str  # the rank, stage, device and node in words, or "unattributed"
     evidence: str
     action: str
     ranks: list[RankRecord]
@@ -63,12 +67,13 @@ class Incident(Struct, frozen=True, kw_only=True):
     requests: list[RequestRecord]  # the oldest of them
     kernel_log: list[str]
     replica: int | UnsetType = UNSET  # optional in format 1; the supervisor does not know its own index
+    stage: int | UnsetType = UNSET  # optional in format 1; only in a pipeline, if the stage at fault is known
 
 
-def _rank_record(witness: Witness) -> RankRecord:
+def _rank_record(witness: Witness, *, has_stages: bool) -> RankRecord:
     progress = witness.progress
     traceback = witness.failure.traceback[-_MAX_TEXT:] if witness.failure else ""  # its innermost frame is last
-    return RankRecord(
+    record = RankRecord(
         rank=witness.rank,
         pid=witness.pid,
         node=witness.placement.node,
@@ -82,17 +87,31 @@ def _rank_record(witness: Witness) -> RankRecord:
         collectives_left=progress.collectives_left,
         stack=traceback or witness.diagnostics.stack[-_MAX_TEXT:],
     )
+    if has_stages:
+        return replace(record, stage=witness.stage, step_handed_on=progress.handed_on, step_awaited=progress.awaited)
+    return record
+
+
+def _name_culprit(rank: RankRecord | None, stage: int | None) -> str:
+    if rank is None:
+        return UNATTRIBUTED if stage is None else f"stage {stage}"
+    return f"rank {rank.rank}{_of_stage(rank)} ({rank.device} on {rank.node})"
+
+
+def _of_stage(rank: RankRecord) -> str:
+    return "" if rank.stage is UNSET else f" of stage {rank.stage}"
 
 
 def make_incident(verdict: Verdict, action: str, witnesses: Sequence[Witness], requests: Sequence[Entry]) -> Incident:
-    ranks = [_rank_record(each) for each in witnesses]
+    ranks = [_rank_record(each, has_stages=is_pipeline(witnesses)) for each in witnesses]
     culprit = None if verdict.rank is None else ranks[verdict.rank]
     return Incident(
         time=datetime.now(UTC).isoformat(timespec="milliseconds"),
         kind=verdict.kind,
         rank=verdict.rank,
         device=culprit.device if culprit else None,
-        verdict=f"rank {culprit.rank} ({culprit.device} on {culprit.node})" if culprit else UNATTRIBUTED,
+        verdict=_name_culprit(culprit, verdict.stage),
+        stage=UNSET if verdict.stage is None else verdict.stage,
         evidence=verdict.evidence[:_MAX_TEXT],
         action=action,
         ranks=ranks,
@@ -132,7 +151,7 @@ def describe(incident: Incident) -> str:
     """The incident as one message for a person, with the top of the stack of the rank at fault."""
     lines = [f"Incident: {incident.kind}, {incident.verdict}. {incident.evidence} {incident.action}"]
     lines += [
-        f"  rank {each.rank} (pid {each.pid}, {each.state}, {each.phase}): {_describe_progress(each)}"
+        f"  rank {each.rank}{_of_stage(each)} (pid {each.pid}, {each.state}, {each.phase}): {_describe_progress(each)}"
         for each in incident.ranks
     ]
     if incident.requests:
@@ -150,8 +169,11 @@ def describe(incident: Incident) -> str:
 def _describe_progress(rank: RankRecord) -> str:
     if rank.state == "unreachable":  # its counts are zeros in place of a status
         return "its progress is unknown"
+    handed_on = "" if rank.step_handed_on is UNSET else f", {rank.step_handed_on} handed on"
+    awaited = f", {rank.step_awaited} awaited" if rank.step_awaited else ""
     return (
-        f"step {rank.step_planned} planned, {rank.step_launched} launched, {rank.step_completed} completed; "
+        f"step {rank.step_planned} planned, {rank.step_launched} launched, {rank.step_completed} completed"
+        f"{handed_on}{awaited}; "
         f"{rank.collectives_entered} collectives entered, {rank.collectives_left} left"
     )
 

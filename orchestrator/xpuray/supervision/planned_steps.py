@@ -5,18 +5,17 @@ from collections.abc import Iterable
 
 from xpuray.metrics.snapshot import Prefill
 from xpuray.supervision.journal import Entry
+from xpuray.supervision.pipeline import Pipeline
 from xpuray_worker.protocol.messages import Planned
-from xpuray_worker.protocol.progress import Progress
 
 
 class PlannedSteps:
     """Each `Planned` holds from its own step until the next one's."""
 
-    def __init__(self) -> None:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
         self._planned: deque[Planned] = deque()
         self._finished = 0
-        self._progress = Progress()
-        self._marks_before = 0  # when the last step was first seen to be complete
 
     @property
     def ids(self) -> set[int]:
@@ -32,20 +31,15 @@ class PlannedSteps:
         self._forget_finished()
         return planned
 
-    def read(self, progress: Progress | None) -> None:
-        """Takes rank 0's page."""
-        if progress is not None:
-            if progress.completed != self._progress.completed:
-                self._marks_before = progress.marks
-            self._progress = progress
-
     def prefills(self, entries: Iterable[Entry], share_of_a_mark: float) -> list[Prefill]:
-        """The tokens of the oldest unfinished step count by the share of the layers that they have passed."""
-        positions = {}
-        if self._planned and (step := self._planned[0]).step > self._finished:
-            share = self._share_of(step.step, share_of_a_mark)
-            for start, (sequence_id, end) in zip(step.chunk_starts, step.chunk_ends, strict=True):
-                positions[sequence_id] = start + int(share * (end - start))
+        """The tokens of each unfinished step count by the share of the layers that they have passed."""
+        positions: dict[int, int] = {}
+        for planned in (each for each in self._planned if each.step > self._finished):
+            share = self._pipeline.share_done(planned.step, share_of_a_mark)
+            if not share and planned.step > self._finished + 1:
+                break
+            for start, (sequence_id, end) in zip(planned.chunk_starts, planned.chunk_ends, strict=True):
+                positions[sequence_id] = positions.get(sequence_id, start) + int(share * (end - start))
         prefills = []
         for entry in entries:
             if entry.sequence_id in positions:
@@ -53,11 +47,6 @@ class PlannedSteps:
             elif entry.num_prefilled and not entry.output:
                 prefills.append(Prefill(entry.num_prefilled, len(entry.prompt)))
         return prefills
-
-    def _share_of(self, step: int, share_of_a_mark: float) -> float:
-        if self._progress.completed != step - 1:  # the page and the messages do not arrive together
-            return float(self._progress.completed >= step)
-        return min(1.0, (self._progress.marks - self._marks_before) * share_of_a_mark)
 
     def _forget_finished(self) -> None:
         while len(self._planned) > 1 and self._planned[1].step <= self._finished + 1:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from xpuray_worker.protocol.messages import Timing
+
 SLOW_RATIO = 6.0  # a step this far over its prediction teaches nothing
 
 # A cost is never lowered to where it explains less than this share of a step that it was lowered on. No kind of
@@ -23,6 +25,15 @@ class Predictor:
     def predict_gap_s(self, work: Sequence[int]) -> float:
         """The longest time between two signs of progress."""
         return self.predict_s([amount * share for amount, share in zip(work, self._mark_shares, strict=True)])
+
+    def alone_s(self, timing: Timing, last_share: float) -> float:
+        """What a step would have taken with no other in flight, which is what the costs are for.
+
+        That is no less than the time since the step before it. It is no more than its whole time in flight, nor than
+        if the last stage, which has `last_share` of the work, had been busy all along. In between, the costs stand.
+        """
+        most_s = min(timing.took_s + timing.overlap_s, timing.took_s / last_share)
+        return max(timing.took_s, min(self.predict_s(timing.work), most_s))
 
     def learn(self, work: Sequence[int], took_s: float) -> None:
         predicted_s = self.predict_s(work)

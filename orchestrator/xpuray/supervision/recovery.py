@@ -64,7 +64,7 @@ class Recovery:
         if capacity is None and monitor.refusals:
             raise ConfigError(next(iter(monitor.refusals.values())))
 
-        verdict = blame(witnesses, fault.kind, fault.symptom)
+        verdict = blame(witnesses, fault.kind, fault.symptom, fault.hold)
         ruling = self._streams.judge(
             monitor.involved(in_flight), raised_error(witnesses), had_company=monitor.had_company
         )
@@ -118,7 +118,9 @@ class Recovery:
         if could_not_meet:
             step = self.fallbacks.after_collectives_failed(monitor.collective)
         else:
-            step = self.fallbacks.after_start_failed(verdict, phases, has_recorded=monitor.has_recorded)
+            pairs = zip(phases, self._executor.placements, strict=True)
+            own = [phase for phase, placement in pairs if verdict.stage in (None, placement.stage)]
+            step = self.fallbacks.after_start_failed(verdict, own, has_recorded=monitor.has_recorded)
         if step:
             wait_s = max(step[0], self._for_the_device(self.policy.fallback_delay_s()))
             return wait_s, f"Trying again in {wait_s:.0f} s, {step[1]}."

@@ -10,10 +10,14 @@ SEEDS = int(os.environ.get("SIMULATION_SEEDS", 10_000))
 
 
 @pytest.mark.timeout(6000)
-@pytest.mark.parametrize("count", [200, pytest.param(SEEDS, marks=pytest.mark.slow)])
-def test_seeded_faults_are_caught_in_time_lose_no_token_leak_nothing_and_blame_no_innocent(count):
+@pytest.mark.parametrize(
+    ("count", "has_stages"),
+    [(200, False), (60, True), *(pytest.param(SEEDS, each, marks=pytest.mark.slow) for each in (False, True))],
+)
+def test_seeded_faults_are_caught_in_time_lose_no_token_leak_nothing_and_blame_no_innocent(count, has_stages):
     with ProcessPoolExecutor(len(os.sched_getaffinity(0)) if count > 200 else 1) as pool:
-        tallies = list(pool.map(try_seeds, [range(first, min(first + 100, count)) for first in range(0, count, 100)]))
+        batches = [range(first, min(first + 100, count)) for first in range(0, count, 100)]
+        tallies = list(pool.map(try_seeds, batches, [has_stages] * len(batches)))
     kinds = sum((tally.kinds for tally in tallies), Counter())
     failures = {seed: lines for tally in tallies for seed, lines in tally.failures.items()}
     print(

@@ -1,6 +1,7 @@
 import pytest
 
 from xpuray.supervision.observations import RankStatus
+from xpuray.supervision.pipeline import Pipeline
 from xpuray.supervision.predictor import Predictor
 from xpuray.supervision.watchdog import COMPILATION_S, FLOOR_S, READY, Watchdog
 from xpuray_worker.protocol.messages import Work
@@ -8,7 +9,7 @@ from xpuray_worker.protocol.progress import Progress
 
 
 def first_alarm_s(page_at, cost_s=0.01):
-    watchdog = Watchdog(1)
+    watchdog = Watchdog(Pipeline([0]))
     watchdog.predictor = Predictor((cost_s,) * len(Work._fields), (1,) * len(Work._fields))
     watchdog.phase_reported(0, READY)
     alarms = (

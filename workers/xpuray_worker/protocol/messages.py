@@ -209,6 +209,7 @@ class Timing(Struct, frozen=True, array_like=True):
     work: tuple[int, ...]  # a `Work`
     took_s: float  # from the end of the step before, or from this step's launch if that came later
     num_in_flight: int = 1  # steps, with this one, as it ended
+    overlap_s: float = 0.0  # from its launch to the end of the step before, if that came later
 
 
 class StepReport(Struct, tag=True):

@@ -51,7 +51,7 @@ const counters = (rank, ...values) => (rank.state === "unreachable" ? "unknown" 
 
 function progress(ranks) {
   const row = (each) => [
-    each.rank,
+    each.stage === undefined ? each.rank : `${each.rank} (stage ${each.stage})`,
     `${each.device} on ${each.node}`,
     each.pid,
     `${each.state}, ${each.phase}`,
