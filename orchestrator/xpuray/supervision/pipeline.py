@@ -61,7 +61,7 @@ class Pipeline:
             stage: step
             for stage, step in self.holders().items()
             if stage == self.stages[-1]
-            or any(self._pages[rank].planned >= step for rank in self.ranks[stage])
+            or any(max(self._pages[rank].planned, self._pages[rank].awaited) >= step for rank in self.ranks[stage])
             or self.done(stage) <= self.done(stage + 1) + 1
         }
 

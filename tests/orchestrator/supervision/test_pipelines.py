@@ -103,7 +103,7 @@ async def test_steps_alone_are_not_called_slow_after_hours_of_steps_that_overlap
             await generate(supervisor, [([seed, 7] * 8, Sampling(max_tokens=1))])
         after = supervisor.metrics()[0].traffic.step_ratios
     assert executor.groups[0].most_in_flight >= 8 and not incidents
-    assert (after.sum - before.sum) / 12 < 2
+    assert (after.total - before.total) / 12 < 2
 
 
 @pytest.mark.parametrize(("stage_size", "rank", "stage"), [(1, 0, 2), (1, 1, 1), (2, 1, 2), (2, 4, 0)])
