@@ -93,17 +93,16 @@ async def test_a_long_prompt_on_slow_and_uneven_stages_is_healthy_and_shows_stea
 
 
 @scene
-async def test_steps_alone_are_not_called_slow_after_hours_of_steps_that_overlapped():
+async def test_steps_alone_are_not_called_slow_after_hundreds_that_overlapped():
     executor = pipeline((1,) * 8, costs_s=(0.05, 0.0, 0.2, 0.0, 0.0, 0.0, 0, 0))
     prompts = [([seed % 20, seed // 20] * 190, Sampling(max_tokens=1)) for seed in range(12)]
     async with supervised(executor) as (supervisor, incidents):
         await generate(supervisor, prompts)
-        before = supervisor.metrics()[0].traffic.step_ratios
         for seed in range(12):
             await generate(supervisor, [([seed, 7] * 8, Sampling(max_tokens=1))])
-        after = supervisor.metrics()[0].traffic.step_ratios
+        ratios = supervisor.metrics()[0].traffic.step_ratios
     assert executor.groups[0].most_in_flight >= 8 and not incidents
-    assert (after.total - before.total) / 12 < 2
+    assert sum(ratios.counts) > 500 and not any(ratios.counts[ratios.bounds.index(3) + 1 :])
 
 
 @pytest.mark.parametrize(("stage_size", "rank", "stage"), [(1, 0, 2), (1, 1, 1), (2, 1, 2), (2, 4, 0)])
