@@ -29,6 +29,7 @@ from xpuray.serve.preflight import check_model
 from xpuray.serve.replicas.agent import ReplicaAgent, SingleReplicaAgent, register
 from xpuray.serve.replicas.messages import StartUp
 from xpuray.serve.replicas.on_serve import CoordinatorClient, deployment_options, wait_for_predecessor
+from xpuray.serve.summary import summarize_ranks
 from xpuray.serve.supervisor import supervise_on_ray
 from xpuray_worker.config import ConfigError
 
@@ -134,8 +135,7 @@ class Replica:
         gc.freeze()  # long histories bring on full collections, which would each walk all that is imported
         self._gate.open(api.result())
         self._watchdog.watch_running_loop()  # only now, as it may have had to wait for imports
-        devices = [worker["device"] for worker in self._supervisor.status()["replicas"][0]["workers"]]
-        self._summary = f"{len(devices)} rank{'s' * (len(devices) > 1)} on {', '.join(dict.fromkeys(devices))}"
+        self._summary = summarize_ranks(self._supervisor.status()["replicas"][0])
         capacity = self._supervisor.capacity
         logger.info(
             "xpuray %s is ready: context %s tokens, cache %s tokens, up to %d sequences at once.",

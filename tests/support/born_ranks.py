@@ -15,7 +15,7 @@ async def environments(settings):
     from xpuray.cluster.placement import place
 
     placement = await place(settings, os.environ)
-    actors = [create_actor(placement, rank, is_disk_full=False) for rank in range(settings.tensor_parallel_size)]
+    actors = [create_actor(placement, rank, is_disk_full=False) for rank in range(settings.world_size)]
     processes = await asyncio.gather(*(actor.identify.remote() for actor in actors))
     raw = [Path(f"/proc/{process.pid}/environ").read_text() for process in processes]
     return [dict(entry.split("=", 1) for entry in text.split("\0") if "=" in entry) for text in raw]

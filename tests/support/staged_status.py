@@ -18,6 +18,7 @@ MODEL = 'odd {model} "name" 7'
 def worker(rank, **changes):
     return {
         "rank": rank,
+        "stage": 0,
         "pid": 4100 + rank,
         "node": "bench-1",
         "device": f"xpu:{rank}",
@@ -37,11 +38,18 @@ def replica(index=0, **changes):
         "loading": None,
         "restarts": 0,
         "workers": [worker(0), worker(1)],
+        "stages": [],
         "load": {"num_running": 3, "num_open": 5, "num_used_pages": 250},
         "capacity": {"num_pages": 1000, "block_size": 16, "cache_tokens": 16_000, "max_model_len": 4096},
         "fallbacks": [],
         "checks": ["The kernels agree."],
     } | changes
+
+
+def pipeline():
+    workers = [worker(rank, stage=1 - rank // 2, device=f"xpu:{(rank + 2) % 4}") for rank in range(4)]
+    stages = [{"first_layer": first, "num_layers": size, "decode_s": 0.01} for first, size in ((0, 35), (35, 1))]
+    return replica(workers=workers, stages=stages)
 
 
 def unreachable(index):

@@ -31,6 +31,7 @@ def describe_group(
     num_running = max(load.num_running, len(prefills))  # the engine tells of a prompt only after its first step
     return {
         "workers": [_describe_worker(monitor, *each) for each in enumerate(placements)] if monitor else [],
+        "stages": msgspec.to_builtins(next((list(ready.stages) for ready in readies if ready.stages), [])),
         "load": describe_load(load, num_open) | {"num_running": num_running},
         "prefills": msgspec.to_builtins(prefills),
         "checks": list(dict.fromkeys(each for ready in readies for each in ready.checks)),
@@ -55,6 +56,7 @@ def _describe_worker(monitor: GroupMonitor, rank: int, placement: RankPlacement)
     ready = monitor.ready.get(rank)
     return {
         "rank": rank,
+        "stage": placement.stage,
         "pid": monitor.group.pid(rank),
         "node": placement.node,
         "device": placement.device,

@@ -58,6 +58,15 @@ def test_each_actor_is_born_with_its_own_card_alone(cluster):
     assert values(ranks, "ONEAPI_DEVICE_SELECTOR") == values(ranks, "CUDA_VISIBLE_DEVICES") == [None] * 4
 
 
+@pytest.mark.slow
+def test_the_first_card_of_the_operators_order_runs_the_first_stage(cluster):
+    ranks = born_with(cluster, {"device": "cuda", "pipeline_parallel_size": 3}, CUDA_VISIBLE_DEVICES="2,0,3")
+    assert values(ranks, "CUDA_VISIBLE_DEVICES") == ["3", "0", "2"]
+    ranks = born_with(cluster, {"pipeline_parallel_size": 2, "tensor_parallel_size": 2, "device_visibility": "group"})
+    assert values(ranks, "ZE_AFFINITY_MASK") == ["2,3", "2,3", "0,1", "0,1"]
+    assert values(ranks, "LOCAL_RANK") == ["0", "1", "0", "1"]
+
+
 def test_the_operators_mask_is_the_allowed_set_on_a_private_cluster(host):
     with Sandbox(**host, ZE_AFFINITY_MASK="2,3") as sandbox:
         ranks = born_with(sandbox, {"tensor_parallel_size": 2})

@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from xpuray.metrics.request_log import RequestRecord
+from xpuray.serve.summary import describe_layers
 from xpuray.supervision.incident import Incident, describe
 
 SERVING = ("ready", "degraded")
@@ -38,7 +39,7 @@ def replica_parts(status: dict[str, Any]) -> Iterator[RenderableType]:
         for line in filter(None, [replica["cause"], *replica["fallbacks"]]):
             yield Text(line, "yellow")
         if replica["workers"]:
-            yield _ranks(replica["workers"])
+            yield _ranks(replica["workers"], replica.get("stages", []))
         for record in replica.get("errors", [])[-_MAX_ERRORS:]:
             yield Text(f"{record['time']} {msgspec.convert(record, RequestRecord).line()}", "yellow")
 
@@ -96,8 +97,8 @@ def _link(link: dict[str, Any]) -> Iterator[Text]:
         yield Text(f"Overlap: off, because {overlap['off_reason']}")
 
 
-def _ranks(workers: list[dict[str, Any]]) -> Table:
-    table = Table("rank", "pid", "node", "device", "kernels", "collective", box=None)
+def _ranks(workers: list[dict[str, Any]], stages: list[dict[str, Any]]) -> Table:
+    table = Table("rank", *["stage"] * bool(stages), "pid", "node", "device", "kernels", "collective", box=None)
     if has_memory := any(worker.get("memory") for worker in workers):
         table.add_column("memory")
     for column in table.columns:
@@ -106,6 +107,8 @@ def _ranks(workers: list[dict[str, Any]]) -> Table:
         device = " ".join(dict.fromkeys(filter(None, [worker["device"], worker.get("device_name")])))
         kernels = ", ".join(dict.fromkeys((worker["kernels"] or {}).values()))
         cells = [worker["rank"], worker["pid"], worker["node"], device, kernels, worker["collective"]]
+        if stages:
+            cells.insert(1, f"{worker['stage']}: {describe_layers(stages[worker['stage']])}")
         if has_memory:
             memory = worker["memory"]
             cells.append(memory and f"{memory['used_bytes'] / 2**30:.1f} of {memory['total_bytes'] / 2**30:.1f} GiB")

@@ -117,7 +117,7 @@ def _host_cache_of(snapshot: Snapshot) -> dict[str, Any] | None:
 
 def _blank_status() -> dict[str, Any]:
     load = describe_load(Load(), 0)
-    lists: dict[str, Any] = {key: [] for key in ("workers", "fallbacks", "checks", "requests", "errors")}
+    lists: dict[str, Any] = {key: [] for key in ("workers", "stages", "fallbacks", "checks", "requests", "errors")}
     return {"restarts": 0, "load": load, "capacity": None} | lists
 
 

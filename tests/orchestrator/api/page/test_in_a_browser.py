@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.browser import open_browser
-from tests.support.staged_status import KEY, MODEL, incident, replica, unreachable, worker
+from tests.support.staged_status import KEY, MODEL, incident, pipeline, replica, unreachable, worker
 
 HTML = '<img src=x onerror="document.title=1"><script>document.title=2</script><u>&amp;</u>'
 TAB, ENTER, CONTROL = "\ue004", "\ue007", "\ue009"  # WebDriver's codes
@@ -47,6 +47,13 @@ def test_each_replica_shows_its_state_cards_cache_and_load(page, staged):
     assert "It does not answer." in page.text("#replicas") and "weights, 75%" in page.text("#replicas")
     assert page.text("#running, #waiting").split() == ["6", "4"]
     assert page.text("#firstTokenS, #betweenTokensS") == "250 ms\n20 ms"
+
+
+def test_each_rank_of_a_pipeline_shows_its_stage_and_layers(page, staged):
+    assert "Stage" not in page.text("#replicas")
+    staged.replicas = [pipeline()]
+    page.wait_for("#replicas", "layer 35")
+    assert page.text("#replicas td:nth-child(2)").splitlines() == ["1: layer 35"] * 2 + ["0: layers 0-34"] * 2
 
 
 def test_on_a_phone_the_state_stays_beside_the_name_and_nothing_scrolls_sideways(page, staged):

@@ -11,7 +11,7 @@ import pytest
 from rich.console import Console
 
 from tests.support.server import BIN, wait_until
-from tests.support.staged_status import KEY, incident, replica, unreachable, worker
+from tests.support.staged_status import KEY, incident, pipeline, replica, unreachable, worker
 from xpuray.cli import main
 from xpuray.cli.status.client import Client
 from xpuray.cli.status.watch import Frame, next_frame
@@ -146,3 +146,9 @@ def test_a_long_prompt_shows_its_progress_beside_hits_memory_and_errors(client, 
     frame.status["replicas"][0] |= {"errors": [error], "uptime_s": 3725}
     for part in ("20,000 of 80,000 tokens, 25%", "hits 93%, up 1:02:05", "21.5 of 24.0 GiB", "POST /tokenize 429"):
         assert part in drawn(frame)
+
+
+def test_each_rank_of_a_pipeline_shows_its_stage_and_layers(client, staged):
+    staged.replicas = [pipeline()]
+    text = " ".join(drawn(next_frame(Frame(client.url), client)).split())
+    assert "rank stage pid" in text and "1 1: layer 35 4101 bench-1 xpu:3" in text and "2 0: layers 0-34 4102" in text

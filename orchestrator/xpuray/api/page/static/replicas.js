@@ -44,7 +44,7 @@ function panel(replica, index) {
     html("div", {}, replica.link?.overlap && overlap(replica.link.overlap)),
     html("div", {}, replica.handoff && handoff(replica.handoff)),
     html("div", {}, (replica.prefills ?? []).map(prefill)),
-    html("div", {}, replica.workers.length > 0 && ranks(replica.workers)),
+    html("div", {}, replica.workers.length > 0 && ranks(replica.workers, replica.stages ?? [])),
     html("div", {}, replica.fallbacks.map((line) => html("p", { class: "remark warn" }, line))),
     html("div", {}, replica.checks?.length > 0 && checks(replica.checks)),
   );
@@ -103,9 +103,13 @@ function overlap({ min_tokens: tokens, off_reason: reason }) {
   return html("p", { class: "quiet" }, `Overlap: ${text}`);
 }
 
-function ranks(workers) {
+const layers = ({ first_layer: first, num_layers: size }) =>
+  size === 1 ? `layer ${first}` : `layers ${first}-${first + size - 1}`;
+
+function ranks(workers, stages) {
   const row = (worker) => [
     worker.rank,
+    ...(stages.length ? [`${worker.stage}: ${layers(stages[worker.stage])}`] : []),
     [worker.device, " ", html("span", { class: "quiet" }, worker.device_name !== worker.device && worker.device_name)],
     worker.node,
     worker.pid,
@@ -115,6 +119,7 @@ function ranks(workers) {
     worker.memory && `${gibibytes(worker.memory.used_bytes)} of ${gibibytes(worker.memory.total_bytes)} GiB`,
   ];
   const headings = ["Rank", "Card", "Host", "Pid", "Weights", "Kernels", "Collective", "Card memory"];
+  if (stages.length) headings.splice(1, 0, "Stage");
   return table("Ranks", headings, workers.map(row));
 }
 
