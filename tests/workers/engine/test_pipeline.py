@@ -129,7 +129,7 @@ def test_adapters_beside_the_base_model_give_the_same(subject_of, tmp_path, kind
     if kind == "dense":  # the second has nothing for the first stage
         targets = [{"target_modules": ["q_proj", "down_proj", "lm_head"]}, {"target_modules": ["embed_tokens"]}]
     modules = {
-        name: make_adapter(tmp_path / name, subject.config.model, seed, **targets[seed])
+        name: make_adapter(tmp_path / name, subject.config.model, 2 + seed, **targets[seed])
         for seed, name in enumerate("ab")
     }
     settings = parse_settings({"model": subject.config.model, **lora, "max_cpu_loras": 2, "lora_modules": modules})
