@@ -3,6 +3,7 @@
 from functools import cache, partial
 
 import pytest
+import torch
 from msgspec.structs import replace
 
 from tests.support.adapters import make_adapter
@@ -161,3 +162,25 @@ def test_every_family_matches_transformers_with_a_layer_in_each_stage(tmp_path, 
             [random_prompt(90), random_prompt(5, 1)], Sampling(max_tokens=6, logprobs=2, prompt_logprobs=1)
         )
     assert Oracle(config.model).worst_error(completions) < 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(
+    ("kind", "stages", "tp"), [("hybrid", 2, 1), ("hybrid", 4, 1), ("hybrid", 2, 2), ("dense", 3, 1), ("experts", 2, 1)]
+)
+def test_ranks_that_share_a_card_match_transformers_and_have_graphs_without_tp(subject_of, kind, stages, tp):
+    subject = subject_of(kind)
+    on_the_card = {"device": torch.accelerator.current_accelerator().type, "ranks_per_device": stages * tp}
+    method = "mtp" if kind == "hybrid" else "draft_model"
+    config = subject.drafting(method, kernels="triton", block_size=16, **on_the_card)
+    with start(config, stages, tp, partial(split_decodes, nothing)) as group:
+        completions = converse(group)
+    assert bool(group.ready.capacity.graph_buckets) == bool(group.ready.capacity.token_buckets) == (tp == 1)
+    assert group.load.drafts.num_drafts > 0, group.ready.fallbacks
+    assert Oracle(config.model).worst_error(completions) < 1e-3
+    assert_same(completions, subject.expected)
+
+
+def nothing():
+    pass
