@@ -62,7 +62,7 @@ class Engine:
         self._device = device
         self._share = share
         self._announce = announce
-        self._depth = self.capacity.num_stages + 1 if config.async_scheduling else 1
+        self._depth = self.capacity.num_stages + config.async_scheduling
         self._prefix_caching = config.enable_prefix_caching
         self._copier = copier
         self._polled_s = time.monotonic()

@@ -153,7 +153,8 @@ def _join_group(
         return Alone(progress), None, []
     supervisor.send(Loading("rendezvous"))
     num_stages = config.pipeline_parallel_size
-    size, name, fallbacks = wiring.world_size // num_stages, Alone.name, []
+    size, name = wiring.world_size // num_stages, Alone.name
+    fallbacks: list[str] = []
     if size > 1:  # rank 0's choice holds for all, and another only refuses a --collective that its host lacks
         name, fallbacks = choose_collective(config.collective, config.device, config.ranks_per_device)
     if wiring.rank == 0:

@@ -179,7 +179,7 @@ class Model:
     def _first_residual(self, token_ids: Tensor, batch: Batch, taps: Taps) -> Tensor:
         if self._inlet is None:
             return self.embed(token_ids, batch.routing)
-        residual, *tapped = self._inlet[: len(token_ids)].split(self.hidden_size, dim=1)
+        residual, *tapped = torch.split(self._inlet[: len(token_ids)], self.hidden_size, dim=1)
         for layer, hidden in zip(self._tapped, tapped, strict=False):
             taps.offer(layer, hidden)
         return residual.clone(memory_format=torch.contiguous_format)
