@@ -44,7 +44,7 @@ class Switch:
     def _record_plain_steps(self) -> tuple[Decoder, Turns]:
         """Graphs without the drafter, which otherwise sees every step, even one without drafts."""
         runner, capacity = self.engine._runner, replace(self.engine.capacity, speculation=None)
-        parts = runner._sampler, runner._batch, runner.storage, runner._device
+        parts = runner.sampler, runner._batch, runner.storage, runner._device
         decoder = Decoder(runner._model, runner._forward, None, *parts, capacity)
         for bucket in reversed(capacity.graph_buckets):
             decoder.capture(bucket, 1)

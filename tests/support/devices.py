@@ -16,6 +16,7 @@ class CardLike(Device):
 
     has_graphs = True
     replays = 0
+    is_replaying = False
 
     def download(self, tensor):
         return tensor.clone()
@@ -28,6 +29,10 @@ class CardLike(Device):
 
         def replay():
             self.replays += 1
-            return output.copy_(compute())
+            self.is_replaying = True
+            try:
+                return output.copy_(compute())
+            finally:
+                self.is_replaying = False
 
         return replay

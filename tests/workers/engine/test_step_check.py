@@ -39,22 +39,6 @@ def miss_the_last_key(attend):
     return flawed
 
 
-class Replaying(CardLike):
-    is_replaying = False
-
-    def capture(self, compute):
-        replay = super().capture(compute)
-
-        def noted():
-            self.is_replaying = True
-            try:
-                return replay()
-            finally:
-                self.is_replaying = False
-
-        return noted
-
-
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):
     folder = make_checkpoint(tmp_path_factory.mktemp("model"), "qwen3.5")
@@ -73,7 +57,7 @@ def config(tmp_path_factory):
     ],
 )
 def test_a_wrong_rollback_or_wide_attention_is_left_out_aloud(config, monkeypatch, owner, method, flaw, only_in_graphs):
-    device, sound = Replaying(), getattr(owner, method)
+    device, sound = CardLike(), getattr(owner, method)
     flawed = flaw(sound)
     monkeypatch.setattr("xpuray_worker.engine.loop.open_device", lambda *_: device)
     monkeypatch.setattr(owner, method, lambda *rest: (sound if only_in_graphs > device.is_replaying else flawed)(*rest))

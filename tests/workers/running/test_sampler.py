@@ -9,6 +9,8 @@ import torch
 from msgspec.structs import astuple
 
 from tests.kernels.ops.test_sampling import DEFAULTS, expected_token, make_inputs
+from tests.support.devices import CardLike
+from tests.support.thread_ranks import on_threads
 from xpuray_kernels.backends.reference.backend import ReferenceBackend
 from xpuray_kernels.ops.candidates import are_candidates_enough
 from xpuray_kernels.ops.interface import Kernels
@@ -153,3 +155,33 @@ def test_a_pick_reads_nothing_on_the_host_and_moves_under_a_hundredth_of_the_log
     inputs = make_inputs("meta", [DEFAULTS] * 256, [0] * 256, [0] * 256) if is_random else None
     shape, sizes = on_ranks(world_size, logits, lambda sampler, own: sampler.pick(own, inputs, needs_floors).shape)
     assert shape == (256,) and len(sizes) == calls and sum(sizes) < logits.nbytes / 100
+
+
+@pytest.mark.parametrize(("rows", "width", "calls"), [(1, 0, 1), (40, 20, 1), (20, 500, 2)])
+def test_logprobs_from_recorded_sums_equal_the_eager_ones(rows, width, calls):
+    logits, chosen = randn(rows, VOCABULARY).round(), torch.arange(rows) * 17
+
+    def run(collective):
+        sampler = Sampler(KERNELS, collective, device := CardLike(), VOCABULARY)
+        sampler.sums.capture()
+        assert sampler.sums.problem(collective) is None
+        own, device.replays = logits[:, sampler.span.start : sampler.span.stop], 0
+        eager, replayed = (sampler.score(own, chosen, [width] * rows, is_replayed=each) for each in (False, True))
+        assert replayed.read() == eager.read()
+        return device.replays
+
+    assert on_threads(2, run) == [calls] * 2
+
+
+def test_a_recorded_sum_that_repeats_its_first_result_on_one_rank_is_rejected_by_all():
+    class Stale(CardLike):
+        def capture(self, compute):
+            output = compute().clone()
+            return lambda: (compute(), output)[1]
+
+    def run(collective):
+        sums = Sampler(KERNELS, collective, Stale() if collective.rank else CardLike(), VOCABULARY).sums
+        sums.capture()
+        return sums.problem(collective)
+
+    assert on_threads(2, run) == ["a replayed all-reduce for logprobs gave rank 1 wrong values"] * 2

@@ -66,7 +66,8 @@ class Proving:
             for done, shape in enumerate(shapes):
                 self._report(Loading("graphs", done, total))
                 self._runner.decoder.capture(*shape)
-            return self._check.graph_problem(buckets) or self._steps.problem(plain, uses_graphs=True)
+            problem = self._check.graph_problem(buckets) or self._runner.sampler.sums.problem(self._collective)
+            return problem or self._steps.problem(plain, uses_graphs=True)
 
         if problem := self._outcome(record, "a graph could not be recorded or replayed"):
             self._check_again("the graphs were")

@@ -110,6 +110,7 @@ class Decoder:
                 self.accept(step)
             if self._sampler.is_sharded:
                 self.accept(replace(step, is_random=True, needs_floors=True))
+                self._sampler.sums.capture()
 
     def begin(self, plan: StepPlan) -> DecodeStep:
         count, width = len(plan.rows), plan.width

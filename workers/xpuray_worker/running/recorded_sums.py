@@ -47,15 +47,15 @@ class RecordedSums:
             piece.copy_(self._graphs.run(len(words), partial(self._collective.all_reduce, words))[: len(piece)])
         return table
 
-    def problem(self) -> str | None:
-        """With the replays, on any rank. Each word has any 32 bits on one rank and zeros on the others, as in use."""
-        rank, world_size = self._collective.rank, self._collective.world_size
-        for size in SIZES if self._is_recorded else ():
-            matches = []
-            for seed in (1, 2):
-                bits = torch.randint(-(2**31), 2**31, (size,), generator=torch.Generator().manual_seed(seed)).int()
-                own = bits * ((torch.arange(size) + seed) % world_size == rank)
-                matches.append(torch.equal(self.replay(own.to(self._device.torch_device)).cpu(), bits))
-            if not all(gather_numbers(all(matches), self._device, self._collective)):
-                return f"a replayed all-reduce of {size:,} words for logprobs gave wrong values"
-        return None
+    def problem(self, group: Collective) -> str | None:
+        """With the replays on any rank of `group`, which has every stage of a pipeline."""
+        matches = [self._is_right(size, seed) for size in SIZES for seed in (1, 2) if self._is_recorded]
+        if all(verdicts := gather_numbers(all(matches), self._device, group)):
+            return None
+        return f"a replayed all-reduce for logprobs gave rank {verdicts.index(0)} wrong values"
+
+    def _is_right(self, size: int, seed: int) -> bool:
+        """As in use, each word has any 32 bits on one rank, and zeros on the others."""
+        bits = torch.randint(-(2**31), 2**31, (size,), generator=torch.Generator().manual_seed(seed)).int()
+        own = bits * ((torch.arange(size) + seed) % self._collective.world_size == self._collective.rank)
+        return torch.equal(self.replay(own.to(self._device.torch_device)).cpu(), bits)

@@ -52,9 +52,9 @@ class Runner:
         self.progress = collective.progress
         self.mark: Callable[[], None] = lambda: None  # leaves a sign of progress inside an eager step with prompts
         self._batch = batch = InputBatch(capacity, layout, device)
-        self._sampler = Sampler(kernels, collective, device, capacity.vocab_size)
-        self.decoder = Decoder(model, self._forward, drafter, self._sampler, batch, storage, device, capacity)
-        self.turns = Turns(model, self._forward, self.decoder, self._sampler, batch, storage, device, capacity)
+        self.sampler = Sampler(kernels, collective, device, capacity.vocab_size)
+        self.decoder = Decoder(model, self._forward, drafter, self.sampler, batch, storage, device, capacity)
+        self.turns = Turns(model, self._forward, self.decoder, self.sampler, batch, storage, device, capacity)
         self._unsampled: tuple[Launched, Callable[[StepMasks | None], None]] | None = None
 
     @torch.inference_mode()
@@ -143,7 +143,7 @@ class Runner:
         if masks or not batch.adjusted.isdisjoint(plan.rows):
             lengths = batch.positions(step.starts[:count], width).flatten() + 1
             places = Places(rows, lengths, max(plan.starts) + max(plan.slacks, default=0) + width)
-            adjust(logits, self._sampler.span, places, batch, self._device, masks)
+            adjust(logits, self.sampler.span, places, batch, self._device, masks)
         if masks and masks.limits:
             index, limits = self._device.upload(masks.limits).T
             step.limits[index] = limits
@@ -193,7 +193,7 @@ class Runner:
         if masks or not batch.adjusted.isdisjoint(rows):
             longest = max(plan.starts[index] + plan.counts[index] for index in sampled)
             places = Places(rows, picks.positions[: len(rows)], longest)
-            adjust(own_logits, self._sampler.span, places, batch, self._device, masks)
+            adjust(own_logits, self.sampler.span, places, batch, self._device, masks)
         is_random, needs_floors = not batch.random.isdisjoint(rows), not batch.needing_floors.isdisjoint(rows)
         token_ids = self.turns.pick(logits, picks, is_random=is_random, needs_floors=needs_floors)
         self._hand_over(token_ids[: len(rows), None], unadjusted, launched)
@@ -212,7 +212,9 @@ class Runner:
         if unadjusted:
             widths, index, logits = unadjusted
             chosen = table[:, : launched.plan.width].flatten()[index]
-            launched.logprobs = list(widths), self._sampler.score(logits, chosen, list(widths.values()))
+            is_replayed = bool(launched.plan.bucket or launched.plan.token_bucket)
+            scores = self.sampler.score(logits, chosen, list(widths.values()), is_replayed=is_replayed)
+            launched.logprobs = list(widths), scores
 
     def _logits(self, hidden: Tensor, slots: list[int]) -> Tensor:
         """Few adapters change the head, so outside the graphs the others are spared its kernels."""
@@ -234,7 +236,7 @@ class Runner:
             some = hidden[offset : offset + SCORED_ROWS]
             logits = self._logits(some, _adapter_slots(plan, [index]) * len(some))
             following = self._batch.tokens[row, start + offset + 1 :][: len(logits)]
-            parts.append(self._sampler.score(logits, following, [width] * len(logits)))
+            parts.append(self.sampler.score(logits, following, [width] * len(logits)))
             self.mark()
         return parts
 
