@@ -35,7 +35,6 @@ class PipelineExecutor(FakeExecutor):
             Stage(first, end - first, share * self.time_s(Work(1, 1)))
             for (first, end), share in zip(bounds, self.shares, strict=True)
         )
-        self.backlog = 0  # of steps that may wait for a stage before their sender is held up; 0 is any number
 
     def _make_group(self, on_message, on_loss):
         return FakePipeline(self, on_message, on_loss)
@@ -60,7 +59,7 @@ class FakePipeline(FakeGroup):
         self._last = stages[-1]
         self._stage_of = [placement.stage for placement in executor.placements]
         self._ranks_of = [[rank for rank in self.ranks if self._stage_of[rank] == stage] for stage in stages]
-        self._inputs = [asyncio.Queue(executor.backlog if 0 < stage < self._last else 0) for stage in stages]
+        self._inputs = [asyncio.Queue() for _ in stages]
         self._workers = []
         self._stage_marks = [0 for _ in stages]
         self._computing = {}  # by stage: the start, the length and the marks of what it works on
@@ -126,7 +125,7 @@ class FakePipeline(FakeGroup):
             for rank in self._ranks_of[stage]:
                 self._pages[rank].completed(number)
                 self._pages[rank].handed_on(number)
-            await self._inputs[stage + 1].put(step)
+            self._inputs[stage + 1].put_nowait(step)
             if stage + 1 == self._last:
                 self._mail.set()
 

@@ -90,7 +90,6 @@ async def simulate(seed, has_stages=False):
         num_stages, stage_size = rng.choice([(2, 1), (3, 1), (4, 1), (8, 1), (2, 2), (4, 2), (2, 3)])
         speeds = [rng.choice([1, 1, 1, 0.5, 0.25]) for _ in range(num_stages)]
         executor = PipelineExecutor(rng, speeds, stage_size, machine=machine)
-        executor.backlog = rng.choice([0, 1])
     else:
         executor = FakeExecutor(rng, rng.randint(1, 4), machine=machine)
     executor.spare_hosts = [f"spare{number}" for number in range(rng.choice([0, 0, 1, 3]))]

@@ -146,11 +146,12 @@ def _driver_reset(witnesses: Sequence[Witness]) -> Findings:
 
 
 def _left_behind(witnesses: Sequence[Witness]) -> Findings:
-    """A rank inside a collective may only be waiting for the others, so it is never blamed here."""
+    """A rank inside a collective or at a socket may only be waiting for the others, so it is never blamed here."""
     findings: Findings = []
     for each in witnesses:
         entered = [peer.progress.collectives_entered for peer in witnesses if peer.stage == each.stage]
-        if not (each.in_collective or each.resting) and each.progress.collectives_entered == min(entered):
+        may_wait = each.in_collective or each.resting or each.progress.held_up
+        if not may_wait and each.progress.collectives_entered == min(entered):
             counts = ", ".join(f"{count:,}" for count in entered)
             among_peers = f"is stuck outside any collective, and the ranks that share them have entered {counts}"
             how = among_peers if len(entered) > 1 else "is neither waiting for work nor for another rank"
@@ -159,24 +160,22 @@ def _left_behind(witnesses: Sequence[Witness]) -> Findings:
 
 
 def _blame_hang(witnesses: Sequence[Witness], symptom: str, hold: Hold | None) -> Verdict:
+    suspects, stage = witnesses, None
     if hold is not None:
-        holders = [each for each in witnesses if each.stage == hold.stage]
-        if waiting := [each for each in holders if each.resting and each.progress.awaited == hold.step]:
-            symptom += (
-                f" Step {hold.step:,} was handed to stage {hold.stage}, and has not reached rank {waiting[0].rank}."
-            )
+        step, holders = hold.step, [each for each in witnesses if each.stage == hold.stage]
+        is_opening = holders[0].rank == 0 and any(each.progress.handed_on < step for each in holders)
+        waiting = [each.rank for each in holders if each.resting and each.progress.awaited == step]
+        if waiting and not is_opening:
+            symptom += f" Step {step:,} was handed to stage {hold.stage}, and has not reached rank {waiting[0]}."
         else:
-            symptom += f" Stage {hold.stage} has the input of step {hold.step:,}, and has not handed it on."
-            if len(holders) == 1:
-                return Verdict("hang", holders[0].rank, symptom, hold.stage)
-            findings = _left_behind(holders)
-            return (
-                _verdict(witnesses, "hang", symptom, findings)
-                if findings
-                else Verdict("hang", None, symptom, hold.stage)
-            )
-    findings = _left_behind(witnesses)
-    return _verdict(witnesses, "hang", symptom, findings) if findings else Verdict("hang", None, symptom)
+            suspects, stage = holders, hold.stage
+            what = f"has begun to open step {step:,}" if is_opening else f"has the input of step {step:,}"
+            symptom += f" Stage {stage} {what}, and has not finished with it."
+    if len(suspects) == 1:
+        return Verdict("hang", suspects[0].rank, symptom, stage)
+    if findings := _left_behind(suspects):
+        return _verdict(witnesses, "hang", symptom, findings)
+    return Verdict("hang", None, symptom, stage)
 
 
 def _verdict(witnesses: Sequence[Witness], kind: str, symptom: str, findings: Findings) -> Verdict:

@@ -15,7 +15,7 @@ class Pipeline:
         self.stages = range(max(stages_of_ranks) + 1)
         self.ranks = [[rank for rank, own in enumerate(stages_of_ranks) if own == stage] for stage in self.stages]
         self.layer_shares = self.time_shares = [1 / len(self.stages)] * len(self.stages)
-        self.worked_s = [0.0] * len(self.stages)  # for how long each has been seen `working`
+        self.worked_s = [0.0] * len(self.stages)  # for how long each has been seen to hold a step
         self._pages = [Progress()] * len(stages_of_ranks)  # the last that could be read
         self._marks_before = [0] * len(self.stages)  # when each was first seen to be through with its last step
 
@@ -31,7 +31,7 @@ class Pipeline:
         for stage in self.stages:
             if self.done(stage) != before[stage]:
                 self._marks_before[stage] = self._marks(stage)
-        for stage in self.working():
+        for stage in self.holders():
             self.worked_s[stage] += elapsed_s
 
     def done(self, stage: int) -> int:
@@ -53,17 +53,9 @@ class Pipeline:
         held = {stage: self.done(stage) + 1 for stage in self.stages if given[stage] > self.done(stage)}
         if last not in held and self._pages[0].planned > opened:
             held[last] = opened + 1
+        if self._pages[0].held_up:  # by a rank that is too busy, or too stuck, to read the plans
+            held.pop(last, None)
         return held
-
-    def working(self) -> dict[int, int]:
-        """The holders, but for those that may be held up because the next stage has not taken their last output."""
-        return {
-            stage: step
-            for stage, step in self.holders().items()
-            if stage == self.stages[-1]
-            or any(max(self._pages[rank].planned, self._pages[rank].awaited) >= step for rank in self.ranks[stage])
-            or self.done(stage) <= self.done(stage + 1) + 1
-        }
 
     def share_done(self, step: int, share_of_a_mark: float) -> float:
         """Of the model's layers, for a step with prompt tokens."""

@@ -169,7 +169,7 @@ class Watchdog:
         gap_s = self.predictor.predict_gap_s(in_flight) * 2 / max(2, in_flight.steps)
         pipeline = self._pipeline
         weights = [max(1.0, own / even) for own, even in zip(pipeline.time_shares, pipeline.layer_shares, strict=True)]
-        self._stage_waits = {stage: self._stage_waits.get(stage) or _Wait() for stage in pipeline.working()}
+        self._stage_waits = {stage: self._stage_waits.get(stage) or _Wait() for stage in pipeline.holders()}
         waits: list[tuple[int | None, _Wait]] = [*self._stage_waits.items(), (None, self._wait)]
         for stage, wait in waits:
             wait.quiet_s += tick_s
@@ -191,7 +191,7 @@ class Watchdog:
         )
 
     def _oldest_hold(self, quiet_s: float) -> Hold | None:
-        """Among the stages that have been quiet for about so long. Those before a stuck one may be waiting for it."""
+        """Among the stages that have been quiet for about so long. The others are only going on with their steps."""
         holds = [
             Hold(step, stage)
             for stage, step in self._pipeline.holders().items()

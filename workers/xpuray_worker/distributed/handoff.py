@@ -77,7 +77,8 @@ class Ring:
         """Waits for the step's hidden states, but not for their copy to the device."""
         if not self.has_arrived(0):
             self._progress.awaits(step)
-            self.has_arrived(_DEADLINE_S)
+            with self._progress.held_up():
+                self.has_arrived(_DEADLINE_S)
         if self._arrived is None:
             raise CollectiveError(f"the stage before this one sent nothing for {_DEADLINE_S:.0f} s")
         (sent_step, data), self._arrived = self._arrived, None

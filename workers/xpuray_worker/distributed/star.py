@@ -34,11 +34,12 @@ class Star(Collective):
     def exchange(self, data: bytes) -> list[bytes]:
         """Every rank's, in order."""
         own = {self.rank: data}
-        if self.rank:
-            self._peers[0].send(Gathered(own))
-        parts = own | {rank: part for peer in self._peers for rank, part in _next_parts(peer).items()}
-        for peer in () if self.rank else self._peers:
-            peer.send(Gathered(parts))
+        with self.progress.held_up():
+            if self.rank:
+                self._peers[0].send(Gathered(own))
+            parts = own | {rank: part for peer in self._peers for rank, part in _next_parts(peer).items()}
+            for peer in () if self.rank else self._peers:
+                peer.send(Gathered(parts))
         return [parts[rank] for rank in range(self.world_size)]
 
     def all_gather(self, tensor: Tensor) -> Tensor:

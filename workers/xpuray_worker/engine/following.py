@@ -92,6 +92,8 @@ class EarlierFollower(Follower):
         elif runner.ring.has_arrived(wait_s):
             self._in_flight.append(runner.launch(oldest))
         else:
-            runner.progress.awaits(0 if self._in_flight else oldest.step)
+            if not self._in_flight:
+                runner.progress.awaits(oldest.step)
+                runner.progress.beat()
             return
         self._queued.popleft()

@@ -38,6 +38,7 @@ class PipelineEngine(Engine):
         self._runner.progress.awaits(oldest.plan.step)
         self._is_waiting = not self._runner.ring.has_arrived(_WAIT_S)
         if self._is_waiting:
+            self._runner.progress.beat()
             return StepReport(refusals, self.load) if refusals else None
         self._share(Resume())
         self._runner.resume()

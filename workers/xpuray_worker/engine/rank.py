@@ -78,9 +78,11 @@ def run_rank(config: EngineConfig, wiring: Wiring) -> None:
 
 def _serve(config: EngineConfig, wiring: Wiring, supervisor: Channel[ToRank], peers: Peers) -> None:
     def share(message: FromLeader) -> None:
-        data = frame(message) if peers else b""
-        for peer in peers:
-            peer.send_frame(data)
+        if peers:
+            data = frame(message)
+            with progress.held_up():  # a long prompt does not fit into the socket of a rank that is busy
+                for peer in peers:
+                    peer.send_frame(data)
 
     def reports() -> list[Copied]:
         return [message for peer in peers for message in peer.receive(0) if isinstance(message, Copied)]

@@ -10,7 +10,8 @@ import os
 import signal
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,17 +30,18 @@ class Progress(NamedTuple):
     collectives_entered: int = 0
     collectives_left: int = 0
     waited_ns: int = 0  # within collectives
-    beats: int = 0  # rises while the rank waits for work
+    beats: int = 0  # rises while the rank waits for work, or for a step's hidden states
     mask_waits: int = 0  # rises while rank 0 has nothing to do but wait for masks or copies, which have deadlines
     marks: int = 0  # rises with each layer of a prompt that the device has finished
     compilations: int = 0  # rises with each kernel that starts to compile, and is odd while one may be compiling
     handed_on: int = 0  # in a pipeline: the last step whose hidden states this rank has computed for the next stage
     awaited: int = 0  # the step whose hidden states it has nothing to do but wait for; 0 if there is none
+    held_up: int = 0  # 1 inside a call on a socket, where it may be waiting for another rank
     in_flight: Work = Work()  # of the steps planned and not completed; on rank 0 only
 
 
 _PLANNED, _LAUNCHED, _COMPLETED, _ENTERED, _LEFT, _WAITED, _BEATS, _MASK_WAITS, *_LATER = range(len(Progress._fields))
-_MARKS, _COMPILATIONS, _HANDED_ON, _AWAITED, _IN_FLIGHT = _LATER
+_MARKS, _COMPILATIONS, _HANDED_ON, _AWAITED, _HELD_UP, _IN_FLIGHT = _LATER
 _LAYOUT = struct.Struct(f"{_IN_FLIGHT + len(Work._fields)}q")
 
 
@@ -105,6 +107,14 @@ class ProgressPage:
 
     def awaits(self, step: int) -> None:
         self._cells[_AWAITED] = step
+
+    @contextmanager
+    def held_up(self) -> Iterator[None]:
+        self._cells[_HELD_UP] = 1
+        try:
+            yield
+        finally:
+            self._cells[_HELD_UP] = 0
 
     def add_work(self, work: Sequence[int], sign: int = 1) -> None:
         for cell, amount in enumerate(work, _IN_FLIGHT):
