@@ -223,7 +223,8 @@ class Engine:
         if self._masks:
             self._masks.ask()
         self._order_copies()
-        return StepReport(outputs, self.load, Timing(launched.plan.step, work, self._took_s), started)
+        timing = Timing(launched.plan.step, work, self._took_s, 1 + len(self._in_flight), began_s - launched_s)
+        return StepReport(outputs, self.load, timing, started)
 
     def _result_of(self, launched: Launched) -> StepResult:
         return launched.wait()
