@@ -166,7 +166,7 @@ def _join_group(
         fallbacks = []
     if num_stages == 1:
         return open_collective(name, store, wiring, progress), None, fallbacks
-    pipeline = Pipeline(Star(wiring, peers, progress), open_ring(store, wiring, num_stages, device, progress))
+    pipeline = Pipeline(Star(wiring, peers, progress), open_ring(store, wiring, num_stages, device, progress), store)
     if size == 1:
         return Alone(progress), pipeline, []
     own_store = PrefixStore(f"stage-{wiring.rank // size}", store)

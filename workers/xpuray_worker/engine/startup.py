@@ -179,7 +179,8 @@ def _add_host_store(
 def _weights_advice(config: EngineConfig, device: Device, scheme: Scheme | None) -> str:
     less = "lower --max-loras or --max-lora-rank" if config.enable_lora else "free memory"
     narrower = "" if scheme else ", or pass --quantization fp8 or sym_int4"
-    return f"The weights do not fit on {device.name}. Raise --tensor-parallel-size, or {less}{narrower}."
+    more = "--tensor-parallel-size or --pipeline-parallel-size"
+    return f"The weights do not fit on {device.name}. Raise {more}, or {less}{narrower}."
 
 
 def _cache_advice(capacity: Capacity, device: Device) -> str:

@@ -13,6 +13,7 @@ import msgspec
 import torch
 from msgspec.structs import replace
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 
 from xpuray_kernels.ops.delta import States
 from xpuray_worker.distributed.handoff import Ring
@@ -27,6 +28,7 @@ from xpuray_worker.scheduling.plan import StepMasks, StepPlan, StepResult
 class Pipeline(NamedTuple):
     group: Star
     ring: Ring
+    store: Store  # rank 0's serves the rendezvous of every stage, and stops doing so when it is dropped
 
 
 class StageRunner(Runner):
@@ -36,7 +38,7 @@ class StageRunner(Runner):
 
     def join(self, pipeline: Pipeline, capacity: Capacity, taps: tuple[int, ...]) -> None:
         """`taps` are the drafter's, on every stage."""
-        self._group, self.ring = pipeline
+        self._group, self.ring = pipeline.group, pipeline.ring
         drafted = capacity.speculation.max_tokens if capacity.speculation else 0
         self._inlet = self._model.open_inlet(max(capacity.max_num_batched_tokens, drafted), taps)
         self._arrived_ns = 0
