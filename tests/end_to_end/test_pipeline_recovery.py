@@ -1,5 +1,7 @@
 """A rank of each stage is killed, stopped and hung in a real server. Streams must be whole, and blame must be right."""
 
+from itertools import product
+
 import pytest
 
 from tests.end_to_end.conftest import TIME_SCALE
@@ -11,14 +13,10 @@ from tests.support.tiny_models import make_checkpoint, random_prompt
 pytestmark = pytest.mark.own_server
 
 KINDS = {"SIGKILL": "exit", "SIGSTOP": "hang", "hold_the_gil": "hang"}
-STAGES = {1: {0: 1, 1: 0}, 2: {1: 1, 2: 0}}  # for each size of a stage: the ranks to strike, and their stages
-QUICK = 1, 1, "decoding", "hold_the_gil"
+RANKS = {2: (1, 0), 4: (2, 1)}  # by the size of the group: the one to strike in each stage
 CASES = [
-    pytest.param(*case, marks=[*([] if case == QUICK else [pytest.mark.slow]), *([needs_oneccl] if size > 1 else [])])
-    for size in STAGES
-    for rank in STAGES[size]
-    for moment in ("prefill", "decoding")
-    for case in ((size, rank, moment, fault) for fault in KINDS)
+    pytest.param(*case, marks=() if case == (0, "decoding", "hold_the_gil") else pytest.mark.slow)
+    for case in product((0, 1), ("prefill", "decoding"), KINDS)
 ]
 STREAMS = [
     {"prompt": random_prompt(5), "max_tokens": 30, "temperature": 0},
@@ -32,7 +30,7 @@ def bodies(salt):
     return [body | {"ignore_eos": True, "cache_salt": salt} for body in STREAMS]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", params=[1, pytest.param(2, marks=[pytest.mark.slow, needs_oneccl])], ids=["tp1", "tp2"])
 def pipeline(request, tmp_path_factory):
     """A hybrid in two stages of so many ranks, the way to its faults, and the streams that it gives without any."""
     folder = make_checkpoint(tmp_path_factory.mktemp("tiny"), "qwen3.5")
@@ -45,11 +43,11 @@ def pipeline(request, tmp_path_factory):
         yield server, faults, stream_all(server, bodies("undisturbed"))
 
 
-@pytest.mark.parametrize(("pipeline", "rank", "moment", "fault"), CASES, indirect=["pipeline"])
-def test_the_stage_and_the_rank_are_named_and_open_streams_see_only_a_pause(pipeline, rank, moment, fault):
+@pytest.mark.parametrize(("stage", "moment", "fault"), CASES)
+def test_the_stage_and_the_rank_are_named_and_open_streams_see_only_a_pause(pipeline, stage, moment, fault):
     server, faults, undisturbed = pipeline
     known, replica = len(incidents(server)), server.replica()
-    stage, requests = STAGES[len(replica["workers"]) // 2][rank], bodies(f"{rank} {moment} {fault}")
+    rank, requests = RANKS[len(replica["workers"])][stage], bodies(f"{rank} {moment} {fault}")
     if moment == "prefill":
         faults.plant(fault, rank, "prefill")
         transcripts = stream_all(server, requests)
