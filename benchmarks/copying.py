@@ -10,7 +10,7 @@ from unittest.mock import patch
 from xpuray.hardware.host_segments import hold_segments, new_owner, release_segments
 from xpuray_worker.engine.loop import Engine
 from xpuray_worker.host_memory import open_segment
-from xpuray_worker.offloading.segment import DIGEST_BYTES, Segment, count_host_slabs
+from xpuray_worker.offloading.segment import DIGEST_BYTES, Segment, bytes_per_host_slab, count_host_slabs
 from xpuray_worker.offloading.store import SegmentStore
 from xpuray_worker.offloading.transfer import Transfer
 from xpuray_worker.protocol.messages import StepReport, Work
@@ -36,7 +36,10 @@ def copying_in_spells(engine: Engine) -> Iterator[Spells]:
     """The engine's own kind of store saves its first pages again and again, to a segment that nothing else uses."""
     storage, capacity, owner = engine._runner.storage, engine.capacity, new_owner()
     layout, device, step = storage.layout, engine._device, engine.step
-    num_slabs, per_slab = count_host_slabs(SEGMENT_BYTES, layout), layout.groups[0].pages_per_slab
+    num_slabs, per_slab = (
+        count_host_slabs([SEGMENT_BYTES], [bytes_per_host_slab(layout)]),
+        layout.groups[0].pages_per_slab,
+    )
     segment = Segment(open_segment(hold_segments(owner, [0], SEGMENT_BYTES)[0]), layout, num_slabs, b"1" * DIGEST_BYTES)
     release_segments(owner)
     num_pages = min(COPY_TOKENS // capacity.block_size, capacity.num_pages)

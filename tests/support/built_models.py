@@ -30,9 +30,9 @@ class _Unfilled(DummyWeights):
         """There is nothing to write to."""
 
 
-def build_rank(config, architecture, rank, world_size, dtype, *, folder=None, on_meta=False):
+def build_rank(config, architecture, rank, world_size, dtype, *, folder=None, on_meta=False, part=None):
     """The model and its kernels. Without a `folder` the weights are random."""
-    cpu, own, collective = torch.device("cpu"), architecture.shard(rank, world_size), Alone()
+    cpu, own, collective = torch.device("cpu"), part.shard if part else architecture.shard(rank, world_size), Alone()
     collective.rank, collective.world_size = rank, world_size
     scheme = read_scheme(architecture.quantization_config, config.quantization)
     weights = CheckpointWeights(folder, cpu, dtype, scheme) if folder else DummyWeights(cpu, dtype, scheme)
@@ -40,7 +40,7 @@ def build_rank(config, architecture, rank, world_size, dtype, *, folder=None, on
     bank = AdapterBank(config.max_loras, config.max_lora_rank, Device(), dtype) if config.enable_lora else None
     cache_dtype = torch.float8_e4m3fn if config.kv_cache_dtype == "fp8" else dtype
     parts = Parts(architecture, own, _Unfilled(dtype) if on_meta else weights, kernels, collective, cache_dtype, bank)
-    return Model(parts, config.max_model_len, lambda *_: None), kernels
+    return Model(parts, config.max_model_len, lambda *_: None, part and part.layers), kernels
 
 
 def held_bytes(root):

@@ -3,6 +3,7 @@
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from statistics import mean
 
 import torch
 from msgspec.structs import replace
@@ -99,12 +100,14 @@ class Rank:
 class Host:
     """Holds the segments, as a node monitor does, for one group of ranks after another."""
 
-    def __init__(self, world_size=1, num_slabs=8, mixers=MIXERS, device=None, chunk_bytes=16 << 10, block_size=8):
-        self.layouts = lay_out(mixers, single_stage(len(mixers), world_size), block_size, 2, 2)
+    def __init__(
+        self, world_size=1, num_slabs=8, mixers=MIXERS, device=None, chunk_bytes=16 << 10, block_size=8, split=None
+    ):
+        self.layouts = lay_out(mixers, split or single_stage(len(mixers), world_size), block_size, 2, 2)
         self.ranks, self._owner = [], new_owner()
         self._device, self._num_slabs, self._chunk_bytes = device or Device(), num_slabs, chunk_bytes
-        num_bytes = int((num_slabs + 1.9) * max(each.slab_bytes for each in self.layouts)) + 8192
-        self.segments = hold_segments(self._owner, list(range(world_size)), num_bytes)
+        num_bytes = int((num_slabs + 1.9) * mean(each.slab_bytes for each in self.layouts)) + 8192
+        self.segments = hold_segments(self._owner, list(range(len(self.layouts))), num_bytes)
 
     def start(self, content="model", *, drops_unconfirmed=False):
         """A new group, whose caches have random bytes. It gives the first rank."""

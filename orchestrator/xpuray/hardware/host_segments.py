@@ -1,7 +1,8 @@
 """Makes and holds the ranks' caches in host memory, in the process that calls it.
 
 A segment is a memfd. It has no name in any file system, only its user's processes can open it, and the kernel frees it
-when the last process that has it open or mapped ends, however that happens.
+when the last process that has it open or mapped ends, however that happens. It cannot shrink. A rank grows its own
+by what the other ranks of its host leave unwritten.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ from xpuray_worker.protocol.messages import HostSegment
 PREFIX = "xpuray-kv-"
 NOT_MADE = "There is no cache in host memory, because it could not be made: {}."
 
+_POOL = secrets.randbits(62)
 _held: dict[tuple[str, int], tuple[int, HostSegment]] = {}  # by owner and rank: the descriptor, and how to open it
 _lock = threading.Lock()
 
@@ -72,11 +74,13 @@ def _make(num_bytes: int) -> tuple[int, HostSegment]:
     try:
         os.fchmod(descriptor, 0o600)
         os.ftruncate(descriptor, num_bytes)
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
     except OSError:
         os.close(descriptor)
         raise
-    return descriptor, HostSegment(path=f"/proc/{os.getpid()}/fd/{descriptor}", name=name, num_bytes=num_bytes)
+    return descriptor, HostSegment(
+        path=f"/proc/{os.getpid()}/fd/{descriptor}", name=name, num_bytes=num_bytes, pool=_POOL
+    )
 
 
 def _segments_on_host() -> Iterator[tuple[str, os.stat_result]]:

@@ -193,15 +193,21 @@ def test_with_no_help_a_history_that_left_the_device_comes_back(config_of):
 
 @slow
 @pytest.mark.parametrize(
-    ("kind", "world_size"),
-    [(kind, size) for kind in ("dense", "hybrid") for size in (1, 2, 3)] + [("window", 3), ("window", 1), ("mixed", 2)],
+    ("kind", "world_size", "stages"),
+    [
+        *((kind, size, 1) for kind in ("dense", "hybrid") for size in (1, 2, 3)),
+        *(("window", 3, 1), ("window", 1, 1), ("mixed", 2, 1)),
+        *(("hybrid", 2, 2), ("hybrid", 3, 3), ("hybrid", 4, 2), ("mixed", 3, 3)),
+    ],
 )
 def test_after_eviction_a_new_group_a_kill_in_mid_copy_and_damage_all_is_as_if_computed(
-    config_of, tmp_path, kind, world_size
+    config_of, tmp_path, kind, world_size, stages
 ):
     plain = config_of(kind).replace(**LORA)
     drafter = {"method": "mtp"} if kind == "hybrid" else {"method": "draft_model", "model": plain.model}
-    config = plain.replace(speculative_config=SpeculativeConfig(num_speculative_tokens=2, **drafter))
+    config = plain.replace(
+        speculative_config=SpeculativeConfig(num_speculative_tokens=2, **drafter), pipeline_parallel_size=stages
+    )
     modules = {"a": make_adapter(tmp_path / "a", plain.model, 0)}
     settings = parse_settings({"model": plain.model, **LORA, "lora_modules": modules})
 
@@ -242,7 +248,7 @@ def test_after_eviction_a_new_group_a_kill_in_mid_copy_and_damage_all_is_as_if_c
             group.generate([fresh], long)
             wait_for_saves(group)
 
-        with start(partial(damage_one_entry, kind == "hybrid" and world_size == 2)) as group:
+        with start(partial(damage_one_entry, kind == "hybrid" and (world_size == 2 or stages == 3))) as group:
             assert_same(generate(group, next_turns(turns[1])[:1]), turns[2][:1])
             assert group.load.host.num_damaged_entries == 1
             assert_restored(generate(group, next_turns(turns[1])), turns[2])

@@ -1,4 +1,4 @@
-from itertools import pairwise
+from itertools import combinations, pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from xpuray_worker.config import ConfigError
 from xpuray_worker.models import read_architecture
 from xpuray_worker.models.blocks import Mixture
+from xpuray_worker.models.sharding import Shard, apportion
 
 
 def spans_of(architecture, rank, world_size):
@@ -118,6 +119,32 @@ def test_each_delta_value_head_is_held_once_and_beside_its_own_key_head(key_head
             local_group_size = len(each.delta_value_heads) // len(each.delta_key_heads)
             paired = [key for key in each.delta_key_heads for _ in range(local_group_size)]
             assert paired == [head // group_size for head in each.delta_value_heads]
+
+
+WEIGHTS = st.lists(st.integers(1, 50), min_size=1, max_size=5).map(tuple)
+
+
+@given(weights=WEIGHTS, spare=st.integers(0, 9))
+def test_no_other_runs_leave_the_fullest_rank_less_for_its_weight(weights, spare):
+    def fullest(bounds):
+        return max((stop - start) / weight for (start, stop), weight in zip(bounds, weights, strict=True))
+
+    count = len(weights) + spare
+    runs = apportion(count, weights)
+    assert_tiles(runs, count)
+    others = (pairwise((0, *cuts, count)) for cuts in combinations(range(1, count), len(weights) - 1))
+    assert fullest((run.start, run.stop) for run in runs) == min(map(fullest, others))
+
+
+@given(weights=WEIGHTS, kv_heads=st.integers(1, 8), group_size=st.integers(5, 8), size=st.integers(5, 200_000))
+def test_uneven_shards_hold_everything_once_and_each_query_beside_its_kv_head(weights, kv_heads, group_size, size):
+    group = Shard(0, len(weights), weights, weights).group
+    held = [each.attention_heads(kv_heads * group_size, kv_heads) for each in group]
+    assert_tiles([heads for heads, _ in held], kv_heads * group_size)
+    for heads, own in held:
+        assert [key for key in own for _ in range(len(heads) // len(own))] == [head // group_size for head in heads]
+    assert_tiles([each.aligned(size) for each in group], size)
+    assert_tiles([each.expert_columns(size) for each in group], size)
 
 
 def test_parts_that_a_model_lacks_are_empty():

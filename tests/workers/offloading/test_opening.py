@@ -7,8 +7,9 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
-from tests.support.host_stores import Host, entry, item
+from tests.support.host_stores import GROUPS, MIXERS, Host, entry, item
 from tests.support.ranks import one_thread
+from tests.support.splits import split_of
 from tests.support.tiny_models import make_checkpoint
 from xpuray_worker.config import EngineConfig
 from xpuray_worker.device import Device
@@ -50,6 +51,43 @@ def test_what_came_after_the_last_confirmed_copy_can_be_dropped(drops):
         assert host.start(drops_unconfirmed=drops).store.entries == list(map(entry, items[: 2 if drops else 4]))
 
 
+def test_stages_that_lack_a_group_or_states_hold_its_entries_like_the_others():
+    with closing(Host(split=split_of([1] * len(MIXERS)))) as host:
+        host.start()
+        items = [
+            item(group, 1 + at * host.ranks[0].per_slab(group), 1 + at * host.ranks[0].per_slab(group))
+            for at, group in enumerate(GROUPS)
+        ]
+
+        def read():
+            return [[rank.read(each.group, each.device) for each in items] for rank in host.ranks]
+
+        saved = read()
+        assert all(sum(map(bool, own)) == 1 for own in saved)
+        for rank in host.ranks:
+            rank.save(*items)
+        host.start()
+        assert read() != saved
+        for rank in host.ranks:
+            assert set(rank.store.entries) == set(map(entry, items)) and rank.restore(*items) == []
+            assert rank.restore(
+                *(each._replace(key=bytes(16), device=each.device + 4 * rank.per_slab(each.group)) for each in items)
+            ) == [0, 1, 2]
+        assert read() == saved
+
+
+def test_ranks_share_out_their_hosts_memory_by_need_and_never_across_hosts():
+    with closing(Host(split=split_of([3, 2]), mixers=[MIXERS[0]] * 5, num_slabs=60, block_size=64)) as host:
+        given = host.segments[0].num_bytes
+        assert host.start().num_host_slabs == 60
+        for rank in host.ranks:
+            rank.save(*(item(0, page, page) for page in range(1, 61)))
+        last, first = (512 * os.stat(each.path).st_blocks for each in host.segments.values())
+        assert last < given < first and last + first <= 2 * given
+        host.segments[1] = replace(host.segments[1], pool=1)
+        assert host.start().num_host_slabs == 50
+
+
 def test_ranks_keep_only_what_all_of_them_hold_under_the_same_key():
     with closing(Host(world_size=3)) as host:
         host.start()
@@ -76,7 +114,7 @@ def test_a_segment_of_another_shard_is_emptied():
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"), [({"name": "gone"}, "rank 1 could not copy"), ({"num_bytes": 9000}, "too small")]
+    ("change", "cause"), [({"name": "gone"}, "rank 1 could not copy"), ({"num_bytes": 9000, "pool": 1}, "too small")]
 )
 def test_one_ranks_trouble_switches_it_off_on_all(change, cause):
     with closing(Host(world_size=2)) as host:

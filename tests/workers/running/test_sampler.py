@@ -16,6 +16,7 @@ from xpuray_kernels.ops.candidates import are_candidates_enough
 from xpuray_kernels.ops.interface import Kernels
 from xpuray_worker.device import Device
 from xpuray_worker.distributed.interface import Alone
+from xpuray_worker.models.sharding import Shard
 from xpuray_worker.running.floors import MANY_ROWS, apply_filters
 from xpuray_worker.running.sampler import Sampler
 
@@ -60,7 +61,7 @@ def on_ranks(world_size, logits, call):
     slots, barrier = [None] * world_size, threading.Barrier(world_size, timeout=60)
 
     def run(collective):
-        sampler = Sampler(KERNELS, collective, Device(), logits.shape[1])
+        sampler = Sampler(KERNELS, collective, Device(), logits.shape[1], Shard(collective.rank, world_size))
         return call(sampler, logits[:, sampler.span.start : sampler.span.stop])
 
     ranks = [Threads(rank, slots, barrier) for rank in range(world_size)]
@@ -162,7 +163,9 @@ def test_logprobs_from_recorded_sums_equal_the_eager_ones(rows, width, calls):
     logits, chosen = randn(rows, VOCABULARY).round(), torch.arange(rows) * 17
 
     def run(collective):
-        sampler = Sampler(KERNELS, collective, device := CardLike(), VOCABULARY)
+        sampler = Sampler(
+            KERNELS, collective, device := CardLike(), VOCABULARY, Shard(collective.rank, collective.world_size)
+        )
         sampler.sums.capture()
         assert sampler.sums.problem(collective) is None
         own, device.replays = logits[:, sampler.span.start : sampler.span.stop], 0
@@ -180,7 +183,13 @@ def test_a_recorded_sum_that_repeats_its_first_result_on_one_rank_is_rejected_by
             return lambda: (compute(), output)[1]
 
     def run(collective):
-        sums = Sampler(KERNELS, collective, Stale() if collective.rank else CardLike(), VOCABULARY).sums
+        sums = Sampler(
+            KERNELS,
+            collective,
+            Stale() if collective.rank else CardLike(),
+            VOCABULARY,
+            Shard(collective.rank, collective.world_size),
+        ).sums
         sums.capture()
         return sums.problem(collective)
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.support.ranks import one_thread
+from tests.support.splits import random_split, split_of
 from tests.support.tiny_models import SHAPE, VARIANTS
 from xpuray_kernels.backends.reference import ReferenceBackend
 from xpuray_kernels.ops.delta import DeltaShape
@@ -88,10 +89,16 @@ def test_no_two_views_overlap_and_the_planes_take_what_was_predicted(seed):
     mixers, world_size, page = random_mixers(rng), rng.randint(1, 5), rng.choice([8, 16])
     dtype = rng.choice([torch.float32, torch.bfloat16])
     cache_dtype = rng.choice([dtype, torch.float8_e4m3fn])
-    layouts = lay_out(mixers, single_stage(len(mixers), world_size), page, dtype.itemsize, cache_dtype.itemsize)
+    split = (
+        random_split(rng, rng.randint(1, len(mixers)), world_size)
+        if seed % 2
+        else single_stage(len(mixers), world_size)
+    )
+    whole, layouts = mixers, lay_out(mixers, split, page, dtype.itemsize, cache_dtype.itemsize)
     assert len({layout.groups for layout in layouts}) == 1
-    for shard, layout in zip(Shard(0, world_size).group, layouts, strict=True):
-        owners = 2 * [*range(len(layout.groups)), *[STATES] * bool(layout.state_bytes)]
+    for (_, layers, shard, is_last), layout in zip(split, layouts, strict=True):
+        mixers = whole[layers.start : None if is_last else layers.stop]
+        owners = 2 * [*range(len(layout.groups)), *[STATES] * any(each.state_bytes for each in layouts)]
         rng.shuffle(owners)
         storage, capacity, shapes = build(mixers, layout, shard, page, dtype, cache_dtype, len(owners))
         for plane in storage.planes:
@@ -115,6 +122,15 @@ def test_no_two_views_overlap_and_the_planes_take_what_was_predicted(seed):
         assert sum(plane.nbytes for plane in storage.planes) == layout.num_bytes(len(owners))
         assert layout.count_slabs(layout.num_bytes(len(owners))) == len(owners)
         assert layout.count_slabs(layout.num_bytes(len(owners)) - 1) == len(owners) - 1
+
+
+def test_a_stage_without_states_has_none_to_copy():
+    mixers = FAMILIES["qwen3.5"]
+    layout = lay_out(mixers, split_of([1, 1, 1]), 8, 4, 4)[1]
+    storage, *_ = build(mixers[1:2], layout, Shard(0, 1), 8, torch.float32, torch.float32, 4)
+    before = [plane.random_().clone() for plane in storage.planes]
+    storage.copy_states([(1, 2)])
+    assert all(map(torch.equal, storage.planes, before))
 
 
 def test_states_are_all_read_before_any_is_written_and_other_slabs_stay():

@@ -8,12 +8,14 @@ import torch
 from benchmarks.shapes import SHAPES
 from tests.support.built_models import build_rank, held_bytes
 from tests.support.ranks import one_thread
+from tests.support.splits import split_of
 from tests.support.tiny_models import SHAPE, VARIANTS
 from xpuray_kernels.ops.interface import CacheShape
 from xpuray_worker.config import EngineConfig
 from xpuray_worker.loading.checkpoint import read_config
 from xpuray_worker.models import read_architecture
 from xpuray_worker.models.quantization import read_scheme
+from xpuray_worker.models.sharding import Shard
 from xpuray_worker.models.split import single_stage
 from xpuray_worker.scheduling.footprint import footprints
 from xpuray_worker.scheduling.work import count_weights
@@ -57,6 +59,15 @@ def test_the_slots_of_adapters_are_counted_with_the_weights(variant, world_size,
     config = CONFIG.replace(enable_lora=True, max_loras=3, max_lora_rank=12)
     predicted, held = predicted_and_held(config, tiny(variant), world_size, dtype)
     assert predicted == held
+
+
+@pytest.mark.parametrize("variant", ["llama-biases-tied", "qwen2-moe", "qwen3.5", "qwen3.5-moe"])
+def test_stages_and_uneven_shards_are_predicted_to_the_byte(variant):
+    config, architecture = CONFIG.replace(enable_lora=True, quantization="fp8"), tiny(variant)
+    split = split_of([2, 1], [Shard(0, 2, (1, 3)), Shard(0, 3, (2, 1, 1), (1, 3, 1))])
+    for part, own in zip(split, footprints(config, architecture, read_scheme(None, "fp8"), split, 2), strict=True):
+        model, _ = build_rank(config, architecture, *part.shard[:2], torch.bfloat16, part=part)
+        assert own.weight_bytes + own.position_bytes * config.max_model_len == held_bytes(model)
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.shapes import SHAPES
+from tests.support.splits import split_of
 from xpuray_worker.models import read_architecture
 from xpuray_worker.models.blocks import Attention, DeltaNet
 from xpuray_worker.models.sharding import Shard
@@ -48,6 +49,18 @@ def test_a_conversation_takes_at_most_a_twentieth_more_than_its_tensors(name):
         used += 3 * sum(each.cache(shard).num_bytes(2) for each in mixers if isinstance(each, DeltaNet))
         slabs = sum((group.window or tokens) / PAGE / group.pages_per_slab for group in layout.groups)
         assert 1 <= (slabs + 3 * bool(layout.state_bytes)) * layout.slab_bytes / used < 1.05
+
+
+@pytest.mark.parametrize("lengths", [(32, 32), (41, 23), (22, 22, 20), (17, 17, 16, 14), (8,) * 8])
+def test_each_stage_of_a_hybrid_takes_at_most_a_tenth_more_than_its_own_tensors(lengths):
+    mixers, split, tokens = MODELS["qwen3.5-27b with mtp"], split_of(lengths), 65536
+    for part, layout in zip(split, lay_out(mixers, split, PAGE, 2, 2), strict=True):
+        own = mixers[part.layers.start : None if part.is_last else part.layers.stop]
+        used = sum(
+            tokens * 2 * 4 * 256 * 2 if isinstance(each, Attention) else 3 * each.cache(part.shard).num_bytes(2)
+            for each in own
+        )
+        assert 1 <= (tokens / PAGE / layout.groups[0].pages_per_slab + 3) * layout.slab_bytes / used < 1.1
 
 
 def test_layers_that_are_all_alike_waste_nothing_and_a_slab_is_one_page():

@@ -157,7 +157,7 @@ def start_runner(
     )
     if segment and config.enable_prefix_caching:  # last, since its threads may not run while graphs are recorded
         report(Loading("self-check"))
-        content = describe_content(config, folder, architecture, limits.max_model_len, fit.found, ready)
+        content = describe_content(config, folder, architecture, part, limits.max_model_len, fit.found, ready)
         ready = _add_host_store(runner, ready, segment, content, device, group)
     return runner, ready
 

@@ -10,22 +10,17 @@ from xpuray_worker.models.tensors import EMBEDDING, HEAD, Slice
 
 
 class Vocabulary:
-    """In a group, each rank's rows are padded with zeros to the widest rank's count, and one more.
-
-    The last row is the embedding of every token held elsewhere.
-    """
+    """In a group, each rank has one more row, of zeros: the embedding of every token held elsewhere."""
 
     def __init__(self, parts: Parts) -> None:
         architecture, weights, world_size = parts.architecture, parts.weights, parts.shard.world_size
         span = parts.shard.aligned(architecture.vocab_size)
-        self._width = len(span)
-        widest = max(len(each.aligned(architecture.vocab_size)) for each in parts.shard.group)
 
         def rows_of(name: str) -> Slice:
             return Slice(f"{name}.weight", (architecture.vocab_size, architecture.hidden_size), span)
 
         def load(name: str) -> Tensor:
-            return weights.load(rows_of(name), zero_rows=widest - len(span) + (world_size > 1))
+            return weights.load(rows_of(name), zero_rows=int(world_size > 1))
 
         tied, head_stored = architecture.tied_embeddings, weights.stores(f"{HEAD}.weight")
         self.head_rows = rows_of(EMBEDDING if tied and not head_stored else HEAD)
@@ -38,14 +33,14 @@ class Vocabulary:
             if tied and head_stored and torch.equal(head, self._table):
                 head = self._table
         hidden = range(architecture.hidden_size)
-        self._head = Linear(parts, [head[:widest]], None, hidden, {HEAD: [span]})
+        self._head = Linear(parts, [head[: len(span)]], None, hidden, {HEAD: [span]})
         bank, padding = parts.adapters, (len(self._table) - len(span), 0)
         self._adapters = bank.allocate(span, {EMBEDDING: [hidden]}, padding) if bank else None
         self._lora = parts.kernels.lora
         self._collective = parts.collective
         self._row_of_token: Tensor | None = None
         if world_size > 1:
-            row_of_token = torch.full((architecture.vocab_size,), widest)
+            row_of_token = torch.full((architecture.vocab_size,), len(span))
             row_of_token[span.start : span.stop] = torch.arange(len(span))
             self._row_of_token = row_of_token.to(weights.device)
 
@@ -58,4 +53,4 @@ class Vocabulary:
         return embedded if self._row_of_token is None else self._collective.all_reduce(embedded)
 
     def logits(self, hidden: Tensor, routing: Routing | None) -> Tensor:
-        return self._head.forward(hidden, routing)[:, : self._width]
+        return self._head.forward(hidden, routing)

@@ -60,7 +60,7 @@ class Attention:
     operations = ("rope", "attention")
 
     def heads(self, shard: Shard) -> tuple[range, range]:
-        return shard.heads(self.num_heads, self.num_kv_heads)
+        return shard.attention_heads(self.num_heads, self.num_kv_heads)
 
     def tensors(self, name: str, shard: Shard) -> Tensors:
         (heads, kv_heads), size = self.heads(shard), self.head_size
@@ -81,8 +81,8 @@ class Attention:
     def shares(self, shard: Shard) -> dict[str, range]:
         return dict(zip(("query heads", "KV heads"), self.heads(shard), strict=True))
 
-    def scratch(self, world_size: int) -> int:
-        return 6 * self.num_heads * self.head_size // world_size
+    def scratch(self, shard: Shard) -> int:
+        return 6 * len(self.heads(shard)[0]) * self.head_size
 
 
 @dataclass(frozen=True)
@@ -127,8 +127,8 @@ class DeltaNet:
     def shares(self, shard: Shard) -> dict[str, range]:
         return {"delta-net heads": self.heads(shard)[0]}
 
-    def scratch(self, world_size: int) -> int:
-        return 16 * self.value_heads * max(self.key_size, self.value_size) // world_size
+    def scratch(self, shard: Shard) -> int:
+        return 16 * len(self.heads(shard)[0]) * max(self.key_size, self.value_size)
 
 
 @dataclass(frozen=True)
@@ -159,8 +159,8 @@ class MLP:
     def shares(self, shard: Shard) -> dict[str, range]:
         return {"MLP columns": self.columns(shard)}
 
-    def scratch(self, world_size: int) -> int:
-        return 4 * self.width // world_size
+    def scratch(self, shard: Shard) -> int:
+        return 4 * len(self.columns(shard))
 
 
 @dataclass(frozen=True)
@@ -197,9 +197,9 @@ class Mixture:
     def shares(self, shard: Shard) -> dict[str, range]:
         return {"expert columns": self.columns(shard)}
 
-    def scratch(self, world_size: int) -> int:
-        columns = self.per_token * self.width + (self.shared.width if self.shared else 0)
-        return 2 * self.per_token * self.hidden_size + 4 * columns // world_size
+    def scratch(self, shard: Shard) -> int:
+        columns = self.per_token * len(self.columns(shard)) + (len(self.shared.columns(shard)) if self.shared else 0)
+        return 2 * self.per_token * self.hidden_size + 4 * columns
 
 
 Block = Attention | DeltaNet | MLP | Mixture

@@ -1,5 +1,7 @@
 """Which part of a dimension each rank of a tensor-parallel group holds. Parts need not be equal."""
 
+from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 # Matmuls are fastest on widths that fill whole tiles. The first that leaves every rank a unit is used.
@@ -8,34 +10,42 @@ ALIGNMENTS = (128, 64, 32, 16, 8, 1)
 EXPERT_ALIGNMENTS = (128, 64, 32)
 TOLERATED_EXCESS = 1.125
 
+Weights = tuple[int, ...]  # by rank; parts are in proportion to them
+
 
 class Shard(NamedTuple):
+    """Without weights, the parts are as equal as they can be."""
+
     rank: int
     world_size: int
+    weights: Weights = ()
+    attention_weights: Weights = ()  # apart, since its heads also divide the cache
 
     @property
     def group(self) -> list["Shard"]:
-        return [Shard(rank, self.world_size) for rank in range(self.world_size)]
+        return [self._replace(rank=rank) for rank in range(self.world_size)]
 
     @property
     def adds_bias(self) -> bool:
         """To a product that is summed over the ranks, as the sum must hold it once."""
         return self.rank == 0
 
+    def attention_heads(self, num_heads: int, num_kv_heads: int) -> tuple[range, range]:
+        return self._replace(weights=self.attention_weights).heads(num_heads, num_kv_heads)
+
     def heads(self, num_heads: int, num_kv_heads: int) -> tuple[range, range]:
         """The query heads, and the KV heads, each of which serves the same number of them, in order.
 
         A delta net's key heads serve its value heads in the same way.
         """
-        rank, world_size = self
-        group_size = num_heads // num_kv_heads
-        if world_size <= num_kv_heads:
-            kv_heads = _split(num_kv_heads, rank, world_size)
+        rank, group_size = self.rank, num_heads // num_kv_heads
+        if self.world_size <= num_kv_heads:
+            kv_heads = apportion(num_kv_heads, self._weights)[rank]
             return scaled(kv_heads, group_size), kv_heads
         # Here the ranks are dealt out to the KV heads, and those of one KV head divide its queries.
-        kv_head = next(head for head in range(num_kv_heads) if rank in _split(world_size, head, num_kv_heads))
-        sharers = _split(world_size, kv_head, num_kv_heads)
-        within = _split(group_size, rank - sharers.start, len(sharers))
+        dealt = enumerate(apportion(self.world_size, (1,) * num_kv_heads))
+        kv_head, sharers = next(each for each in dealt if rank in each[1])
+        within = apportion(group_size, self._weights[sharers.start : sharers.stop])[rank - sharers.start]
         first = kv_head * group_size
         return range(first + within.start, first + within.stop), range(kv_head, kv_head + 1)
 
@@ -46,12 +56,19 @@ class Shard(NamedTuple):
         units = [unit for unit in EXPERT_ALIGNMENTS if size // unit >= self.world_size]
         if not units:
             return self.aligned(size)
-        widest = {unit: max(len(each._in_units(size, unit)) for each in self.group) for unit in units}
+        widest = {
+            unit: max(len(each._in_units(size, unit)) / self._weights[each.rank] for each in self.group)
+            for unit in units
+        }
         tolerated = TOLERATED_EXCESS * min(widest.values())
         return self._in_units(size, next(unit for unit in units if widest[unit] <= tolerated))
 
+    @property
+    def _weights(self) -> Weights:
+        return self.weights or (1,) * self.world_size
+
     def _in_units(self, size: int, unit: int) -> range:
-        span = scaled(_split(size // unit, *self), unit)
+        span = scaled(apportion(size // unit, self._weights)[self.rank], unit)
         return range(span.start, size) if self.rank == self.world_size - 1 else span
 
 
@@ -63,8 +80,14 @@ def scaled(span: range, factor: int) -> range:
     return range(span.start * factor, span.stop * factor)
 
 
-def _split(count: int, index: int, parts: int) -> range:
-    """One of `parts` runs that differ in length by one at most, the longer ones first."""
-    length, extra = divmod(count, parts)
-    start = index * length + min(index, extra)
-    return range(start, start + length + (index < extra))
+@lru_cache(maxsize=1024)
+def apportion(count: int, weights: Weights) -> tuple[range, ...]:
+    """A run for each weight, with one unit at least. The longest for its weight is as short as it can be.
+
+    Of equal weights, the first get the longer runs.
+    """
+    spare = count - len(weights)
+    lengths = [max(int(spare >= 0), max(0, spare) * weight // sum(weights)) for weight in weights]
+    for _ in range(count - sum(lengths)):
+        lengths[min(range(len(weights)), key=lambda index: (lengths[index] + 1) / weights[index])] += 1
+    return tuple(range(*bounds) for bounds in pairwise(accumulate(lengths, initial=0)))

@@ -9,6 +9,7 @@ from xpuray_worker.config import EngineConfig
 from xpuray_worker.models import Architecture
 from xpuray_worker.models.drafters.found import FoundDrafter
 from xpuray_worker.models.rope import LongScaling
+from xpuray_worker.models.split import Part
 from xpuray_worker.offloading.segment import DIGEST_BYTES
 from xpuray_worker.protocol.messages import Ready
 
@@ -20,6 +21,7 @@ def describe_content(
     config: EngineConfig,
     folder: Path,
     architecture: Architecture,
+    part: Part,
     num_positions: int,
     drafter: FoundDrafter | None,
     ready: Ready,
@@ -29,6 +31,7 @@ def describe_content(
     return [
         config.model_dump(include=_SETTINGS),
         _files(folder),
+        [part.layers.start, part.layers.stop, part.shard],
         sorted(each.factors(num_positions) for each in scalings if isinstance(each, LongScaling)),
         drafter and [drafter.architecture.method, _files(drafter.folder)],
         drafter and [scheme and scheme.name for scheme in (drafter.scheme, drafter.rounding)],

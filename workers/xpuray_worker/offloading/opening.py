@@ -12,7 +12,14 @@ from xpuray_worker.distributed.interface import Collective
 from xpuray_worker.distributed.numbers import gather_numbers
 from xpuray_worker.host_memory import open_segment
 from xpuray_worker.offloading.fingerprint import fingerprint
-from xpuray_worker.offloading.segment import DIGEST_BYTES, Segment, bytes_per_plane, count_host_slabs, per_slab
+from xpuray_worker.offloading.segment import (
+    DIGEST_BYTES,
+    Segment,
+    bytes_per_host_slab,
+    bytes_per_plane,
+    count_host_slabs,
+    per_slab,
+)
 from xpuray_worker.offloading.store import CopyError, SegmentStore
 from xpuray_worker.offloading.transfer import Transfer
 from xpuray_worker.protocol.messages import HostSegment
@@ -38,7 +45,7 @@ def open_store(
     chunk_bytes: int = CHUNK_BYTES,
 ) -> tuple[SegmentStore, int]:
     """The store, and how many slabs it has on every rank. It overwrites the device's cache."""
-    num_slabs = min(gather_numbers(count_host_slabs(source.num_bytes, layout), device, group))
+    num_slabs = _count_slabs(source, layout, device, group)
     if not num_slabs:
         raise StoreUnavailableError(f"{_OFF} it is too small to hold anything. Raise --kv-offloading-size.")
     name = fingerprint(content, layout, group.rank, group.world_size, num_slabs, chunk_bytes)
@@ -63,6 +70,13 @@ def open_store(
     return store, num_slabs
 
 
+def _count_slabs(source: HostSegment, layout: Layout, device: Device, group: Collective) -> int:
+    """A slab takes more of some ranks than of others, where stages or shards are uneven."""
+    own = source.pool, source.num_bytes, bytes_per_host_slab(layout)
+    pools, sizes, slabs = (np.array(gather_numbers(number, device, group)) for number in own)
+    return min(count_host_slabs(sizes[pools == pool].tolist(), slabs[pools == pool].tolist()) for pool in set(pools))
+
+
 def _agree(segment: Segment, device: Device, collective: Collective) -> list[Entry]:
     """Each rank invalidates what another lacks."""
     if not (count := min(gather_numbers(segment.count_records(), device, collective))):
@@ -85,7 +99,8 @@ def _prove(store: SegmentStore, planes: Sequence[Tensor], layout: Layout, host_s
             raise CopyError("a checksum did not hold")
 
     slabs = [plane[layout.first_slab :].view(torch.int32).view(-1, layout.stride // 4) for plane in planes]
-    for group in [*[STATE] * bool(layout.state_bytes), *reversed(range(len(layout.groups)))]:  # the first stays
+    held = [group for group in (*range(len(layout.groups)), STATE) if bytes_per_plane(layout, group)]
+    for group in reversed(held):  # the first stays
         size = per_slab(layout, group) * bytes_per_plane(layout, group) // 4
         pattern = device.upload(np.random.default_rng(group - STATE).integers(1 << 31, size=size), np.int32)
         for index, plane in enumerate(slabs):
@@ -99,11 +114,11 @@ def _prove(store: SegmentStore, planes: Sequence[Tensor], layout: Layout, host_s
 
     timed_bytes = _TIMED_BYTES_ON_THE_CPU if device.kind == "cpu" else _TIMED_BYTES
     count = min(len(slabs[0]), -(-timed_bytes // layout.slab_bytes))
-    timed = [item for slab in range(count) for item in items(0, slab)]
+    timed = [item for slab in range(count) for item in items(held[0], slab)]
     began_s = time.perf_counter()
     copy(timed, is_save=False)
     took_s = time.perf_counter() - began_s
-    store.submit(Drop([Entry(item.group, item.host, item.key) for item in items(0, 0)]))
+    store.submit(Drop([Entry(item.group, item.host, item.key) for item in items(held[0], 0)]))
     store.restart_ids()
     for plane in slabs:
         plane[:count].zero_()

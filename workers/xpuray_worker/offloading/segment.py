@@ -24,10 +24,13 @@ _HEADER_BYTES = 4096  # the slabs start at a multiple of it too
 Bytes = NDArray[np.uint8]
 
 
-def count_host_slabs(num_bytes: int, layout: Layout) -> int:
-    """One more is set aside, in which start-up proves a round trip without harm to any entry."""
-    each = layout.slab_bytes + _records_per_slab(layout) * _RECORD.itemsize
-    return max(0, (num_bytes - 2 * _HEADER_BYTES) // each - 1)
+def bytes_per_host_slab(layout: Layout) -> int:
+    return layout.slab_bytes + _records_per_slab(layout) * _RECORD.itemsize
+
+
+def count_host_slabs(segment_bytes: Sequence[int], slab_bytes: Sequence[int]) -> int:
+    """For ranks that share out their segments' bytes. In one more, start-up proves a round trip and harms no entry."""
+    return max(0, sum(size - 2 * _HEADER_BYTES for size in segment_bytes) // sum(slab_bytes) - 1)
 
 
 def per_slab(layout: Layout, group: int) -> int:
@@ -40,7 +43,7 @@ def bytes_per_plane(layout: Layout, group: int) -> int:
 
 
 class Segment:
-    """It takes over the descriptor. Threads may use it at once for entries that do not overlap."""
+    """It takes over the descriptor, and grows the file to fit. Threads may use it at once for separate entries."""
 
     def __init__(self, descriptor: int, layout: Layout, num_slabs: int, fingerprint: bytes) -> None:
         weakref.finalize(self, os.close, descriptor)
@@ -48,6 +51,7 @@ class Segment:
         table_bytes = (num_slabs + 1) * self._width * _RECORD.itemsize
         self._first_slab = _HEADER_BYTES * (1 + -(-table_bytes // _HEADER_BYTES))
         size = self._first_slab + (num_slabs + 1) * layout.slab_bytes
+        os.ftruncate(descriptor, max(size, os.fstat(descriptor).st_size))
         self._bytes = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
         self._header = self._bytes[: _HEADER.itemsize].view(_HEADER)
         records = self._bytes[_HEADER_BYTES : _HEADER_BYTES + table_bytes].view(_RECORD)

@@ -61,6 +61,9 @@ class Transfer:
         for group in dict.fromkeys(item.group for item in items):
             indices = [index for index, item in enumerate(items) if item.group == group]
             size = bytes_per_plane(self._layout, group)
+            if not size:  # the rank's stage has no such layer, but its records must stay like the other ranks'
+                yield Chunk(group, indices, [], 0, 0)
+                continue
             width = min(size, room - room % self._row_bytes[group])
             for first in range(0, len(indices), count := room // width):
                 places = [items[index].device for index in indices[first : first + count]]
@@ -68,6 +71,8 @@ class Transfer:
                     yield Chunk(group, indices[first : first + count], places, start, min(width, size - start))
 
     def to_host(self, chunk: Chunk, buffer: Tensor) -> NDArray[np.int64]:
+        if not chunk.width:
+            return np.zeros((len(chunk.indices), 0), np.int64)
         with self._lock, self._side_stream():
             rows, by_plane, by_item = self._views(chunk)
             for plane, part in zip(self._rows[chunk.group], by_plane.view(len(by_plane), len(rows), -1), strict=True):
@@ -79,6 +84,8 @@ class Transfer:
         return sums.numpy()
 
     def to_device(self, chunk: Chunk, buffer: Tensor) -> NDArray[np.int64]:
+        if not chunk.width:
+            return np.zeros((len(chunk.indices), 0), np.int64)
         with self._lock, self._side_stream():
             rows, by_plane, by_item = self._views(chunk)
             by_item.view(-1).copy_(buffer[: by_item.numel()], non_blocking=True)

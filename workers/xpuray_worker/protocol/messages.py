@@ -224,7 +224,8 @@ class HostSegment(Struct, frozen=True, kw_only=True):
 
     path: str  # the holder's descriptor, under /proc
     name: str  # which no other segment has
-    num_bytes: int  # fixed; zeros where nothing was written yet
+    num_bytes: int  # at first; zeros where nothing was written yet
+    pool: int = 0  # the same for those on one host, whose ranks share out their bytes by need
     drops_unconfirmed: bool = True  # what was written after the last good canary is not to be trusted
 
 

@@ -52,7 +52,7 @@ class Runner:
         self.progress = collective.progress
         self.mark: Callable[[], None] = lambda: None  # leaves a sign of progress inside an eager step with prompts
         self._batch = batch = InputBatch(capacity, layout, device)
-        self.sampler = Sampler(kernels, collective, device, capacity.vocab_size)
+        self.sampler = Sampler(kernels, collective, device, capacity.vocab_size, model.parts.shard)
         self.decoder = Decoder(model, self._forward, drafter, self.sampler, batch, storage, device, capacity)
         self.turns = Turns(model, self._forward, self.decoder, self.sampler, batch, storage, device, capacity)
         self._unsampled: tuple[Launched, Callable[[StepMasks | None], None]] | None = None

@@ -36,12 +36,12 @@ class Sampler:
     Ranks exchange only sums of int32, which are exact. A graph can record the picks, and `sums` those of scores.
     """
 
-    def __init__(self, kernels: Kernels, collective: Collective, device: Device, vocab_size: int) -> None:
+    def __init__(self, kernels: Kernels, collective: Collective, device: Device, vocab_size: int, shard: Shard) -> None:
         self._kernels = kernels
         self._collective = collective
         self._device = device
         self._vocab_size = vocab_size
-        self.span = Shard(collective.rank, collective.world_size).aligned(vocab_size)
+        self.span = shard.aligned(vocab_size)
         self.is_sharded = collective.world_size > 1
         self.sums = RecordedSums(collective, device)
 

@@ -183,7 +183,8 @@ class Sizer:
 
     def _most_slabs(self, limits: Limits) -> int:
         """With which no plane is too large for one allocation."""
-        plane_bytes = limits.max_allocation_bytes or 1 << 62
+        is_in_few_planes = self.config.device == "xpu" and self.ranks[0].part.stage > 0  # as a stage has few layers
+        plane_bytes = limits.max_allocation_bytes or (MAX_ALLOCATION_BYTES if is_in_few_planes else 1 << 62)
         return min(rank.layout.count_slabs(plane_bytes * rank.layout.num_planes) for rank in self.ranks)
 
     def _snapshots(self, asked: Limits) -> int:

@@ -113,15 +113,15 @@ class _Meter:
 
     def vocabulary(self, own: Shard) -> Iterator[_Held]:
         architecture, hidden, is_split = self.architecture, self.architecture.hidden_size, own.world_size > 1
-        widest = max(len(each.aligned(architecture.vocab_size)) for each in own.group)
-        rows = widest + is_split
+        width = len(own.aligned(architecture.vocab_size))
+        rows = width + is_split
         yield self._plain(rows * hidden)  # the head
         yield self._plain(hidden)  # the final norm
         if not architecture.tied_embeddings:
             yield self._plain(rows * hidden, read_share=1 / rows)
         if is_split:
             yield _Held(8 * architecture.vocab_size, 0)  # each token's row
-        yield self._adapters(hidden + widest)
+        yield self._adapters(hidden + width)
         yield self._adapters(rows + hidden)
 
     def block(self, tensors: Tensors) -> Iterator[_Held]:

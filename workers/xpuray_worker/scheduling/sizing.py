@@ -11,6 +11,9 @@ from xpuray_worker.scheduling.copies import STAGING_BYTES
 SCORED_ROWS = 128  # prompt logprobs are computed this many positions at a time
 LOGIT_COPIES = 6  # in float32, while a step samples
 SLACK_BYTES = 512 << 20  # graphs, split attention's partial results, library workspaces, fragmentation
+# An allowance for what a rank holds on its card before any weight: the driver's context, kernels and collectives.
+# An H200 holds 0.60 GiB with no collective. For Intel's driver and for collectives it has not been measured.
+RUNTIME_BYTES = 768 << 20
 MAX_GRAPH_BUCKET = 512
 LARGE_CARD_BYTES = 70 << 30  # such a card is also fast enough to take a burst of prompts in large steps
 DEQUANTIZING_BYTES = 512 << 20  # a large product unpacks a quantized weight in pieces
@@ -78,8 +81,8 @@ def graph_buckets(max_num_seqs: int) -> tuple[int, ...]:
 
 def working_bytes(architecture: Architecture, limits: Limits, part: Part, item_bytes: int) -> int:
     """An upper bound on what a step needs besides weights and cache."""
-    by_kind, world_size = groupby(architecture.blocks, type), part.shard.world_size
-    per_token = 6 * architecture.hidden_size + sum(max(each.scratch(world_size) for each in own) for _, own in by_kind)
+    by_kind = groupby(architecture.blocks, type)
+    per_token = 6 * architecture.hidden_size + sum(max(each.scratch(part.shard) for each in own) for _, own in by_kind)
     if len(part.layers) < architecture.num_layers:
         per_token += architecture.hidden_size  # the input from the stage before
     logits = part.is_last * max(limits.max_num_seqs, SCORED_ROWS) * architecture.vocab_size * 4

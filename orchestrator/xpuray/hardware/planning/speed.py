@@ -144,7 +144,7 @@ class Group:
         weights = {block: _active_weights(block, part.shard) for block in blocks}
         # What a block holds for a token is written once and read once. Its norm is not shared among the ranks.
         elements = sum(
-            count * (2 * block.scratch(1) * weights[block] / _active_weights(block, WHOLE) + 4 * block.hidden_size)
+            count * (2 * block.scratch(WHOLE) * weights[block] / _active_weights(block, WHOLE) + 4 * block.hidden_size)
             for block, count in blocks.items()
         )
         return _Rank(

@@ -25,7 +25,7 @@ PUSH = Interconnect(Link(35e-6, 10.6e9), overlap=0)  # hotschmoe's own all-reduc
 def group(width=None, tp=1, pp=1, link=P2P, rates=B70, shape="qwen3.5-27b", eager=False):
     architecture = read_architecture(SHAPES[shape] if isinstance(shape, str) else shape)
     config = EngineConfig(model="m", device="xpu", quantization=width, pipeline_parallel_size=pp)
-    split = choose_split(config, architecture, [32 << 30] * (tp * pp))
+    split = choose_split(config, architecture, [0] * (tp * pp))
     ranks = footprints(config, architecture, read_scheme(None, width), split, 2)
     rates = rates if isinstance(rates, list) else [rates] * len(split)
     return Group(architecture, split, ranks, rates, link, is_int4=width == "sym_int4", is_eager=eager)

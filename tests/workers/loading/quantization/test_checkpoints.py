@@ -6,6 +6,7 @@ transformers computes in float32 from the dequantized weights, with activations 
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.ranks import start_ranks
+from tests.support.splits import on_cards
 from xpuray_worker.config import EngineConfig
 from xpuray_worker.protocol.messages import Sampling
 
@@ -23,13 +25,13 @@ NAMES = sorted(folder.name for folder in FIXTURES.iterdir())
 QUICK_AT_TWO_RANKS = {"gptq-act-order-moe", "awq", "compressed-fp8-block"}
 
 
-def worst_error(folder, world_size=1):
+def worst_error(folder, world_size=1, prepare=None):
     """Over the likeliest tokens and the chosen one at every position of the prompt."""
     with np.load(folder / "oracle.npz") as oracle:
         prompt, expected = oracle["prompt"].tolist(), oracle["logprobs"]
     limits = {"max_model_len": 32, "num_gpu_blocks_override": 4, "block_size": 16, "max_num_seqs": 1}
     config = EngineConfig(model=str(folder), dtype="float32", collective="gloo", max_num_batched_tokens=16, **limits)
-    with start_ranks(config, world_size) as ranks:
+    with start_ranks(config, world_size, prepare) as ranks:
         (completion,) = ranks.generate([prompt], Sampling(max_tokens=1, prompt_logprobs=20))
     errors = [
         row[[token, *scores.top_ids]] - [scores.chosen, *scores.top_values]
@@ -38,6 +40,12 @@ def worst_error(folder, world_size=1):
     error = np.abs(errors).max()
     print(f"worst logprob error: {error:.1e}")
     return error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_shards_for_cards_of_different_sizes_agree_with_the_library(name):
+    assert worst_error(FIXTURES / name, 2, partial(on_cards, (12, 48))) < TOLERANCE
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -46,7 +46,7 @@ def test_what_a_runner_holds_for_speculation_is_predicted(variant, drafter, sett
     found = with_precision(config, architecture, None)
     speculation = choose_speculation(config.speculative_config, architecture, LIMITS, 0)
     split = single_stage(target.num_layers, world_size)
-    needs = speculation_needs(config, target, found, speculation, LIMITS, split, 2)[rank]
+    needs = speculation_needs(config, target, found, speculation, LIMITS, split[rank], 2)
     with one_thread():
         model, kernels = build_rank(config, target, rank, world_size, torch.bfloat16)
         loaded = load_drafter(found, model, device, LIMITS)

@@ -26,17 +26,16 @@ from xpuray_worker.scheduling.sizing import Limits
 
 
 def load_drafter(found: FoundDrafter, target: Model, device: Device, limits: Limits) -> Drafter:
-    """Like the target it is sharded over all ranks, and loading makes no collective call. Adapters do not change it."""
+    """It has the target's shard, and loading makes no collective call. Adapters do not change it."""
     architecture, own, collective = found.architecture, found.architecture.own, target.parts.collective
     dtype = _dtype(architecture, target.dtype, device)
     weights = open_weights(own, found.folder, device.torch_device, dtype, found.scheme, found.rounding)
     weights.release_memory = device.release_memory
-    shard = own.shard(collective.rank, collective.world_size)
     kernels = kernels_for(found.rounding or found.scheme, target)
-    parts = replace(target.parts, architecture=own, shard=shard, weights=weights, kernels=kernels, adapters=None)
+    parts = replace(target.parts, architecture=own, weights=weights, kernels=kernels, adapters=None)
     if parts.cache_dtype == target.dtype:
         parts = replace(parts, cache_dtype=dtype)
-    pick = Sampler(parts.kernels, collective, device, own.vocab_size).pick_draft
+    pick = Sampler(parts.kernels, collective, device, own.vocab_size, parts.shard).pick_draft
     head = target.logits if architecture.has_vocabulary else draft_head(target, found.head_scheme)
     if architecture.has_head:
         head = OwnHead(parts, architecture.matmul(HEAD), found.folder).logits

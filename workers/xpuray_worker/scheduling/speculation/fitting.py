@@ -90,7 +90,10 @@ class Room:
         config, limits = self.config, self.limits
         widest = self._speculation(asked, found, limits)
         assert widest is not None
-        needs = speculation_needs(config, self.architecture, found, widest, limits, self.split, self.item_bytes)
+        needs = [
+            speculation_needs(config, self.architecture, found, widest, limits, part, self.item_bytes)
+            for part in self.split
+        ]
         if measured:
             shared = config.ranks_per_device
             needs = [replace(own, weight_bytes=size // shared) for own, size in zip(needs, measured, strict=True)]

@@ -7,7 +7,7 @@ from xpuray_worker.models import Architecture
 from xpuray_worker.models.blocks import State
 from xpuray_worker.models.drafters.found import FoundDrafter
 from xpuray_worker.models.sharding import Shard
-from xpuray_worker.models.split import Part, Split
+from xpuray_worker.models.split import Part
 from xpuray_worker.protocol.messages import Speculation
 from xpuray_worker.scheduling.footprint import drafter_footprint
 from xpuray_worker.scheduling.plan import MAX_TURN_TOKENS
@@ -33,22 +33,17 @@ def speculation_needs(
     found: FoundDrafter | None,
     speculation: Speculation,
     limits: Limits,
-    split: Split,
+    part: Part,
     item_bytes: int,
-) -> list[Needs]:
-    """Of each rank."""
-    num_stages = split[0].stage + 1
-    taps = found.architecture.taps if found and num_stages > 1 else ()
+) -> Needs:
+    num_stages = config.pipeline_parallel_size
+    taps = [tap for tap in found.architecture.taps if 0 <= tap < part.layers.stop] if found and num_stages > 1 else []
     handed = limits.max_num_batched_tokens * len(taps) * target.hidden_size * item_bytes  # they travel with the input
-    needs = []
-    for part in split:
-        logs = speculation.max_tokens * _logged_bytes(target, found, part, item_bytes)
-        if part.is_last:
-            own = _of_last_stage(config, target, found, speculation.max_tokens, limits, part.shard, item_bytes)
-        else:  # it keeps a copy of the logs of each step that is not verified yet
-            own = Needs(buffer_bytes=num_stages * logs, step_bytes=PARTIALS_BYTES + handed)
-        needs.append(replace(own, buffer_bytes=own.buffer_bytes + logs + handed))
-    return needs
+    logs = speculation.max_tokens * _logged_bytes(target, found, part, item_bytes)
+    if not part.is_last:  # it keeps a copy of the logs of each step that is not verified yet
+        return Needs(buffer_bytes=(1 + num_stages) * logs + handed, step_bytes=PARTIALS_BYTES + handed)
+    own = _of_last_stage(config, target, found, speculation.max_tokens, limits, part.shard, item_bytes)
+    return replace(own, buffer_bytes=own.buffer_bytes + logs + handed)
 
 
 def _logged_bytes(target: Architecture, found: FoundDrafter | None, part: Part, item_bytes: int) -> int:
