@@ -47,7 +47,7 @@ def pipeline(request, tmp_path_factory):
 def test_the_stage_and_the_rank_are_named_and_open_streams_see_only_a_pause(pipeline, stage, moment, fault):
     server, faults, undisturbed = pipeline
     known, replica = len(incidents(server)), server.replica()
-    rank, requests = RANKS[len(replica["workers"])][stage], bodies(f"{rank} {moment} {fault}")
+    rank, requests = RANKS[len(replica["workers"])][stage], bodies(f"{stage} {moment} {fault}")
     if moment == "prefill":
         faults.plant(fault, rank, "prefill")
         transcripts = stream_all(server, requests)
