@@ -17,6 +17,7 @@ from benchmarks.shapes import RANDOM_WEIGHTS, SHAPES, write_shape
 from xpuray.config.settings import parse_settings
 from xpuray.hardware.planning.estimate import estimate
 from xpuray.hardware.planning.finding import found_hardware
+from xpuray.hardware.planning.layouts import by_rank
 from xpuray.offline.drivers import open_driver
 from xpuray_worker.config import ConfigError
 from xpuray_worker.loading.checkpoint import read_config
@@ -29,17 +30,19 @@ def compare(shape: str, folder: Path, more: dict[str, Any]) -> dict[str, Any]:
     # Graphs are recorded after the cache is sized, so they would only make the start longer.
     plain = {**RANDOM_WEIGHTS, "enforce_eager": True, "max_model_len": "auto"}
     settings = parse_settings({"model": write_shape(shape, folder), **plain, **more})
-    product = found_hardware(settings.device, os.environ).product
+    hardware = found_hardware(settings.device, os.environ)
     architecture = read_architecture(read_config(folder, settings.hf_overrides))
-    config = settings.engine_config(product.kind or "xpu")
-    predicted = estimate(config, architecture, product, settings.tensor_parallel_size, request_len=1)
+    config = settings.engine_config(hardware.product.kind or "xpu")
+    size = settings.world_size
+    cards = hardware.cards * size if config.device == "cpu" else hardware.cards
+    predicted = estimate(config, architecture, by_rank(cards[:size], settings.pipeline_parallel_size), request_len=1)
     if (planned := predicted.capacity) is None:
         raise SystemExit(f"The plan says that it does not fit. {predicted.problem}")
     with open_driver(settings) as driver:
         started = driver.capacity
     return {
         "shape": shape,
-        "device": product.name,
+        "device": hardware.product.name,
         "planned_pages": planned.num_pages,
         "started_pages": started.num_pages,
         "error": abs(planned.num_pages / started.num_pages - 1),

@@ -24,6 +24,7 @@ from xpuray.config.settings import Settings, parse_settings
 from xpuray.errors import StartError
 from xpuray.metrics.throughput import log_periodically
 from xpuray.serve.gate import Gate
+from xpuray.serve.layout_advice import log_better_layout
 from xpuray.serve.lifecycle import with_host_of_serve
 from xpuray.serve.preflight import check_model
 from xpuray.serve.replicas.agent import ReplicaAgent, SingleReplicaAgent, register
@@ -61,6 +62,7 @@ class Replica:
         size = settings.data_parallel_size
         coordinator = CoordinatorClient(size)
         registration = await register(settings, coordinator, serve.get_replica_context().rank.rank)
+        self._is_first = registration.index == 0
         log_to_stderr(f"Replica {registration.index}: " if size > 1 else "")
         logging.getLogger("xpuray").propagate = False
         self._supervisor = supervise_on_ray(
@@ -146,6 +148,8 @@ class Replica:
         )
         if not self._attended:
             logger.info("Serving %s (%s).", self._settings.model_names[0], self._summary)
+        if self._is_first:
+            await asyncio.to_thread(log_better_layout, self._settings, self._supervisor.ranks)
 
     async def _start_ranks(self) -> None:
         await wait_for_predecessor(self._settings.shutdown_timeout + LAST_EVENTS_S)

@@ -16,6 +16,7 @@ from xpuray.hardware.planning.finding import found_hardware
 from xpuray.hardware.planning.hardware import PRODUCTS, Hardware, named_hardware
 from xpuray.hardware.planning.host_estimate import estimate_host_cache
 from xpuray.hardware.planning.launch_line import launch_line, stretching
+from xpuray.hardware.planning.links import DEFAULT_LINK, read_link
 from xpuray.hardware.planning.report import as_data, as_text, caveats
 from xpuray.hardware.planning.survey import make_plan
 from xpuray.serve.preflight import find_tokenizer
@@ -25,22 +26,34 @@ from xpuray_worker.loading.checkpoint import locate, read_config
 from xpuray_worker.loading.drafters import search_drafter
 from xpuray_worker.models import read_architecture
 
-# Those of `xpuray serve` that bear on memory, or on where the model's files are.
+# Those of `xpuray serve` that bear on memory, on speed, or on where the model's files are.
 SETTINGS = (
-    *("revision", "hf_overrides", "device", "tensor_parallel_size", "data_parallel_size", "dtype", "quantization"),
+    *("revision", "hf_overrides", "device", "tensor_parallel_size", "pipeline_parallel_size"),
+    *("data_parallel_size", "dtype", "quantization", "enforce_eager"),
     *("kv_cache_dtype", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size"),
     *("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override", "enable_prefix_caching"),
     *("enable_lora", "max_loras", "max_lora_rank", "download_dir", "tokenizer", "skip_tokenizer_init"),
     *("speculative_config", "kv_offloading_size"),
 )
-_PLANNED = ("tensor_parallel_size", "data_parallel_size", "quantization")
+_PLANNED = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "quantization")
 _SMALLEST_SIZE_BYTES = 1 << 20  # less is a number that has lost its unit
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model_argument", nargs="?", metavar="MODEL", help="A Hugging Face model name, or a folder with its config.")
-    add("--cards", metavar="4xB60", help=f"A count and one of {', '.join(PRODUCTS)}. By default, this host's cards.")
+    add(
+        "--cards",
+        metavar="4xB60",
+        help=f"A count and one of {', '.join(PRODUCTS)}, or several: 1xB70,2xB60. By default, this host's cards.",
+    )
+    add(
+        "--link",
+        metavar="LINK",
+        default=DEFAULT_LINK,
+        help="Between the cards: p2p (peer-to-peer access), host (through host memory), or LATENCY_US,GB_S as "
+        "`xpuray selftest` measured them across all of the cards. (default: %(default)s)",
+    )
     add("--device-memory", metavar="24GB", help="The memory of each card. With it, --cards may be a bare count.")
     add("--device-bandwidth", metavar="456GB", help="The bytes that each card reads in a second.")
     add("--request-len", metavar="TOKENS", default="4096", help="Of the concurrent requests. (default: %(default)s)")
@@ -55,6 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
     """The exit status is 1 if nothing fits."""
     settings = settings_from(arguments)
     hardware = _hardware(arguments, settings)
+    interconnect = read_link(arguments.link, hardware.count or 2)
     request_len = _number(arguments, "request_len", spellings.as_count, 1, "4096")
     given = {name: value for name in ("config", *SETTINGS) if (value := getattr(arguments, name, None)) is not None}
     folder, notes = locate(settings.model, settings.revision, weights=False, download_dir=settings.download_dir), []
@@ -66,11 +80,13 @@ def run(arguments: argparse.Namespace) -> int:
         )
         given["hf_overrides"] = settings.hf_overrides | overrides
         architecture = read_architecture(read_config(folder, given["hf_overrides"]))
-    search = search_drafter(settings.engine_config("cpu").replace(load_format="dummy"), architecture, folder, 1)
+    config = settings.engine_config("cpu")
+    search = search_drafter(config.replace(load_format="dummy"), architecture, folder, 1)
     drafter = search.found.architecture if search.found else None
-    plan = make_plan(settings.replace(speculative_config=search.asked), architecture, hardware, request_len, drafter)
+    planned = settings.replace(speculative_config=search.asked)
+    plan = make_plan(planned, architecture, hardware, request_len, drafter, interconnect)
     notes += [*settings.fallbacks, *search.fallbacks, *caveats(plan), *_tokenizer_notes(settings)]
-    command = launch_line(plan, settings.model, given)
+    command = launch_line(plan, settings.model, given, config.layer_partition)
     host = estimate_host_cache(plan, settings, read_host_memory())
     if arguments.json:
         print(msgspec.json.format(msgspec.json.encode(as_data(plan, host, notes, command))).decode())
@@ -99,8 +115,8 @@ def _hardware(arguments: argparse.Namespace, settings: Settings) -> Hardware:
         hardware = named_hardware(arguments.cards, memory_bytes)
         if settings.device == "cpu" or settings.device not in ("auto", hardware.product.kind or settings.device):
             raise ConfigError(f"--device {settings.device} would not run on the cards that were named. Leave it out.")
-    bandwidth = bandwidth_bytes_s or hardware.product.bandwidth_bytes_s
-    return replace(hardware, product=replace(hardware.product, bandwidth_bytes_s=bandwidth))
+    cards = (replace(card, bandwidth_bytes_s=bandwidth_bytes_s or card.bandwidth_bytes_s) for card in hardware.cards)
+    return replace(hardware, cards=tuple(cards))
 
 
 def _size(arguments: argparse.Namespace, name: str, like: str) -> int | None:

@@ -18,6 +18,7 @@ from xpuray.supervision.executor import Executor
 from xpuray.supervision.group_monitor import FaultError, GroupMonitor
 from xpuray.supervision.incident import Incident, IncidentBook, make_incident
 from xpuray.supervision.journal import fit_to_context
+from xpuray.supervision.observations import RankPlacement
 from xpuray.supervision.recovery import LONGEST_DELAY_ON_THE_CPU_S, Recovery
 from xpuray.supervision.replica_status import (
     describe_adapters,
@@ -30,7 +31,7 @@ from xpuray.supervision.replica_status import (
 from xpuray.supervision.service import LOADING, TokenStream
 from xpuray.supervision.streams import MAX_EVENTS_BESIDE_CPU_RANKS_S, Streams
 from xpuray_worker.config import ConfigError
-from xpuray_worker.protocol.messages import Capacity, Load, Loading, Sampling
+from xpuray_worker.protocol.messages import Capacity, Load, Loading, Ready, Sampling
 from xpuray_worker.protocol.progress import TIME_SCALE
 from xpuray_worker.protocol.tokens import Tokens
 
@@ -101,6 +102,13 @@ class Supervisor:
         if self._capacity is None:
             raise UnavailableError(self._cause)
         return self._capacity
+
+    @property
+    def ranks(self) -> list[tuple[RankPlacement, Ready]]:
+        """Of the group that serves: where each is, and what it found at start-up."""
+        if not (self._monitor and self._state == "ready"):
+            return []
+        return [(placement, self._monitor.ready[rank]) for rank, placement in enumerate(self._executor.placements)]
 
     @property
     def healthy(self) -> bool:

@@ -1,24 +1,28 @@
-"""What one TP size and weight width would come to. The engine's own sizing is run on predicted memory. Pure."""
+"""What one group of cards would come to at one width. The engine's own sizing is run on predicted memory. Pure."""
 
 import dataclasses
+from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from xpuray.hardware.planning.drafts import Drafts, describe_drafts, drafter_on
+from xpuray.hardware.planning.drafts import DraftedStep, Drafts, ceiling, describe_drafts, drafted_step, drafter_on
 from xpuray.hardware.planning.hardware import Product
+from xpuray.hardware.planning.links import Interconnect
+from xpuray.hardware.planning.speed import Group
 from xpuray_worker.config import AUTO_LENGTH, ConfigError, EngineConfig
 from xpuray_worker.dtypes import choose_dtype_name
 from xpuray_worker.models import Architecture
 from xpuray_worker.models.drafters import DrafterArchitecture
 from xpuray_worker.models.quantization import Scheme, read_scheme
-from xpuray_worker.models.split import Split, single_stage
+from xpuray_worker.models.split import Split, stages_of
 from xpuray_worker.protocol.messages import Capacity
 from xpuray_worker.scheduling import sizing
 from xpuray_worker.scheduling.cache_size import ContextTooLongError, RankMemory, cache_layouts, slabs_for_sequence
 from xpuray_worker.scheduling.footprint import Footprint, footprints
 from xpuray_worker.scheduling.speculation.fitting import Fit, Room, limits_of
+from xpuray_worker.scheduling.splitting import choose_split
 
 # An allowance for what a rank holds on its card before any weight: the driver's context, kernels and collectives.
 # An H200 holds 0.60 GiB with no collective. For Intel's driver and for collectives it has not been measured.
@@ -27,13 +31,39 @@ RUNTIME_BYTES = 768 << 20
 DOUBT_SHARE, DOUBT_BYTES = 0.05, 256 << 20
 
 
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """What a speed is estimated for: a prompt, and then output, over a link."""
+
+    interconnect: Interconnect
+    prompt_tokens: int
+
+    @property
+    def output_tokens(self) -> int:
+        """A coding agent reads much more than it writes."""
+        return max(1, self.prompt_tokens // 8)
+
+
+class Speeds(Struct, frozen=True, kw_only=True):
+    """Of one stream."""
+
+    prefill_tokens_s: float
+    decode_tokens_s: float
+    drafted_tokens_s: float | None  # with a trained drafter, at the assumed acceptance
+    request_s: float  # of the whole workload
+    has_graphs: bool
+
+
 class Estimate(Struct, frozen=True, kw_only=True):
     """Bytes are those of the rank that has the most."""
 
     tensor_parallel_size: int
+    pipeline_parallel_size: int
+    stage_layers: list[int]  # how many each stage has, from the first
+    cards: list[str]  # by rank, and so from the last stage
     width: str  # of the weights, as the report names it: "bfloat16", "fp8" or "awq int4"
     quantization: str | None  # as --quantization
-    shards: dict[str, list[int]]  # what each rank holds of each part
+    shards: dict[str, list[int]]  # what each rank holds of each part, likewise
     weight_bytes: int
     tokens_s_ceiling: float | None  # for one request
     longest_context: int = 0  # with this row's drafts
@@ -47,62 +77,78 @@ class Estimate(Struct, frozen=True, kw_only=True):
     has_margin: bool = False  # whether the whole context would still fit on a little less memory
     drafts: Drafts | None = None
     fallbacks: list[str] = []  # what the engine would say of speculation that does not fit
+    speeds: Speeds | None = None
+
+    @property
+    def world_size(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
 
 def estimate(
     config: EngineConfig,
     architecture: Architecture,
-    product: Product,
-    world_size: int,
+    cards: Sequence[Product],
     request_len: int,
     drafter: DrafterArchitecture | None = None,
+    workload: Workload | None = None,
 ) -> Estimate:
-    """Where no length was asked for and the model's own has no margin, the estimate is for `--max-model-len auto`."""
-    dtype = choose_dtype_name(
-        config.dtype, architecture.checkpoint_dtype, config.device, has_bfloat16=not product.is_alchemist
-    )
-    item_bytes = 4 if dtype == "float32" else 2
-    scheme = read_scheme(architecture.quantization_config, config.quantization)
-    architecture.shard(0, world_size)
-    split = single_stage(architecture.num_layers, world_size)
-    ranks = footprints(config, architecture, scheme, split, item_bytes)
-    group = _Group(config, architecture, product, split, ranks, item_bytes)
+    """`cards` are by rank.
+
+    Where no length was asked for, and the model's own has no margin or crowds out the drafter, the estimate is for
+    `--max-model-len auto`.
+    """
+    has_bfloat16 = not any(card.is_alchemist for card in cards)
+    dtype = choose_dtype_name(config.dtype, architecture.checkpoint_dtype, config.device, has_bfloat16=has_bfloat16)
+    group = _Group.of(config, architecture, cards, 4 if dtype == "float32" else 2)
+    has_margin = group.has_margin(config.max_model_len or architecture.max_context)
+    if not (config.max_model_len or has_margin):
+        group = group.under(config.replace(max_model_len=AUTO_LENGTH))
+    split, ranks, size = group.split, group.ranks, len(cards) // config.pipeline_parallel_size
     result = Estimate(
-        tensor_parallel_size=world_size,
-        width=dtype if scheme is None else _width(scheme),
+        tensor_parallel_size=size,
+        pipeline_parallel_size=config.pipeline_parallel_size,
+        stage_layers=[len(layers) for layers in stages_of(split)],
+        cards=[card.name for card in cards],
+        width=dtype if group.scheme is None else _width(group.scheme),
         quantization=config.quantization,
         shards=_shard_sizes(architecture, ranks),
         weight_bytes=max(rank.weight_bytes for rank in ranks),
-        tokens_s_ceiling=product.steps_s([rank.step_bytes for rank in ranks]),
+        tokens_s_ceiling=ceiling(split, cards, [rank.step_bytes for rank in ranks]),
     )
-    asked, found, fallbacks = drafter_on(config, drafter, world_size)
-    has_margin = group.has_margin(config.max_model_len or architecture.max_context)
+    asked, found, fallbacks = drafter_on(config, drafter, size)
     try:
-        room = group.room(config.max_model_len or (None if has_margin else AUTO_LENGTH))
+        room = group.room(group.config.max_model_len)
         fit = room.fit(asked, found)
         working_bytes, cache_bytes = group.check(room, fit)
     except ContextTooLongError as refusal:
         return replace(result, problem=str(refusal), longest_context=refusal.longest)
     except ConfigError as refusal:
         return replace(result, problem=str(refusal))
+    if found and not fit.found and not group.config.max_model_len:
+        shorter = estimate(
+            config.replace(max_model_len=AUTO_LENGTH), architecture, cards, request_len, drafter, workload
+        )
+        if shorter.drafts and shorter.drafts.drafter:
+            return replace(shorter, has_margin=False)
     longest = fit.capacity.max_model_len
     if longest == config.max_model_len:
         with suppress(ConfigError):
             longest = max(longest, group.room(AUTO_LENGTH).longest_context(asked, fit))
-    capacity = fit.capacity
+    capacity, step = fit.capacity, drafted_step(room, fit, ranks)
     num_fitting = capacity.num_slabs // slabs_for_sequence(capacity, request_len)
     return replace(
         result,
         longest_context=longest,
         has_margin=has_margin,
         capacity=capacity,
-        drafts=describe_drafts(room, fit, product),
+        drafts=describe_drafts(split, cards, fit, ranks, step),
         fallbacks=[*fallbacks, *fit.fallbacks],
         working_bytes=working_bytes,
         cache_bytes=cache_bytes,
         cache_tokens=capacity.cache_tokens,
         slab_bytes=max(layout.slab_bytes for layout in fit.layouts),
         concurrent_requests=min(capacity.max_num_seqs, num_fitting) if request_len <= capacity.max_model_len else 0,
+        speeds=group.speeds(workload, capacity, step) if workload else None,
     )
 
 
@@ -112,25 +158,37 @@ class _Group:
 
     config: EngineConfig
     architecture: Architecture
-    product: Product
+    cards: Sequence[Product]
+    scheme: Scheme | None
     split: Split
     ranks: list[Footprint]
     item_bytes: int
 
+    @staticmethod
+    def of(config: EngineConfig, architecture: Architecture, cards: Sequence[Product], item_bytes: int) -> "_Group":
+        scheme = read_scheme(architecture.quantization_config, config.quantization)
+        return _Group(config, architecture, cards, scheme, (), [], item_bytes).under(config)
+
+    def under(self, config: EngineConfig) -> "_Group":
+        """Stages and shards follow from the context too."""
+        split, ranks = choose_split(config, self.architecture, self._card_bytes), self.ranks
+        if split != self.split:
+            ranks = footprints(config, self.architecture, self.scheme, split, self.item_bytes)
+        return dataclasses.replace(self, config=config, split=split, ranks=ranks)
+
     def room(self, max_model_len: int | None) -> Room:
         """It raises what the engine would."""
         config, architecture = self.config.replace(max_model_len=max_model_len), self.architecture
-        split, total_bytes, on_cpu = self.split, self.product.memory_bytes, self.product.kind == "cpu"
-        limits = sizing.choose_limits(config, architecture, 0 if on_cpu else total_bytes)
-        if max_bytes := self.product.max_allocation_bytes:
+        split, card_bytes = self.split, min(self._card_bytes)
+        limits = sizing.choose_limits(config, architecture, card_bytes)
+        if max_bytes := min(filter(None, (card.max_allocation_bytes for card in self.cards)), default=None):
             limits = sizing.fit_allocations(limits, architecture, split, self.item_bytes, max_bytes)
         held = self._held_bytes(limits)
         self._require(held, "The weights and the runtime")
-        card_bytes = 0 if on_cpu else total_bytes
         layouts = cache_layouts(config, [architecture], limits, self.item_bytes, split, card_bytes)
         memories = [
-            RankMemory(part, layout, total_bytes, None if on_cpu else total_bytes - own)
-            for part, layout, own in zip(split, layouts, held, strict=True)
+            RankMemory(part, layout, card.memory_bytes, card.memory_bytes - own if self._is_on_cards else None)
+            for part, layout, card, own in zip(split, layouts, self.cards, held, strict=True)
         ]
         return Room(config, architecture, limits, self.item_bytes, memories, card_bytes)
 
@@ -139,44 +197,72 @@ class _Group:
 
         A cache whose size was given is not checked by the engine until it runs out of memory.
         """
-        step = sizing.step_bytes(
-            room.config, self.architecture, limits_of(fit.capacity), self.split[0], self.item_bytes
-        )
+        limits = limits_of(fit.capacity)
+        steps = [sizing.step_bytes(room.config, self.architecture, limits, own, self.item_bytes) for own in self.split]
         caches = [layout.num_bytes(fit.capacity.num_slabs) for layout in fit.layouts]
-        parts = zip(self._held_bytes(room.limits), fit.needs, caches, strict=True)
-        self._require(
-            [held + needs.fixed_bytes + step + cache for held, needs, cache in parts], "Weights, cache and a step"
-        )
-        return step, max(caches)
+        parts = zip(self._held_bytes(room.limits), (own.fixed_bytes for own in fit.needs), steps, caches, strict=True)
+        self._require([sum(own) for own in parts], "Weights, cache and a step")
+        return max(steps), max(caches)
 
     def has_margin(self, max_model_len: int) -> bool:
         """Whether that context would start even on a little less memory. `auto` stands for the model's own."""
         length = self.architecture.max_context if max_model_len == AUTO_LENGTH else max_model_len
         try:
-            doubt_bytes = max(DOUBT_BYTES, int(DOUBT_SHARE * self._plain_cache_bytes(length)))
-            memory_bytes = self.product.memory_bytes - doubt_bytes * (self.product.kind != "cpu")
-            smaller = dataclasses.replace(self.product, memory_bytes=memory_bytes)
-            dataclasses.replace(self, product=smaller)._plain_cache_bytes(length)
+            doubt_bytes = max(DOUBT_BYTES, int(DOUBT_SHARE * self._plain_cache_bytes(length))) * self._is_on_cards
+            smaller = [dataclasses.replace(card, memory_bytes=card.memory_bytes - doubt_bytes) for card in self.cards]
+            dataclasses.replace(self, cards=smaller)._plain_cache_bytes(length)
         except ConfigError:
             return False
         return True
+
+    def speeds(self, workload: Workload, capacity: Capacity, step: DraftedStep | None) -> Speeds | None:
+        rates = [rates for card in self.cards if (rates := card.rates)]
+        if len(rates) < len(self.cards):
+            return None
+        group = Group(
+            self.architecture,
+            self.split,
+            self.ranks,
+            rates,
+            workload.interconnect,
+            self.item_bytes,
+            is_int4=self.scheme is not None and self.scheme.kind == "int4",
+            is_eager=self.config.enforce_eager,
+        )
+        decode, prefill = group.speed(workload.prompt_tokens, capacity.max_num_batched_tokens)
+        drafted = step.tokens_s(group, workload.prompt_tokens) if step else None
+        return Speeds(
+            prefill_tokens_s=prefill,
+            decode_tokens_s=decode,
+            drafted_tokens_s=drafted,
+            # The engine stops drafting where that does not pay.
+            request_s=workload.prompt_tokens / prefill + workload.output_tokens / max(decode, drafted or 0),
+            has_graphs=group.has_graphs,
+        )
+
+    @property
+    def _is_on_cards(self) -> bool:
+        return self.cards[0].kind != "cpu"
+
+    @property
+    def _card_bytes(self) -> list[int]:
+        return [card.memory_bytes * self._is_on_cards for card in self.cards]
 
     def _plain_cache_bytes(self, max_model_len: int) -> int:
         room = self.room(max_model_len)
         return self.check(room, room.without_speculation())[1]
 
     def _held_bytes(self, limits: sizing.Limits) -> list[int]:
-        on_card = self.product.kind != "cpu"
-        weights = (rank.weight_bytes + on_card * rank.rounding_bytes for rank in self.ranks)
+        weights = (rank.weight_bytes + self._is_on_cards * rank.rounding_bytes for rank in self.ranks)
         tables = (rank.position_bytes * limits.max_model_len for rank in self.ranks)
         return [RUNTIME_BYTES + sum(own) for own in zip(weights, tables, strict=True)]
 
     def _require(self, rank_bytes: list[int], what: str) -> None:
-        needed, place = (sum(rank_bytes), "the host") if self.product.kind == "cpu" else (max(rank_bytes), "a card")
-        if needed > self.product.memory_bytes:
-            raise ConfigError(
-                f"{what} take {needed / 2**30:.1f} GiB of {place}, which has {self.product.memory_bytes / 2**30:.1f}."
-            )
+        loads, place = (rank_bytes, "a card") if self._is_on_cards else ([sum(rank_bytes)], "the host")
+        pairs = zip(loads, (card.memory_bytes for card in self.cards), strict=False)
+        needed, memory_bytes = max(pairs, key=lambda pair: pair[0] - pair[1])
+        if needed > memory_bytes:
+            raise ConfigError(f"{what} take {needed / 2**30:.1f} GiB of {place}, which has {memory_bytes / 2**30:.1f}.")
 
 
 def _width(scheme: Scheme) -> str:

@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Mapping
 
 from xpuray.hardware.cards import NVIDIA_SMI_DEADLINE_S, Card, DeviceChoice, find_cards, resolve_device
-from xpuray.hardware.planning.hardware import Hardware, Product, known_product, nvidia_product, weakest_of
+from xpuray.hardware.planning.hardware import Hardware, Product, known_product, nvidia_product
 from xpuray.hardware.sysfs import read_gpus
 from xpuray_worker.config import ConfigError
 from xpuray_worker.host_memory import host_memory_bytes
@@ -16,10 +16,11 @@ def found_hardware(choice: DeviceChoice, environ: Mapping[str, str]) -> Hardware
     kind = resolve_device(choice, environ)
     if kind == "cpu":
         notes = ("No card was found, so this is for the CPU. To plan for cards, name them: --cards 4xB60.",)
-        return Hardware(Product("CPU", "cpu", host_memory_bytes()), 1, notes if choice == "auto" else ())
+        return Hardware((Product("CPU", "cpu", host_memory_bytes()),), notes=notes if choice == "auto" else ())
     if not (cards := find_cards(kind, environ)):
         raise ConfigError(f"No {kind} card was found. See `xpuray doctor`, or name the cards: --cards 4xB60.")
-    return weakest_of(_intel_products(cards, environ) if kind == "xpu" else _nvidia_products(cards, environ))
+    products = _intel_products(cards, environ) if kind == "xpu" else _nvidia_products(cards, environ)
+    return Hardware(tuple(products), mask_entries=tuple(card.uuid or card.mask_entry for card in cards))
 
 
 def _intel_products(cards: list[Card], environ: Mapping[str, str]) -> list[Product]:

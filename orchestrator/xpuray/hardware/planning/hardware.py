@@ -1,8 +1,11 @@
 """The cards that a plan is for. Pure."""
 
 import re
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from xpuray.hardware.cards import MASK_VARIABLES
 from xpuray_kernels.alchemist import MAX_ALLOCATION_BYTES
 from xpuray_worker.config import ConfigError, DeviceKind
 
@@ -54,17 +57,50 @@ class Product:
     def max_allocation_bytes(self) -> int | None:
         return MAX_ALLOCATION_BYTES if self.is_alchemist else None
 
-    def steps_s(self, rank_bytes: list[int]) -> float | None:
-        """How often a group could read these bytes in a second. CPU ranks share one memory."""
-        pace_bytes = sum(rank_bytes) if self.kind == "cpu" else max(rank_bytes)
-        return self.bandwidth_bytes_s / pace_bytes if self.bandwidth_bytes_s else None
-
 
 @dataclass(frozen=True)
 class Hardware:
-    product: Product
-    count: int | None  # of cards or tiles; None asks how many are needed
+    cards: tuple[Product, ...]  # or tiles, in the order of their numbers
+    is_counted: bool = True  # otherwise there is one, and the question is how many are needed
     notes: tuple[str, ...] = ()
+    mask_entries: tuple[str, ...] = ()  # where they were found; named cards count from 0
+
+    @property
+    def count(self) -> int | None:
+        return len(self.cards) if self.is_counted else None
+
+    @property
+    def product(self) -> Product:
+        """The smallest."""
+        return min(self.cards, key=lambda each: each.memory_bytes)
+
+    @property
+    def is_mixed(self) -> bool:
+        return len(set(self.cards)) > 1
+
+    def best(self, count: int) -> list[int]:
+        """The places of so many cards, in order: the largest, and of those the fastest."""
+        if not self.is_mixed:
+            return list(range(count))
+        worth = [(-each.memory_bytes, -(each.bandwidth_bytes_s or 0), at) for at, each in enumerate(self.cards)]
+        return sorted(place for *_, place in sorted(worth)[:count])
+
+    def at(self, places: Sequence[int]) -> tuple[Product, ...]:
+        return tuple(self.cards[place if self.is_counted else 0] for place in places)
+
+    def mask(self, count: int) -> dict[str, str]:
+        """The variable that keeps a server to the best cards, where it matters which it takes."""
+        if not self.is_mixed or count == self.count:
+            return {}
+        entries = (self.mask_entries[place] if self.mask_entries else str(place) for place in self.best(count))
+        return {MASK_VARIABLES[self.product.kind or "xpu"]: ",".join(entries)}
+
+
+def count_names(cards: Sequence[Product]) -> str:
+    """As --cards takes them."""
+    short = {product.name: name for name, product in PRODUCTS.items()}
+    counts = Counter(short.get(card.name, card.name) for card in cards)
+    return ",".join(f"{count}x{name}" for name, count in counts.items())
 
 
 def _intel(name: str, memory_gib: int, bandwidth_gb_s: int, int8_tops: int) -> Product:
@@ -101,35 +137,36 @@ def known_product(name: str) -> Product | None:
 
 
 def named_hardware(cards: str | None, memory_bytes: int | None) -> Hardware:
-    """From --cards, as in 4xB60, B60 or 4, and --device-memory. One of them is given."""
-    counted = re.fullmatch(r"(\d{1,9})\s*(?:[x*]\s*(.+))?", (cards or "").strip(), re.IGNORECASE | re.ASCII)
-    count, name = (int(counted[1]), counted[2]) if counted else (None if cards is None else 1, cards)
-    if count is not None and not 1 <= count <= MAX_CARDS:
-        raise ConfigError(f"--cards counts {count:,} cards. Give 1 to {MAX_CARDS:,}, as in 4xB60.")
+    """From --cards, as in 4xB60, 1xB70,2xB60, B60 or 4, and --device-memory. One of them is given."""
+    if cards is None:
+        assert memory_bytes is not None
+        return Hardware((Product("card", None, memory_bytes),), is_counted=False)
+    named = [_counted(entry, memory_bytes) for entry in cards.split(",")]
+    _check_count(sum(count for count, _ in named))
+    if len({product.kind for _, product in named}) > 1:
+        raise ConfigError(f"The cards of --cards {cards} cannot work together. Name cards of one maker: 1xB70,2xB60.")
+    return Hardware(tuple(product for count, product in named for _ in range(count * product.num_tiles)))
+
+
+def _counted(entry: str, memory_bytes: int | None) -> tuple[int, Product]:
+    counted = re.fullmatch(r"(\d{1,9})\s*(?:[x*]\s*(.+))?", entry.strip(), re.IGNORECASE | re.ASCII)
+    count, name = (int(counted[1]), counted[2]) if counted else (1, entry)
+    _check_count(count)
     if name is None:
         if memory_bytes is None:
             raise ConfigError(f"--cards {count} does not say which. Write {count}xB60, or add --device-memory 24GB.")
-        return Hardware(Product("card", None, memory_bytes), count)
+        return count, Product("card", None, memory_bytes)
     if (product := known_product(name)) is None:
         raise ConfigError(
             f"There are no figures for the card {name!r}. Name one of {', '.join(PRODUCTS)}, as in 4xB60, "
             f"or give --cards {count} --device-memory SIZE."
         )
-    assert count is not None
-    return Hardware(replace(product, memory_bytes=memory_bytes or product.memory_bytes), count * product.num_tiles)
+    return count, replace(product, memory_bytes=memory_bytes or product.memory_bytes)
 
 
-def weakest_of(products: list[Product]) -> Hardware:
-    """A group has as many pages as its tightest rank, and the pace of its slowest."""
-    bandwidths = [each.bandwidth_bytes_s or 0 for each in products]
-    product = replace(
-        min(products, key=lambda each: each.memory_bytes),
-        bandwidth_bytes_s=min(bandwidths) or None,
-        is_alchemist=any(each.is_alchemist for each in products),
-    )
-    names = sorted({each.name for each in products})
-    notes = (f"The cards differ ({', '.join(names)}), so each counts as the smallest and the slowest.",)
-    return Hardware(product, len(products), notes if len(names) > 1 else ())
+def _check_count(count: int) -> None:
+    if not 1 <= count <= MAX_CARDS:
+        raise ConfigError(f"--cards counts {count:,} cards. Give 1 to {MAX_CARDS:,}, as in 4xB60.")
 
 
 def _squeezed(name: str) -> str:

@@ -22,7 +22,7 @@ def estimate_host_cache(plan: Plan, settings: EngineSettings, memory: HostMemory
     chosen, device = plan.chosen, plan.hardware.product.kind or "xpu"
     if not (chosen and chosen.capacity and is_host_cache_wanted(settings, device)):
         return None
-    size = chosen.tensor_parallel_size
+    size = chosen.world_size
     rank_bytes, fallbacks = size_host_cache(settings, device, size, [Room(memory, size, size * plan.num_replicas)])
     tokens = chosen.capacity.tokens_in(rank_bytes // chosen.slab_bytes)
     return HostEstimate(size * rank_bytes, tokens, settings.kv_offloading_size is None, fallbacks)

@@ -1,19 +1,21 @@
 """A plan in words and tables. Pure."""
 
 import math
-import textwrap
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from xpuray.config.settings import MAX_REPLICAS
 from xpuray.hardware.planning.estimate import RUNTIME_BYTES, Estimate
+from xpuray.hardware.planning.hardware import Product
 from xpuray.hardware.planning.host_estimate import HostEstimate
+from xpuray.hardware.planning.ranking_report import ranking_as_data, ranking_as_text
 from xpuray.hardware.planning.survey import Plan
+from xpuray.hardware.planning.tables import shares, table, wrapped
 from xpuray_worker.models.quantization import read_scheme
 from xpuray_worker.scheduling.cache_size import ONLY_JUST_FITS
 from xpuray_worker.scheduling.work import count_weights
 
-_LINE_WIDTH = 100
 _NEAR_MISS = 0.8  # of the context that was asked for
 
 
@@ -22,22 +24,24 @@ def as_text(plan: Plan, host: HostEstimate | None, model: str, notes: Sequence[s
     heading = [
         f"{model}: {architecture.name}, {architecture.num_layers} layers, {_weights(plan)}, "
         f"up to {architecture.max_context:,} tokens",
-        _hardware(plan),
+        *(_cards(product, plan.hardware.count and count) for product, count in Counter(plan.hardware.cards).items()),
     ]
-    ending = [f"Run:\n{command}"] if command else _wrapped(_ways_out(plan))
-    blocks = heading, _shard_table(plan), _estimate_table(plan), _wrapped([_legend(plan)]), list(_verdicts(plan))
-    remarks = _wrapped([*_sharing(plan), *_host_cache(plan, host), *_speculation(plan), *notes])
-    return "\n\n".join("\n".join(block) for block in (*blocks, remarks, ending) if block)
+    ending = [f"Run:\n{command}"] if command else wrapped(_ways_out(plan))
+    blocks = heading, _shard_table(plan), _estimate_table(plan), wrapped([_legend(plan)]), list(_verdicts(plan))
+    remarks = wrapped([*_sharing(plan), *_host_cache(plan, host), *_speculation(plan), *notes])
+    return "\n\n".join("\n".join(block) for block in (*blocks, *ranking_as_text(plan), remarks, ending) if block)
 
 
 def as_data(plan: Plan, host: HostEstimate | None, notes: Sequence[str], command: str | None) -> dict[str, Any]:
     return {
         "device": plan.hardware.product,
         "count": plan.hardware.count,
+        "cards": [card.name for card in plan.hardware.cards] if plan.hardware.is_counted else None,
         "request_len": plan.request_len,
         "estimates": plan.estimates,
         "chosen": plan.chosen,
         "replicas": plan.num_replicas,
+        **ranking_as_data(plan),
         "host_cache": host,
         "notes": notes,
         "command": command,
@@ -64,7 +68,8 @@ def caveats(plan: Plan) -> Iterator[str]:
         yield f"The command's context will be about {chosen.capacity.max_model_len:,} tokens, which is all that fits."
     if plan.num_replicas > 1:
         yield f"The figures are those of one of the command's {plan.num_replicas} replicas."
-    num_idle = (plan.hardware.count or 0) - plan.num_replicas * chosen.tensor_parallel_size
+    hardware, num_used = plan.hardware, plan.num_replicas * chosen.world_size
+    num_idle = (hardware.count or 0) - num_used
     if plan.num_replicas == MAX_REPLICAS and num_idle > 0:
         yield (
             f"A server has at most {MAX_REPLICAS} replicas, which leaves {num_idle:,} of the cards idle. "
@@ -72,6 +77,10 @@ def caveats(plan: Plan) -> Iterator[str]:
         )
     elif num_idle > 0:
         yield f"The command leaves {num_idle:,} of the cards idle."
+    if hardware.mask(num_used) and not hardware.mask_entries:
+        yield "Its mask numbers the cards as --cards lists them. Compare that with `xpuray doctor`."
+    if plan.num_replicas > 1 and len(set(hardware.at(hardware.best(num_used)))) > 1:
+        yield "A replica may get any of the cards, so the figures are for the smallest."
 
 
 def _weights(plan: Plan) -> str:
@@ -81,8 +90,7 @@ def _weights(plan: Plan) -> str:
     return f"{count / 1e9:.1f}B weights" if count >= 1e9 else f"{count / 1e6:.3g}M weights"
 
 
-def _hardware(plan: Plan) -> str:
-    product, count = plan.hardware.product, plan.hardware.count
+def _cards(product: Product, count: int | None) -> str:
     bandwidth = f", {product.bandwidth_bytes_s / 1e9:,.0f} GB/s" if product.bandwidth_bytes_s else ""
     figures = f"{_gib(product.memory_bytes)} GiB{bandwidth}"
     if product.kind == "cpu":
@@ -92,15 +100,14 @@ def _hardware(plan: Plan) -> str:
 
 
 def _shard_table(plan: Plan) -> list[str]:
-    shards = {each.tensor_parallel_size: each.shards for each in plan.estimates}
-    rows = [[str(size), *map(_shares, parts.values())] for size, parts in shards.items()]
-    return _table([["TP", *plan.estimates[0].shards], *rows])
-
-
-def _shares(sizes: list[int]) -> str:
-    if len(set(sizes)) == 1:
-        return f"{sizes[0]:,}"
-    return "/".join(f"{size:,}" for size in sizes) if len(sizes) <= 4 else f"{min(sizes):,} to {max(sizes):,}"
+    listed = [
+        each for each in plan.estimates if each.pipeline_parallel_size == plan.estimates[0].pipeline_parallel_size
+    ]
+    # Unlike cards get shards that depend on the width, and the chosen one counts.
+    rows = {each.tensor_parallel_size: each for each in listed}
+    rows |= {each.tensor_parallel_size: each for each in listed if plan.chosen and each.width == plan.chosen.width}
+    cells = [[str(size), *(shares(own[:size]) for own in row.shards.values())] for size, row in rows.items()]
+    return table([["TP", *plan.estimates[0].shards], *cells])
 
 
 def _estimate_table(plan: Plan) -> list[str]:
@@ -120,11 +127,14 @@ def _estimate_table(plan: Plan) -> list[str]:
             "",
         ],
     ]
-    return _table([*head, *(_row(each, plan) for each in plan.estimates)])
+    if any(each.pipeline_parallel_size > 1 for each in plan.estimates):
+        head[1][0] = "TPxPP"
+    return table([*head, *(_row(each, plan) for each in plan.estimates)])
 
 
 def _row(each: Estimate, plan: Plan) -> list[str]:
-    start = [str(each.tensor_parallel_size), each.width, _gib(each.weight_bytes)]
+    stages = f"x{each.pipeline_parallel_size}" if each.pipeline_parallel_size > 1 else ""
+    start = [f"{each.tensor_parallel_size}{stages}", each.width, _gib(each.weight_bytes)]
     longest = f"{each.longest_context:,}" if each.longest_context else "-"
     if each.capacity is None:
         return [*start, "-", "-", "-", longest, "-", "-", "-", "does not fit"]
@@ -141,7 +151,7 @@ def _legend(plan: Plan) -> str:
     ceiling = "The ceiling is one request's, without drafts, from memory bandwidth alone: expect less."
     return (
         f"All figures are estimates. Memory is that of the fullest {unit}, which also keeps {_gib(RUNTIME_BYTES)} GiB "
-        f"for the runtime. {ceiling if product.bandwidth_bytes_s else 'A ceiling needs --device-bandwidth.'}"
+        f"for the runtime. {ceiling if product.bandwidth_bytes_s else 'Speeds need --device-bandwidth.'}"
     )
 
 
@@ -204,29 +214,21 @@ def _verdicts(plan: Plan) -> Iterator[str]:
     for width in dict.fromkeys(each.width for each in plan.estimates):
         alike = [each for each in plan.estimates if each.width == width]
         fitting = next((each for each in alike if each.capacity), None)
-        size = (fitting or alike[-1]).tensor_parallel_size
+        size = (fitting or alike[-1]).world_size
         place = "the CPU" if plan.hardware.product.kind == "cpu" else f"{size} card{'s' * (size > 1)}"
         yield f"{width}{context} {'fits' if fitting else 'does not fit'} on {place}."
         if not fitting and alike[-1].longest_context >= _NEAR_MISS * (plan.max_model_len or math.inf):
-            yield from _wrapped([f"It is close: {alike[-1].problem}"])
+            yield from wrapped([f"It is close: {alike[-1].problem}"])
 
 
 def _ways_out(plan: Plan) -> list[str]:
     nearest = max(reversed(plan.estimates), key=lambda each: each.longest_context)
+    stages = f" in {nearest.pipeline_parallel_size} stages" if nearest.pipeline_parallel_size > 1 else ""
     return [
-        f"Nothing fits. In {nearest.width} at TP {nearest.tensor_parallel_size}: {nearest.problem}",
+        f"Nothing fits. In {nearest.width} at TP {nearest.tensor_parallel_size}{stages}: {nearest.problem}",
         *["The FP8 cache does not make it fit either."] * plan.has_tried_fp8_cache,
         "Plan for more or larger cards, narrower weights, a shorter --max-model-len or a smaller model.",
     ]
-
-
-def _table(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
-
-
-def _wrapped(paragraphs: Sequence[str]) -> list[str]:
-    return [textwrap.fill(each, _LINE_WIDTH, break_on_hyphens=False, break_long_words=False) for each in paragraphs]
 
 
 def _gib(num_bytes: int) -> str:

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from itertools import dropwhile
 from pathlib import Path
 
 import pytest
@@ -43,7 +44,7 @@ def plan(capsys):
 
 def served(data):
     """The settings of the printed command, which must pass all that `xpuray serve` checks of a model."""
-    program, *words = shlex.split(data["command"])
+    program, *words = dropwhile(lambda word: "=" in word, shlex.split(data["command"]))
     assert (program, words[0]) == ("xpuray", "serve")
     settings = settings_from(parse_arguments(words))
     check_model(settings, fetch_weights=False, needs_tokenizer=False)
@@ -87,23 +88,26 @@ def test_the_command_is_one_that_serve_accepts_and_is_the_chosen_row(shape, plan
     settings, chosen = served(data), data["chosen"]
     assert (settings.model, settings.quantization) == (shape(name), chosen["quantization"])
     assert settings.tensor_parallel_size == chosen["tensor_parallel_size"]
-    assert settings.tensor_parallel_size * settings.data_parallel_size <= (data["count"] or 8)
+    assert settings.pipeline_parallel_size == chosen["pipeline_parallel_size"]
+    assert settings.world_size * settings.data_parallel_size <= (data["count"] or 8)
 
 
 @pytest.mark.parametrize(
     ("name", "flags", "expected"),
     [
-        ("toy", "--cards 4xB60", (1, 4, None, None)),
-        ("llama-3.1-8b", "--cards 4xB60", (2, 2, None, None)),
-        ("llama-3.1-8b", "--cards 3xB60", (3, 1, None, None)),
-        ("llama-3.1-8b", "--cards 4xB60 -dp 1", (4, 1, None, None)),
-        ("llama-3.1-8b", "--cards 4xB60 -tp 1", (1, 4, None, -1)),
-        ("llama-3.1-8b", "--cards 4xB60 -q fp8", (1, 4, "fp8", None)),
+        ("toy", "--cards 4 --device-memory 24GB", (1, 4, None, None)),
+        ("llama-3.1-8b", "--cards 4 --device-memory 22.68GiB", (2, 2, None, None)),
+        ("llama-3.1-8b", "--cards 3 --device-memory 22.68GiB", (3, 1, None, None)),
+        ("llama-3.1-8b", "--cards 4 --device-memory 22.68GiB -dp 1", (4, 1, None, None)),
+        ("llama-3.1-8b", "--cards 4 --device-memory 22.68GiB -tp 1", (1, 4, None, -1)),
+        ("llama-3.1-8b", "--cards 4 --device-memory 22.68GiB -q fp8", (1, 4, "fp8", None)),
         ("llama-3.1-8b", "--cards B580", (1, 1, "sym_int4", -1)),
         ("llama-3.1-8b", "--device-memory 24GiB", (2, 1, None, None)),
     ],
 )
-def test_the_choice_is_the_most_exact_width_in_the_smallest_roomy_group(shape, plan, name, flags, expected):
+def test_without_speeds_the_choice_is_the_most_exact_width_in_the_smallest_roomy_group(
+    shape, plan, name, flags, expected
+):
     got = served(plan(shape(name), flags))
     assert (got.tensor_parallel_size, got.data_parallel_size, got.quantization, got.max_model_len) == expected
 
@@ -245,6 +249,16 @@ def test_a_ceiling_is_given_only_where_the_bandwidth_is_known(shape, plan):
         ("--device-memory lots", "as in --device-memory 24GB"),
         ("--cards B60 --request-len 0", "as in --request-len 4096"),
         ("--cards 2xB60 -tp 2 -dp 2", "4 cards are needed"),
+        ("--cards 3xB60 -tp 2 -pp 2", "4 cards are needed"),
+        ("--cards 4xB60 -pp 3", "2 layers, too few"),
+        ("--cards 1xB70,", "Name one of A770"),
+        ("--cards 1xB70,2", "add --device-memory"),
+        ("--cards 1xB70,1xH100", "of one maker"),
+        ("--cards 1000xB70,1000xB60", "Give 1 to"),
+        *(
+            (f"--cards 2xB60 --link {text}", "--link 42,10")
+            for text in ("fast", "42", "42,0", "nan,1", "1,inf", "1,2,3")
+        ),
         ("--cards 8xB60 -tp 5", "4 query heads"),
         ("--cards B60 --device cuda", "Leave it out"),
         ("--device-memory 8GB --device cpu", "Leave it out"),
@@ -259,6 +273,71 @@ def test_a_mistake_is_refused_with_the_way_out(shape, capsys, flags, words):
     assert main(["plan", shape("toy"), *shlex.split(flags)]) == 1
     printed = capsys.readouterr()
     assert words in printed.err and not printed.out
+
+
+def sizes(data):
+    settings = served(data)
+    return settings.tensor_parallel_size, settings.pipeline_parallel_size, settings.data_parallel_size
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "expected"),
+    [
+        ("qwen3.5-27b", "--cards 2xB70 -q sym_int4", (2, 1, 1)),
+        ("qwen3.5-27b", "--cards 2xB70 -q sym_int4 --link host", (1, 2, 1)),
+        ("qwen3.5-27b", "--cards 2xB70 -q sym_int4 --link 90,1.1", (1, 2, 1)),
+        ("qwen3.5-27b", "--cards 2xB70 -q sym_int4 --link host -pp 1", (2, 1, 1)),  # one card has too little context
+        ("qwen3.5-27b", "--cards 2xB70 -q sym_int4 -dp 2", (1, 1, 2)),
+        ("llama-3.1-8b", "--cards 4xB60 -q fp8 -tp 2 -pp 2", (2, 2, 1)),
+        ("toy", "--cards 4xB60", (1, 1, 4)),
+    ],
+)
+def test_the_best_layout_follows_the_link_and_keeps_the_sizes_that_were_given(shape, plan, name, flags, expected):
+    data = plan(shape(name), flags)
+    assert sizes(data) == expected
+    assert data["layouts"][0]["estimate"] == data["chosen"] and data["chosen"] in data["estimates"]
+
+
+def test_layouts_are_ranked_by_room_and_then_by_time_in_100_columns(shape, plan, capsys):
+    flags = "--cards 1xB70,2xB60,1xB50 -q sym_int4 --link 60,12"
+    layouts = plan(shape("qwen3.5-27b"), flags)["layouts"]
+    roomy = [each["estimate"] for each in layouts if not each["shortfall"]]
+    assert [each["estimate"] for each in layouts[: len(roomy)]] == roomy and len(roomy) < len(layouts)
+    times = [each["speeds"]["request_s"] for each in roomy]
+    assert times == sorted(times) and all(each["longest_context"] >= 131072 for each in roomy)
+    shapes = {(each["tensor_parallel_size"], each["pipeline_parallel_size"]) for each in roomy}
+    assert {(4, 1), (2, 2), (1, 4), (3, 1), (1, 3)} <= shapes
+    main(["plan", shape("qwen3.5-27b"), *flags.split(), "--skip-tokenizer-init"])
+    _, *lines, _ = capsys.readouterr().out.splitlines()
+    assert max(map(len, lines)) <= 100 and "estimated speeds" in "".join(lines) and "across 4 cards" in "".join(lines)
+
+
+def test_a_card_that_would_slow_the_others_is_masked_out(shape, plan):
+    data = plan(shape("llama-3.1-8b"), "--cards B70,B50,B70 -q None")
+    assert data["command"].startswith("ZE_AFFINITY_MASK=0,2 xpuray serve") and sizes(data) == (2, 1, 1)
+    assert data["chosen"]["cards"] == ["Arc Pro B70"] * 2 and "leaves 1 of the cards idle" in data["notes"][0]
+
+
+def test_a_given_partition_is_planned_for_and_kept_in_the_command(shape, plan, monkeypatch, capsys):
+    monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "20,12")
+    data = plan(shape("llama-3.1-8b"), "--cards 2xB60 -pp 2 -q None")
+    assert data["chosen"]["stage_layers"] == [20, 12] and data["command"].startswith("VLLM_PP_LAYER_PARTITION=20,12 ")
+    assert main(["plan", shape("qwen2.5-32b"), "--cards", "2xB60", "-pp", "2"]) == 1
+    assert "adds up to 32 layers" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("cards", ["1xB70,1xB50", "1xB50,1xB70"])
+def test_the_larger_card_of_a_pipeline_gets_more_layers_wherever_it_stands(shape, plan, cards):
+    chosen = plan(shape("qwen2.5-32b"), f"--cards {cards} -pp 2 -q sym_int4")["chosen"]
+    layers = dict(zip(reversed(chosen["cards"]), chosen["stage_layers"], strict=True))
+    assert layers["Arc Pro B70"] > 1.5 * layers["Arc Pro B50"]
+
+
+def test_a_plan_gives_up_a_little_of_the_models_context_to_keep_the_drafter(shape, plan):
+    flags = "--cards 2xB60 -tp 2 -q sym_int4"
+    assert plan(shape("qwen3.5-27b"), f"{flags} --max-model-len 262144")["chosen"]["drafts"]["drafter"] is None
+    data = plan(shape("qwen3.5-27b"), flags)
+    assert data["chosen"]["drafts"]["drafter"] == "mtp" and served(data).max_model_len == -1
 
 
 def test_a_plan_needs_neither_torch_nor_ray(shape):

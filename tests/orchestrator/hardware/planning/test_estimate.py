@@ -7,7 +7,7 @@ import torch
 from benchmarks.shapes import SHAPES
 from tests.support.built_models import build_rank, storage_sizes
 from xpuray.hardware.planning.estimate import RUNTIME_BYTES, estimate
-from xpuray.hardware.planning.hardware import PRODUCTS, weakest_of
+from xpuray.hardware.planning.hardware import PRODUCTS
 from xpuray_worker import device as devices
 from xpuray_worker.config import EngineConfig
 from xpuray_worker.distributed.interface import Alone
@@ -77,7 +77,7 @@ def engine_capacity(config, architecture, product, world_size):
 )
 def test_the_engine_finds_the_predicted_capacity_on_a_card_that_counts_its_tensors(shape, card, world_size, settings):
     architecture, config = read_architecture(SHAPES[shape]), CONFIG.replace(**settings)
-    predicted = estimate(config, architecture, PRODUCTS[card], world_size, 4096)
+    predicted = estimate(config, architecture, [PRODUCTS[card]] * world_size, 4096)
     assert predicted.capacity == engine_capacity(config, architecture, PRODUCTS[card], world_size)
 
 
@@ -86,7 +86,7 @@ def test_the_longest_context_is_the_one_that_auto_gives_and_it_starts_when_asked
     architecture, config = read_architecture(SHAPES[shape]), CONFIG.replace(gpu_memory_utilization=0.85)
 
     def planned(max_model_len):
-        return estimate(config.replace(max_model_len=max_model_len), architecture, B60, world_size, 4096)
+        return estimate(config.replace(max_model_len=max_model_len), architecture, [B60] * world_size, 4096)
 
     longest = planned(None).longest_context
     assert longest == planned(None).capacity.max_model_len == planned(4096).longest_context < architecture.max_context
@@ -98,25 +98,25 @@ def test_the_longest_context_is_the_one_that_auto_gives_and_it_starts_when_asked
 def test_on_two_b70s_a_shorter_context_does_not_shrink_the_cache_of_the_27b():
     architecture, config = read_architecture(SHAPES["qwen3.5-27b"]), CONFIG.replace(quantization="fp8")
     lengths = 262_144, 131_072, 32_768, 4096
-    rows = [estimate(config.replace(max_model_len=each), architecture, PRODUCTS["B70"], 2, 4096) for each in lengths]
+    rows = [estimate(config.replace(max_model_len=each), architecture, [PRODUCTS["B70"]] * 2, 4096) for each in lengths]
     assert rows[0].cache_tokens > 262_144 and rows == sorted(rows, key=lambda row: row.cache_tokens)
 
 
 def test_the_ceiling_is_the_bandwidth_over_the_weights_that_a_rank_reads():
     matrices = 32 * (2 * 4096 * 4096 + 2 * 4096 * 1024 + 3 * 4096 * 14336) + 128256 * 4096
-    predicted = estimate(CONFIG, read_architecture(SHAPES["llama-3.1-8b"]), B60, 2, 4096)
+    predicted = estimate(CONFIG, read_architecture(SHAPES["llama-3.1-8b"]), [B60] * 2, 4096)
     assert predicted.tokens_s_ceiling == pytest.approx(456e9 / (2 * matrices / 2), rel=1e-3)
 
 
 @pytest.mark.parametrize(("request_len", "requests"), [(640, 10), (641, 9), (64, 40)])
 def test_concurrent_requests_are_bounded_by_whole_pages_and_by_the_batch(request_len, requests):
     config = CONFIG.replace(max_model_len=1024, max_num_seqs=40, num_gpu_blocks_override=100)
-    assert estimate(config, read_architecture(SHAPES["toy"]), B60, 1, request_len).concurrent_requests == requests
+    assert estimate(config, read_architecture(SHAPES["toy"]), [B60], request_len).concurrent_requests == requests
 
 
 def test_a_cache_that_is_given_more_than_the_card_has_does_not_fit():
     config = CONFIG.replace(kv_cache_memory_bytes=10 << 30)
-    predicted = estimate(config, read_architecture(SHAPES["llama-3.1-8b"]), B60, 1, 4096)
+    predicted = estimate(config, read_architecture(SHAPES["llama-3.1-8b"]), [B60], 4096)
     assert predicted.capacity is None and "which has 22.7" in predicted.problem
 
 
@@ -124,7 +124,7 @@ def test_a_cache_that_is_given_more_than_the_card_has_does_not_fit():
 @pytest.mark.parametrize("stored", [None, "float16", "bfloat16", "float32"])
 def test_the_dtype_is_the_one_that_the_engine_chooses(card, stored):
     chosen = devices.choose_dtype("auto", stored, CountingCard(PRODUCTS[card]))
-    planned = estimate(CONFIG, read_architecture(SHAPES["toy"] | {"torch_dtype": stored}), PRODUCTS[card], 1, 64)
+    planned = estimate(CONFIG, read_architecture(SHAPES["toy"] | {"torch_dtype": stored}), [PRODUCTS[card]], 64)
     assert f"torch.{planned.width}" == str(chosen)
 
 
@@ -138,4 +138,4 @@ def test_unlike_cards_all_compute_in_the_one_dtype_that_is_planned(cards, width)
 
     with ThreadPoolExecutor(2) as pool:
         assert set(pool.map(choose, range(2))) == {getattr(torch, width)}
-    assert estimate(CONFIG, architecture, weakest_of(products).product, 2, 64).width == width
+    assert estimate(CONFIG, architecture, products, 64).width == width

@@ -29,10 +29,10 @@ def test_each_tile_counts_as_a_card(tmp_path):
     assert hardware.count == 2 and 60 * GIB < hardware.product.memory_bytes < 64 * GIB
 
 
-def test_mixed_cards_count_as_the_smallest_and_the_slowest_aloud(tmp_path):
-    hardware = found_hardware("auto", host(tmp_path, B60, A770))
-    assert hardware.product.memory_bytes < 16 * GIB and hardware.product.bandwidth_bytes_s == 456e9
-    assert hardware.product.is_alchemist and "Arc A770, Arc Pro B60" in hardware.notes[0]
+def test_mixed_cards_keep_their_own_figures_and_their_numbers(tmp_path):
+    hardware = found_hardware("auto", host(tmp_path, B60, A770, B60, B60, ZE_AFFINITY_MASK="1,2,3"))
+    assert hardware.cards == (PRODUCTS["A770"], PRODUCTS["B60"], PRODUCTS["B60"])
+    assert hardware.mask(2) == {"ZE_AFFINITY_MASK": "2,3"} and not hardware.mask(3)
 
 
 def test_a_card_without_figures_asks_for_its_memory(tmp_path):
