@@ -43,7 +43,7 @@ def logged(tmp_path, caplog):
     return start
 
 
-@pytest.mark.parametrize("flags", [{}, {"max_model_len": "auto"}, {"quantization": "fp8"}])
+@pytest.mark.parametrize("flags", [{}, {"max_model_len": "auto"}])
 def test_through_the_host_the_log_gives_the_flags_of_a_pipeline(logged, flags):
     [line] = logged(THROUGH_THE_HOST, **flags)
     assert "(90 us, 1.1 GB/s), --tensor-parallel-size 1 --pipeline-parallel-size 2 would" in line
@@ -57,12 +57,16 @@ def test_through_the_host_the_log_gives_the_flags_of_a_pipeline(logged, flags):
         (None, {"tp": 1, "pipeline_parallel_size": 2}),
         (THROUGH_THE_HOST, {"hosts": [(B60, A750)]}),
         (THROUGH_THE_HOST, {"ranks_per_device": 2}),
-        (THROUGH_THE_HOST, {"quantization": "fp8", "context": 262144}),
     ],
-    ids=["a fast link", "no all-reduce", "an unknown card", "a shared card", "nothing else fits"],
+    ids=["a fast link", "no all-reduce", "an unknown card", "a shared card"],
 )
-def test_the_log_is_silent_without_a_layout_that_is_known_to_fit_and_be_much_faster(logged, link, more):
+def test_the_log_is_silent_without_a_layout_that_is_known_to_be_much_faster(logged, link, more):
     assert logged(link, **more) == []
+
+
+@pytest.mark.parametrize(("context", "num_lines"), [(16384, 1), (262144, 0)])
+def test_a_faster_layout_is_named_only_if_it_holds_the_context(logged, context, num_lines):
+    assert len(logged(Link(500e-6, 0.1e9), context=context, quantization="fp8")) == num_lines
 
 
 def test_a_stage_is_not_advised_to_span_hosts(logged):

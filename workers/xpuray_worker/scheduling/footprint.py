@@ -6,7 +6,7 @@ Its tests hold it to models that were really built.
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from xpuray_worker.models.blocks import Layer, Pages, State
 from xpuray_worker.models.drafters.found import FoundDrafter
 from xpuray_worker.models.quantization import Scheme
 from xpuray_worker.models.quantization.scheme import GROUP_UNIT, stored_groups
-from xpuray_worker.models.sharding import Shard
+from xpuray_worker.models.sharding import WHOLE, Shard
 from xpuray_worker.models.split import Split
 from xpuray_worker.models.tensors import HEAD, Slice, Tensors, padded_lora_rank
 
@@ -86,6 +86,7 @@ class _Meter:
     scheme: Scheme | None
     item_bytes: int
     width: int = 1
+    _measured: dict[object, list[_Held]] = field(default_factory=dict, init=False)
 
     def footprint(self, own: Shard, around_layers: Iterable[_Held], stage: range | None = None) -> Footprint:
         architecture = self.architecture
@@ -104,12 +105,12 @@ class _Meter:
         )
 
     def _layers(self, layers: list[tuple[str, Layer]], own: Shard) -> Iterator[_Held]:
-        """Layers that are alike are measured once, unless a checkpoint may quantize them by name."""
-        measured: dict[object, list[_Held]] = {}
+        """Layers that are alike are measured once. A checkpoint may quantize them by name."""
+        by_name = self.scheme if self.architecture.quantization_config else None
         for name, layer in layers:
-            if (key := name if self.architecture.quantization_config else layer) not in measured:
-                measured[key] = [each for block in layer.tensors(name, own) for each in self.block(block)]
-            yield from measured[key]
+            if (held := self._measured.get(key := (own, layer, by_name and _rounded(by_name, name, layer)))) is None:
+                held = self._measured[key] = [each for block in layer.tensors(name, own) for each in self.block(block)]
+            yield from held
 
     def vocabulary(self, own: Shard) -> Iterator[_Held]:
         architecture, hidden, is_split = self.architecture, self.architecture.hidden_size, own.world_size > 1
@@ -159,6 +160,16 @@ class _Meter:
 
     def _plain(self, elements: int, read_share: float = 1.0) -> _Held:
         return _Held(elements * self.item_bytes, read_share)
+
+
+@lru_cache(maxsize=1024)
+def _rounded(scheme: Scheme, name: str, layer: Layer) -> tuple[bool, ...]:
+    """For each of the layer's matrices."""
+    blocks = layer.tensors(name, WHOLE)
+    slices = [part for block in blocks for matmul in block.matmuls for part in matmul.slices]
+    for stack in (stack for block in blocks for stack in block.stacks):
+        slices += [part.of_expert(stack.name, 0) for matrix in stack.matrices for part in matrix]
+    return tuple(scheme.rounds(part.module) for part in slices)
 
 
 @lru_cache(maxsize=256)

@@ -13,6 +13,7 @@ or state then has no bytes there.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -144,7 +145,7 @@ class _Held:
 
     @property
     def state_bytes(self) -> int:
-        return _pack(self.state_sizes, self.num_planes)[1]
+        return _pack(tuple(self.state_sizes), self.num_planes)[1]
 
     def in_best_planes(self, typical_pages: list[float], fewest: int) -> "_Held":
         """The most planes that waste little of a typical conversation."""
@@ -160,7 +161,7 @@ class _Held:
         return next(each for each, size in zip(choices, sizes, strict=True) if size <= tolerated)
 
     def layout(self, groups: tuple[CacheGroup, ...]) -> Layout:
-        places, state_bytes = _pack(self.state_sizes, self.num_planes)
+        places, state_bytes = _pack(tuple(self.state_sizes), self.num_planes)
         tensors = list(zip(self.tensor_bytes, self.depths, strict=True))
         unit = math.lcm(*(size for size, depth in tensors if depth), *[_ALIGNMENT] * bool(state_bytes))
         filled = (size * group.pages_per_slab for size, group in zip(self.page_bytes, groups, strict=True))
@@ -182,14 +183,15 @@ class _Held:
         return Layout(groups, tuple(own), tuple(layers), self.num_planes, state_bytes, stride, first_slab)
 
 
-def _pack(sizes: list[int], num_planes: int) -> tuple[list[Place], int]:
+@lru_cache(maxsize=1024)
+def _pack(sizes: tuple[int, ...], num_planes: int) -> tuple[tuple[Place, ...], int]:
     """Each goes to the plane that has the least. It also gives the most that any plane gets."""
     loads, places = [0] * num_planes, []
     for size in sizes:
         plane = loads.index(min(loads))
         places.append(Place(plane, loads[plane]))
         loads[plane] += size
-    return places, max(loads)
+    return tuple(places), max(loads)
 
 
 def _pages_per_slab(page_bytes: list[list[int]], state_bytes: list[int]) -> list[int]:

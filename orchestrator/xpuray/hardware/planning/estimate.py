@@ -24,9 +24,6 @@ from xpuray_worker.scheduling.footprint import Footprint, footprints
 from xpuray_worker.scheduling.speculation.fitting import Fit, Room, limits_of
 from xpuray_worker.scheduling.splitting import choose_split
 
-# An allowance for what a rank holds on its card before any weight: the driver's context, kernels and collectives.
-# An H200 holds 0.60 GiB with no collective. For Intel's driver and for collectives it has not been measured.
-RUNTIME_BYTES = 768 << 20
 # How far a prediction may be out: a share of the cache, and at least so many bytes.
 DOUBT_SHARE, DOUBT_BYTES = 0.05, 256 << 20
 
@@ -255,7 +252,7 @@ class _Group:
     def _held_bytes(self, limits: sizing.Limits) -> list[int]:
         weights = (rank.weight_bytes + self._is_on_cards * rank.rounding_bytes for rank in self.ranks)
         tables = (rank.position_bytes * limits.max_model_len for rank in self.ranks)
-        return [RUNTIME_BYTES + sum(own) for own in zip(weights, tables, strict=True)]
+        return [sizing.RUNTIME_BYTES + sum(own) for own in zip(weights, tables, strict=True)]
 
     def _require(self, rank_bytes: list[int], what: str) -> None:
         loads, place = (rank_bytes, "a card") if self._is_on_cards else ([sum(rank_bytes)], "the host")

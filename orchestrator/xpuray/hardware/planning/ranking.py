@@ -39,7 +39,6 @@ def rank_layouts(
     context = wanted if longest >= wanted else NEARLY * longest
     needs: list[tuple[str, Callable[[Ranked], int]]] = [
         ("short context", lambda each: each.estimate.longest_context >= context),
-        ("tight fit", lambda each: not asked or each.estimate.has_margin),
         ("small cache", lambda each: min(AGENTS, _count_histories(each, workload.prompt_tokens))),
     ]
     lesser: list[Ranked] = []

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from xpuray.config.settings import MAX_REPLICAS
-from xpuray.hardware.planning.estimate import RUNTIME_BYTES, Estimate
+from xpuray.hardware.planning.estimate import Estimate
 from xpuray.hardware.planning.hardware import Product
 from xpuray.hardware.planning.host_estimate import HostEstimate
 from xpuray.hardware.planning.ranking_report import ranking_as_data, ranking_as_text
@@ -14,6 +14,7 @@ from xpuray.hardware.planning.survey import Plan
 from xpuray.hardware.planning.tables import shares, table, wrapped
 from xpuray_worker.models.quantization import read_scheme
 from xpuray_worker.scheduling.cache_size import ONLY_JUST_FITS
+from xpuray_worker.scheduling.sizing import RUNTIME_BYTES
 from xpuray_worker.scheduling.work import count_weights
 
 _NEAR_MISS = 0.8  # of the context that was asked for

@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.shapes import SHAPES
 from tests.support.built_models import build_rank, storage_sizes
-from xpuray.hardware.planning.estimate import RUNTIME_BYTES, estimate
+from xpuray.hardware.planning.estimate import estimate
 from xpuray.hardware.planning.hardware import PRODUCTS
 from xpuray_worker import device as devices
 from xpuray_worker.config import EngineConfig
@@ -14,6 +14,7 @@ from xpuray_worker.distributed.interface import Alone
 from xpuray_worker.engine.capacity import dtype_on, limits_on, measure_room
 from xpuray_worker.models import read_architecture
 from xpuray_worker.models.split import single_stage
+from xpuray_worker.scheduling.sizing import RUNTIME_BYTES
 
 CONFIG = EngineConfig(model="m", device="xpu")
 B60 = PRODUCTS["B60"]
