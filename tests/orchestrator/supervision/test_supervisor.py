@@ -43,6 +43,14 @@ def executor():
     return FakeExecutor(random.Random(0))
 
 
+@scene
+async def test_the_ranks_and_what_they_found_are_given_only_while_they_serve(executor):
+    async with supervised(executor) as (supervisor, _):
+        assert [placement.device for placement, _ in supervisor.ranks] == ["xpu:0", "xpu:1"]
+        assert supervisor.ranks[0][1].capacity == supervisor.capacity
+    assert supervisor.ranks == []
+
+
 @pytest.mark.parametrize("busy", [True, False])
 @pytest.mark.parametrize("kind", ["stop", "stuck"])
 @pytest.mark.parametrize("rank", [0, 1])

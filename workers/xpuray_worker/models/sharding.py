@@ -52,6 +52,7 @@ class Shard(NamedTuple):
     def aligned(self, size: int) -> range:
         return self._in_units(size, next((unit for unit in ALIGNMENTS if size // unit >= self.world_size), 1))
 
+    @lru_cache(maxsize=1024)  # noqa: B019  # a shard is a small value
     def expert_columns(self, size: int) -> range:
         units = [unit for unit in EXPERT_ALIGNMENTS if size // unit >= self.world_size]
         if not units:
