@@ -140,6 +140,47 @@ def test_a_group_across_two_workstations_outlives_cuts_of_their_link_and_ends_wi
         head.wait_idle(30)
 
 
+def test_a_pipeline_across_two_workstations_has_the_operators_layers_and_outlives_a_cut_of_their_link(expected):
+    with Network() as network:
+        head, worker = add_host(network, "head", HEAD), add_host(network, "worker", WORKER)
+        two_cpus = {"node ray start": "node ray start --num-cpus=2"}
+        cluster = edited("cluster.yaml", network.shared, ADDRESSES | INSTALLED | two_cpus)
+        changes = {
+            '"pipeline_parallel_size": 1': '"pipeline_parallel_size": 3, "device": "cpu", "max_model_len": 256',
+            '"args": {': '"runtime_env": {"env_vars": {"VLLM_PP_LAYER_PARTITION": "14,9,7"}}, "args": {',
+        }
+        head.run("ray", "up", "--yes", cluster)
+        server = serve_run(head, edited("deploy/app.py", network.shared, changes))
+
+        def status():
+            return get(head, server, "/status").json()
+
+        def assert_is_split_as_asked():
+            replica = status()["replicas"][0]
+            assert [(rank["stage"], rank["node"]) for rank in replica["workers"]] == [(2, HEAD), (1, HEAD), (0, WORKER)]
+            assert [stage["num_layers"] for stage in replica["stages"]] == [14, 9, 7]
+
+        assert_is_split_as_asked()
+        assert [each.result(START_DEADLINE_S) for each in open_streams(head, server)] == expected
+        assert undocumented_listeners(head, is_head=True) + undocumented_listeners(worker, is_head=False) == []
+        assert head.count_unroutable() == worker.count_unroutable() == 0
+
+        streams = open_streams(head, server)
+        network.cut()
+        wait_until(lambda: status()["incidents"], 180, lambda: server.output)
+        assert not any(each.done() for each in streams)
+        network.heal()
+        wait_until(lambda: all(each.done() for each in streams), START_DEADLINE_S, lambda: server.output)
+        assert [each.result() for each in streams] == expected
+        assert status()["incidents"][0]["rank"] == 2
+        assert_is_split_as_asked()
+
+        signal_and_wait(server, signal.SIGKILL)
+        head.run("ray", "down", "--yes", cluster)
+        for host in network.hosts:
+            host.wait_idle(30)
+
+
 def test_a_second_ray_up_replaces_every_node_and_looks_at_the_cards_again():
     with Network() as network:
         head = add_host(network, "head", HEAD)

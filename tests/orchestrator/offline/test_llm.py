@@ -250,14 +250,20 @@ llm.generate([1, 2])
     assert "has been closed" in ended.stderr
 
 
-@pytest.mark.own_server
-def test_two_ranks_draw_what_one_does_and_end_with_the_script_though_left_open(run_script):
-    ended = run_script("""
+@pytest.mark.parametrize(
+    "setting",
+    [
+        pytest.param("tensor_parallel_size", marks=pytest.mark.own_server),
+        pytest.param("pipeline_parallel_size", marks=pytest.mark.slow),
+    ],
+)
+def test_two_ranks_draw_what_one_does_and_end_with_the_script_though_left_open(run_script, setting):
+    ended = run_script(f"""
 import json, sys, psutil
 from xpuray import LLM, SamplingParams
 drawn = []
 for size in (1, 2):
-    llm = LLM(sys.argv[1], device="cpu", skip_tokenizer_init=True, tensor_parallel_size=size, max_num_seqs=2)
+    llm = LLM(sys.argv[1], device="cpu", skip_tokenizer_init=True, {setting}=size, max_num_seqs=2)
     results = llm.generate([[1, 2, token] for token in range(5)], SamplingParams(n=2, seed=4, max_tokens=6))
     drawn.append([output.token_ids for result in results for output in result.outputs])
 print(json.dumps([*drawn, [child.pid for child in psutil.Process().children(recursive=True)]]))
