@@ -22,9 +22,9 @@ def median_ms(run: Callable[[], object], device: Device, repeats: int = 20) -> f
     return 1e3 * statistics.median(times[1:])
 
 
-def copy_bytes_s(device: Device) -> float:
+def copy_bytes_s(device: Device, size: int = 1 << 29) -> float:
     """Bytes read and written in a second by a large copy."""
-    source = torch.empty(1 << 29, dtype=torch.bfloat16, device=device.torch_device).normal_()
+    source = torch.empty(size, dtype=torch.bfloat16, device=device.torch_device).normal_()
     target = torch.empty_like(source)
     return 2 * source.nbytes / median_ms(lambda: target.copy_(source), device, 3) * 1e3
 
