@@ -77,8 +77,8 @@ class FakeExecutor:
         self.on_launch = lambda group: None
         self.operator = {}
         self.fallback = None
-        self.allows_graphs = True
-        self.has_graphs = False
+        self.allows_graphs = self.allows_overlap = True
+        self.has_graphs = self.has_overlap = False
         self.fallback_folder = Path(os.devnull)  # in which nothing can be kept
         self.driver = "1.0"
         self.collective = "xccl"
@@ -139,6 +139,9 @@ class FakeExecutor:
 
     def allow_graphs(self, is_allowed):
         self.allows_graphs = is_allowed
+
+    def allow_overlap(self, is_allowed):
+        self.allows_overlap = is_allowed
 
     def fingerprint(self):
         return [self.driver, self.operator]
@@ -298,7 +301,9 @@ class FakeGroup:
         asyncio.get_running_loop().call_later(self.executor.rng.uniform(0, 0.02), lambda: self._wire.popleft()())
 
     async def _run(self):
-        for phase in ("device", "rendezvous", "collectives", "recording", "weights", "graphs", "warm-up"):
+        for phase in ("device", "rendezvous", "collectives", "recording", "weights", "graphs", "overlap", "warm-up"):
+            if phase == "overlap" and not (self.executor.has_overlap and self.executor.allows_overlap):
+                continue
             if phase in ("recording", "graphs") and not self.uses_graphs:
                 continue
             for rank in self.ranks:

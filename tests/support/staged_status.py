@@ -52,6 +52,12 @@ def pipeline():
     return replica(workers=workers, stages=stages)
 
 
+def linked(**overlap):
+    link = {"latency_s": 42e-6, "bytes_per_s": 10.3e9, "estimated_share": {"decode": 0.29, "prefill": None}}
+    overlap = {"min_tokens": None, "speedup": None, "off_reason": None} | overlap
+    return replica(link=link | {"overlap": overlap}, handoff={"latency_s": 1.2e-3, "bytes_per_s": 2e9})
+
+
 def unreachable(index):
     load = {"num_running": 0, "num_open": 0, "num_used_pages": 0}
     return replica(index, state="unreachable", cause="It does not answer.", workers=[], capacity=None, load=load)

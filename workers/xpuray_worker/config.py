@@ -106,6 +106,8 @@ class EngineSettings(BaseModel):
     """Run every step without graphs."""
     async_scheduling: bool = True
     """Start the next step before the last step's result is read."""
+    overlap_collectives: bool = True
+    """In prefill, compute half of a chunk during the other half's all-reduce, if that is timed to be faster."""
     enable_lora: bool = False
     """Serve LoRA adapters as well as the base model."""
     max_loras: int = Field(default=1, ge=1, le=256)

@@ -61,6 +61,18 @@ class Routing:
         """As `Batch.lasting_scratch`."""
         return {} if self.segments is None else self.scratch
 
+    def of_tokens(self, start: int, stop: int) -> "Routing | None":
+        """For those alone, or None if they have no adapter. It is not for graphs, and copies nothing from the host."""
+        assert self.segments is not None
+        spans = ((max(first, start), min(first + length, stop), slot) for first, length, slot in self.segments)
+        segments = [Segment(first - start, end - first, slot) for first, end, slot in spans if first < end]
+        if all(segment.slot == BASE_SLOT for segment in segments):
+            return None
+        firsts, lengths, slots = self.runs.unbind(1)
+        firsts, ends = firsts.clamp(start, stop), (firsts + lengths).clamp(start, stop)
+        runs = torch.stack((firsts - start, ends - firsts, slots), dim=1) * (firsts < ends)[:, None]
+        return Routing(self.slots[start:stop], runs, segments, min(max(self.num_decodes, start), stop) - start)
+
 
 def find_segments(slots: Sequence[int], counts: Sequence[int]) -> list[Segment]:
     """Of sequences that have these slots and these numbers of tokens."""

@@ -48,7 +48,7 @@ class RayExecutor:
         self._collector = OrphanCollector()
         self._shunned: dict[str, tuple[float, str]] = {}  # by node id: until when, and why
         self._fallback: Fallback | None = None
-        self._allows_graphs = True
+        self._allows_graphs = self._allows_overlap = True
         self._earlier = earlier
         self._group: WorkerGroup | None = None
         self.placements: Sequence[RankPlacement] = ()
@@ -106,6 +106,7 @@ class RayExecutor:
         config = config.replace(
             collective="gloo" if self._fallback and self._fallback.uses_gloo else self._settings.collective,
             enforce_eager=config.enforce_eager or not self._allows_graphs,
+            overlap_collectives=config.overlap_collectives and self._allows_overlap,
         )
         if self._earlier:
             config = RestartConfig(**dict(config), earlier=self._earlier)
@@ -130,6 +131,9 @@ class RayExecutor:
 
     def allow_graphs(self, is_allowed: bool) -> None:
         self._allows_graphs = is_allowed
+
+    def allow_overlap(self, is_allowed: bool) -> None:
+        self._allows_overlap = is_allowed
 
     def fingerprint(self) -> Sequence[object]:
         placements = [(each.node, each.host.fingerprint, each.host.gpus, each.card) for each in self.placements]

@@ -102,6 +102,9 @@ class Executor(Protocol):
     def allow_graphs(self, is_allowed: bool) -> None:
         """For all later groups. It never overrides --enforce-eager."""
 
+    def allow_overlap(self, is_allowed: bool) -> None:
+        """Likewise. It never overrides --no-overlap-collectives."""
+
     def fingerprint(self) -> Sequence[object]:
         """The cards, the software and the operator's variables: what a remembered fallback depends on."""
 

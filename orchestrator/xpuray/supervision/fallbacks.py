@@ -1,4 +1,4 @@
-"""What a group gives up so that it can start: the fastest collectives, or graphs. The next start remembers it."""
+"""What a group gives up so that it can start: fast collectives, graphs or overlap. The next start remembers it."""
 
 import hashlib
 import logging
@@ -15,7 +15,7 @@ import msgspec
 from xpuray.config.settings import Settings
 from xpuray.supervision.blame import Verdict
 from xpuray.supervision.executor import Executor, Fallback
-from xpuray.supervision.watchdog import BIRTH, COLLECTIVES, GRAPH_PHASES, READY
+from xpuray.supervision.watchdog import BIRTH, COLLECTIVES, GRAPH_PHASES, OVERLAP, READY
 from xpuray_worker.config import DeviceKind
 
 FIRST_DELAY_S, LONGEST_DELAY_S = 2.0, 16.0
@@ -126,6 +126,7 @@ class Fallbacks:
         self._order: dict[str, Fallback] = {}  # by title; empty with --collective, or without collectives
         self._collective: _InForce | None = None
         self._eager: _InForce | None = None
+        self._no_overlap: _InForce | None = None
         self._was_suspect = False  # whether graphs may have caused the last failure
         self._has_started = False
 
@@ -144,7 +145,11 @@ class Fallbacks:
         if self._has_started:
             return
         self._has_started = True
-        for fallback, memory in ((self._collective, self._collective_memory()), (self._eager, self._graph_memory())):
+        for fallback, memory in (
+            (self._collective, self._collective_memory()),
+            (self._eager, self._graph_memory()),
+            (self._no_overlap, self._overlap_memory()),
+        ):
             if fallback is None:
                 memory.forget()
             elif not fallback.note:
@@ -165,18 +170,23 @@ class Fallbacks:
         return min(FIRST_DELAY_S * 2.0**place, LONGEST_DELAY_S), f"with {titles[place]}"
 
     def after_start_failed(self, verdict: Verdict, phases: Sequence[str], *, has_recorded: bool) -> Retry | None:
-        """Gives up graphs, if they are to blame. Where the evidence is weak, that takes two failures in a row.
+        """Gives up overlap or graphs, if they are to blame. Where the evidence is weak, that takes two failures.
 
         `phases` are those of the stage at fault, if that is known.
         """
         was_suspect, is_reachable = self._was_suspect, verdict.kind != "unreachable"
+        cause = " ".join(verdict.evidence.split())[:_MAX_EVIDENCE].rstrip(".")
+        if is_reachable and OVERLAP in phases and not self._no_overlap:
+            self._no_overlap = _InForce("no overlap", cause)
+            self._executor.allow_overlap(False)
+            return FIRST_DELAY_S, "without overlapping the collectives"
         # The ranks of a stage record together, so it does not matter which of them is blamed.
         is_in_graphs = is_reachable and any(phase in GRAPH_PHASES for phase in phases)
         is_after_graphs = is_reachable and has_recorded and all(phase in _AFTER_GRAPHS for phase in phases)
         self._was_suspect = is_in_graphs or (is_after_graphs and not self._has_started)
         if self._eager or not ((is_in_graphs and not self._has_started) or (was_suspect and self._was_suspect)):
             return None
-        self._eager = _InForce("eager decoding", " ".join(verdict.evidence.split())[:_MAX_EVIDENCE].rstrip("."))
+        self._eager = _InForce("eager decoding", cause)
         self._executor.allow_graphs(False)
         return FIRST_DELAY_S, "without graphs"
 
@@ -188,6 +198,9 @@ class Fallbacks:
             sentences.append(f"{what} To always start that way, {self._order[each.title].pin}. {each.note}".rstrip())
         if each := self._eager:
             what = f"Decode steps run eagerly, which is slower, because a start with graphs failed: {each.cause}."
+            sentences.append(f"{what} {each.note}".rstrip())
+        if each := self._no_overlap:
+            what = f"Prefill waits for each of its collectives, because a start with overlap failed: {each.cause}."
             sentences.append(f"{what} {each.note}".rstrip())
         return sentences
 
@@ -207,14 +220,20 @@ class Fallbacks:
         return len(placements) > len({placement.stage for placement in placements})
 
     def _use(self, collective: _InForce | None) -> None:
-        """What is known of graphs holds only for the collectives with which it was found."""
+        """What is known of graphs and overlap holds only for the collectives with which it was found."""
         self._collective = collective
         self._eager = self._graph_memory().recall()
         self._executor.use_fallback(self._order[collective.title] if collective else None)
         self._executor.allow_graphs(self._eager is None)
+        self._no_overlap = self._overlap_memory().recall()
+        self._executor.allow_overlap(self._no_overlap is None)
 
     def _collective_memory(self) -> _Memory:
         return _Memory(self._executor, [self._settings.collective, list(self._order)])
+
+    def _overlap_memory(self) -> _Memory:
+        title = self._collective and self._collective.title
+        return _Memory(self._executor, [OVERLAP, self._settings.collective, title])
 
     def _graph_memory(self) -> _Memory:
         """Graphs may fail for one model, or with one choice of kernels, and work for another."""

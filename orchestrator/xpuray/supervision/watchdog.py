@@ -27,6 +27,7 @@ RESTING_S = 3 * BEAT_S
 BIRTH = "starting the process"
 COLLECTIVES = "collectives"
 GRAPH_PHASES = ("recording", "graphs")  # of the collectives alone, and of the model
+OVERLAP = "overlap"
 READY = "ready"
 # For each phase of start-up, the longest that a group may go without reporting progress.
 PHASE_DEADLINES_S = {
@@ -40,6 +41,7 @@ PHASE_DEADLINES_S = {
     "weights": 600.0,
     "cache": 120.0,
     "graphs": 600.0,
+    OVERLAP: 300.0,  # kernels may compile for a chunk's size
     "warm-up": 600.0,
     "self-check": 600.0,
 }

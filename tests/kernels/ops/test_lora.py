@@ -104,6 +104,21 @@ ROUTES = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.parametrize("cut", [1, 2, 12, 30])
+def test_a_step_that_is_cut_in_two_matches_float64(backend, device, assert_close, cut):
+    step = Step(((0, 1), (2, 1), (3, 1), (3, 20), (1, 4), (0, 7)))
+    x, weights, output = step.prepare(device)
+    expected, whole = step.expected(x, weights, output), step.routing(x.device)
+    for start, stop in ((0, cut), (cut, len(x))):
+        routing = whole.of_tokens(start, stop)
+        assert (routing is None) == (not step.slots[start:stop].any())
+        if routing:
+            backend.lora_expand(
+                backend.lora_shrink(x[start:stop], weights, routing), weights, routing, output[start:stop]
+            )
+    assert_close(output, expected)
+
+
 def test_a_mixed_step_matches_float64(backend, device, dtype, assert_close):
     Step(dtype=dtype).check(backend, device, assert_close)
     Step(widths=(64, 32), rank=32, dtype=dtype).check(backend, device, assert_close)

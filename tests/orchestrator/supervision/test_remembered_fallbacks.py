@@ -145,3 +145,12 @@ def test_a_damaged_file_or_a_folder_that_cannot_be_written_stops_nothing(tmp_pat
     assert tries(host(tmp_path, fails)) == 3
     [fallback] = start(host(file, fails))
     assert "remembered" not in fallback and "Set XDG_STATE_HOME" in caplog.text
+
+
+@pytest.mark.parametrize("fault", ["collective_hang", "exception"])
+def test_a_start_that_fails_in_the_overlap_gives_up_that_alone_and_the_next_start_remembers(tmp_path, fault):
+    for num_groups in (2, 1):
+        executor = host(tmp_path, lambda group, phase: phase == "overlap", fault, has_overlap=True)
+        [fallback] = start(executor)
+        assert "a start with overlap failed" in fallback and len(executor.groups) == num_groups
+        assert executor.groups[-1].uses_graphs and executor.fallback is None

@@ -3,6 +3,7 @@
 import os
 import warnings
 from contextlib import closing
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -115,3 +116,26 @@ def test_without_oneccl_the_cpu_takes_gloo_unless_oneccl_was_named(monkeypatch):
 def test_a_library_of_another_device_is_refused(name, device):
     with pytest.raises(ConfigError, match=f"{name} does not work on {device}"):
         choose_collective(name, device, 1)
+
+
+def test_started_sums_keep_to_lasting_buffers_of_their_own_and_leave_a_rank_outside_collectives(monkeypatch):
+    addresses = set()
+
+    def late_all_reduce(tensor, async_op):
+        """It reads and writes only when it is awaited."""
+        addresses.add(tensor.data_ptr())
+        return SimpleNamespace(wait=lambda: tensor.mul_(3))
+
+    install_xccl(monkeypatch)
+    with rank_1_of_3("xccl") as collective:
+        monkeypatch.setattr(dist, "all_reduce", late_all_reduce)
+        for rows in (9, 2, 7):
+            halves = [torch.randn(count, 8).bfloat16() for count in (rows, rows - 1)]
+            waits = [collective.start_all_reduce(half.clone()) for half in halves]
+            progress = decode_progress(bytes(collective.progress.memory))
+            assert progress.collectives_entered == progress.collectives_left
+            first = waits[0]()
+            again = collective.start_all_reduce(first.clone())
+            assert torch.equal(waits[1](), 3 * halves[1]) and torch.equal(again(), 3 * first)
+            assert torch.equal(first, 3 * halves[0])
+    assert len(addresses) == 2

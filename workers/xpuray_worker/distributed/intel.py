@@ -1,5 +1,6 @@
 """xccl and ccl: oneCCL on Intel cards, under torch.distributed."""
 
+import bisect
 import importlib
 import os
 import warnings
@@ -12,12 +13,13 @@ from torch import Tensor
 from torch._C._distributed_c10d import Store
 
 from xpuray_worker.distributed.ccl_environment import load_plugin, set_ccl_variables
-from xpuray_worker.distributed.interface import CollectiveError
+from xpuray_worker.distributed.interface import CollectiveError, StartedSum
 from xpuray_worker.distributed.torch_collective import TorchCollective, gather_into
 from xpuray_worker.protocol.messages import Wiring
 from xpuray_worker.protocol.progress import ProgressPage
 
 BUFFER_BYTES = 32 << 20
+_BUFFER_STEP_BYTES = 4 << 20  # so that the halves of a chunk, which may differ by a tile, fit the same buffers
 
 _TORCH_FOR_GRAPHS = "2.14"  # before it, graphs over several cards are reported to crash or to corrupt output
 _ONECCL_FOR_GRAPHS = "2022.1.2"  # with 2022.1.1, a large model's graph is reported to replay wrong values
@@ -44,6 +46,7 @@ class IntelCollective(TorchCollective):
     """oneCCL keeps its handles to a peer's memory, and hangs if that memory was freed, as `empty_cache` does.
 
     So eager calls go through one buffer that is never freed. A graph's tensors need none: its pool keeps them.
+    A started sum needs a buffer to itself until it is awaited, and those are never freed either.
     """
 
     def __init__(self, name: str, store: Store, wiring: Wiring, progress: ProgressPage) -> None:
@@ -56,6 +59,7 @@ class IntelCollective(TorchCollective):
         if name == "xccl":
             self.graph_obstacle = _xccl_graph_obstacle()
         self._buffer: Tensor | None = None
+        self._spare_buffers: list[Tensor] = []  # for started sums, the largest last
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         if _is_recording(tensor):
@@ -67,6 +71,21 @@ class IntelCollective(TorchCollective):
                 dist.all_reduce(staged)
                 piece.copy_(staged)
         return total
+
+    def start_all_reduce(self, tensor: Tensor) -> StartedSum:
+        spares, total = self._spare_buffers, tensor.contiguous()
+        if spares and len(spares[-1]) >= total.nbytes:
+            buffer = spares.pop()
+        else:  # start-up tries the largest chunk first, so this is rare
+            buffer = _lasting_buffer(total.nbytes + -total.nbytes % _BUFFER_STEP_BYTES, total.device)
+        wait = self._start(buffer[: total.nbytes].view(total.dtype).view(total.shape).copy_(total))
+
+        def wait_and_release() -> Tensor:
+            total.copy_(wait())
+            bisect.insort(spares, buffer, key=len)
+            return total
+
+        return wait_and_release
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         if _is_recording(tensor):
@@ -83,9 +102,13 @@ class IntelCollective(TorchCollective):
 
     def _buffer_for(self, tensor: Tensor) -> Tensor:
         if self._buffer is None:
-            with torch.inference_mode(False):  # so that it can be written in either mode
-                self._buffer = torch.empty(BUFFER_BYTES, dtype=torch.uint8, device=tensor.device)
+            self._buffer = _lasting_buffer(BUFFER_BYTES, tensor.device)
         return self._buffer.view(tensor.dtype)
+
+
+def _lasting_buffer(num_bytes: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # so that it can be written in either mode
+        return torch.empty(num_bytes, dtype=torch.uint8, device=device)
 
 
 def _as_words(tensor: Tensor) -> Tensor:

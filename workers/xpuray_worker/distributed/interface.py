@@ -1,10 +1,15 @@
 """What the model and the runner need of a collective library."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from torch import Tensor
 
 from xpuray_worker.protocol.progress import ProgressPage
+
+StartedSum = Callable[[], Tensor]  # gives the sum, which work that is launched afterwards may read
+# On the progress page its start and its wait are a call each. Between them a rank computes, and is in no collective.
+CALLS_OF_A_STARTED_SUM = 2
 
 
 class CollectiveError(RuntimeError):
@@ -23,6 +28,20 @@ class Collective(ABC):
     @abstractmethod
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """The sum over ranks. It may overwrite `tensor`."""
+
+    def start_all_reduce(self, tensor: Tensor) -> StartedSum:
+        """The caller leaves `tensor` alone, and awaits its sums once each, in order, before any other kind of call.
+
+        It is never recorded in a graph. Where the library's calls block, the sum is done when this returns.
+        """
+        total = self.all_reduce(tensor)
+
+        def wait() -> Tensor:
+            self.progress.enter_collective()
+            self.progress.leave_collective()
+            return total
+
+        return wait
 
     @abstractmethod
     def all_gather(self, tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import Store
 
 from xpuray_kernels.out_of_memory import is_out_of_memory
-from xpuray_worker.distributed.interface import Collective, CollectiveError
+from xpuray_worker.distributed.interface import Collective, CollectiveError, StartedSum
 from xpuray_worker.distributed.rendezvous import DEADLINE, default_to_own_interface
 from xpuray_worker.protocol.messages import Wiring
 from xpuray_worker.protocol.progress import ProgressPage
@@ -34,6 +34,10 @@ class TorchCollective(Collective):
             dist.all_reduce(staged)
         return staged.to(tensor)
 
+    def start_all_reduce(self, tensor: Tensor) -> StartedSum:
+        wait, device, dtype = self._start(self._stage(tensor)), tensor.device, tensor.dtype
+        return lambda: wait().to(device, dtype)
+
     def all_gather(self, tensor: Tensor) -> Tensor:
         staged = self._stage(tensor).reshape(-1)
         gathered = staged.new_empty(self.world_size, staged.numel())
@@ -46,6 +50,18 @@ class TorchCollective(Collective):
 
     def close(self) -> None:
         dist.destroy_process_group()
+
+    def _start(self, staged: Tensor) -> StartedSum:
+        """On a card the library sums in a queue of its own, and it is the card that waits for that, not the host."""
+        with self._counted():
+            work = dist.all_reduce(staged, async_op=True)
+
+        def wait() -> Tensor:
+            with self._counted():
+                work.wait()
+            return staged
+
+        return wait
 
     def _stage(self, tensor: Tensor) -> Tensor:
         """gloo works in host memory, and sums 16-bit types best as float32."""

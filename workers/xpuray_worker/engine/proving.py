@@ -70,7 +70,7 @@ class Proving:
             return problem or self._steps.problem(plain, uses_graphs=True)
 
         if problem := self._outcome(record, "a graph could not be recorded or replayed"):
-            self._check_again("the graphs were")
+            self._check.check_again("the graphs were")
             return problem
         self._report(Loading("graphs", len(shapes), total))
         self._leaves_drafts_out(lambda: self._steps.problem(wide, uses_graphs=True))
@@ -96,7 +96,7 @@ class Proving:
         self.fallbacks.append(f"Short prompts run eagerly, which is slower, because {problem}.")
         if obstacle:
             return None
-        self._check_again("the graphs of short prompts were")
+        self._check.check_again("the graphs of short prompts were")
         return self._outcome(lambda: self._steps.problem([(1, 1)], uses_graphs=True), "a graph could not be replayed")
 
     def _leaves_drafts_out(self, find_problem: Callable[[], str | None]) -> bool:
@@ -106,7 +106,7 @@ class Proving:
                 f"Speculative decoding is off, which is slower, because {problem}. "
                 "Run `xpuray selftest`, and try --kernels triton."
             )
-            self._check_again("the drafts were")
+            self._check.check_again("the drafts were")
         return bool(problem)
 
     def _outcome(self, find_problem: Callable[[], str | None], failure: str) -> str | None:
@@ -116,9 +116,3 @@ class Proving:
             if is_out_of_memory(error) or self._collective.world_size > 1:  # the others are in the middle of a pass
                 raise
             return f"{failure} ({' '.join(str(error).split())[:200]})"
-
-    def _check_again(self, subject: str) -> None:
-        """What failed may have damaged the device's memory, or the state of a library."""
-        num_proofs = len(self._check.proofs)
-        self._check.check_eager()
-        self._check.proofs[num_proofs:] = [f"Eager decoding passed its checks again after {subject} rejected."]

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from xpuray_worker.distributed.interface import Collective
+from xpuray_worker.layers.model import Model
 from xpuray_worker.protocol.messages import Capacity, Sampling
 from xpuray_worker.running.runner import Runner
 from xpuray_worker.scheduling.plan import (
@@ -21,7 +22,7 @@ from xpuray_worker.scheduling.plan import (
 )
 
 # Of a token's final hidden state, relative to its length. Rounding stays well under these, and gibberish is near 1.
-_TOLERANCES = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.3}
+TOLERANCES = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.3}
 # In an FP8 cache a rounding can become a whole step, and a single token may be far off. There the median counts,
 # both of all tokens and of the decodes at the end.
 _FP8_TOLERANCE, _FP8_DECODES = 0.4, 7
@@ -52,7 +53,7 @@ class SelfCheck:
         self._group = group or collective
         self._snapshot_slot = capacity.max_num_seqs + 1 if capacity.num_state_slots else 0
         self._has_fp8_cache = has_fp8_cache
-        self._tolerance = _FP8_TOLERANCE if has_fp8_cache else _TOLERANCES[dtype]
+        self._tolerance = _FP8_TOLERANCE if has_fp8_cache else TOLERANCES[dtype]
         self._num_decodes = _FP8_DECODES if has_fp8_cache else 2
         self._length = min(capacity.block_size + 9, capacity.max_model_len, capacity.max_num_batched_tokens)
         self._slot_counts = sorted({0, capacity.max_loras})  # graphs are checked without adapters, and with
@@ -81,6 +82,28 @@ class SelfCheck:
             whole = self._prefill(0, self._length)
             self._require("The two also agree under an adapter", self._in_pieces(None), whole, _ADVICE)
             self._num_slots = 0
+
+    def check_again(self, subject: str) -> None:
+        """What failed may have damaged the device's memory, or the state of a library."""
+        num_proofs = len(self.proofs)
+        self.check_eager()
+        self.proofs[num_proofs:] = [f"Eager decoding passed its checks again after {subject} rejected."]
+
+    def overlap_problem(self, model: Model) -> str | None:
+        """What is wrong with prefill in halves, if anything. It leaves that switched off."""
+        errors = []
+        for num_slots in self._slot_counts:
+            self._num_slots, results = num_slots, []
+            for min_tokens in (2, None):
+                model.overlap_from = min_tokens
+                self._admit(self._text, 1)
+                results.append(self._prefill(0, self._length))
+            errors.append(self._worst(*results))
+        self._num_slots = 0
+        if (error := max(errors)) > self._tolerance:
+            return f"prefill in halves failed its check: its results are off by {error:.2g}"
+        self.proofs.append(f"Prefill in halves agrees with whole prefill, within {error:.1e}.")
+        return None
 
     def graph_problem(self, buckets: Sequence[int]) -> str | None:
         """What is wrong with the graphs, if anything."""

@@ -14,12 +14,14 @@ from xpuray_worker.config import ConfigError, EngineConfig
 from xpuray_worker.device import Device
 from xpuray_worker.distributed.check import check_collective, check_larger_recording, check_recording
 from xpuray_worker.distributed.interface import Collective
+from xpuray_worker.distributed.link import in_a_graph, measure_handoff, measure_link
 from xpuray_worker.distributed.numbers import gather_numbers
 from xpuray_worker.engine.capacity import dtype_on, limits_on, measure_room, shortfalls
 from xpuray_worker.engine.drafter_choice import choose_drafter
 from xpuray_worker.engine.kernel_agreement import loading_again_if_refused
 from xpuray_worker.engine.kernel_choice import Chosen, choose_kernels
 from xpuray_worker.engine.kernel_shapes import kernel_shapes, with_drafter, with_options
+from xpuray_worker.engine.overlap_choice import choose_overlap
 from xpuray_worker.engine.proving import Proving
 from xpuray_worker.engine.self_check import SelfCheck
 from xpuray_worker.engine.step_check import StepCheck
@@ -32,7 +34,7 @@ from xpuray_worker.models.quantization import Scheme, read_scheme
 from xpuray_worker.models.split import stages_of
 from xpuray_worker.offloading.fingerprint import describe_content
 from xpuray_worker.offloading.opening import StoreUnavailableError, open_store
-from xpuray_worker.protocol.messages import Capacity, HostSegment, Loading, Ready, Stage
+from xpuray_worker.protocol.messages import Capacity, HostSegment, Loading, Ready, Stage, Sums
 from xpuray_worker.running.runner import Runner
 from xpuray_worker.running.stages import EarlierStage, LastStage, Pipeline, StageRunner
 from xpuray_worker.running.warm_up import warm_up_plans
@@ -70,13 +72,18 @@ def start_runner(
     dtype = dtype_on(device, config, architecture, group)
     split = choose_split(config, architecture, gather_numbers(device.memory_bytes, device, group))
     limits, fallbacks = limits_on(device, config, architecture, group, dtype, split)
-    check_collective(collective, device, (limits.max_num_batched_tokens, architecture.hidden_size), dtype)
+    chunk = limits.max_num_batched_tokens, architecture.hidden_size
+    check_collective(collective, device, chunk, dtype)
+    link = link_in_graphs = measure_link(collective, group, device, chunk, dtype) if collective.world_size > 1 else None
+    handoff = pipeline and measure_handoff(pipeline.ring, group, config.pipeline_parallel_size, device, chunk, dtype)
 
     obstacle = _graph_obstacle(device, collective)
     if collective.world_size > 1 and not config.enforce_eager:
         obstacle = _try_recording(obstacle, architecture, limits, dtype, device, collective, report)
     if pipeline:
         obstacle = _on_any_rank(obstacle, device, group)
+    if link and not obstacle and not config.enforce_eager:
+        link_in_graphs = in_a_graph(link, collective, group, device, architecture.hidden_size, dtype)
     part = split[group.rank]
     own = part.shard
     shapes = kernel_shapes(architecture, own, dtype, limits.block_size, not obstacle and not config.enforce_eager)
@@ -136,7 +143,8 @@ def start_runner(
         proving = Proving(runner, capacity, check, steps, group, report, turn_obstacle)
         capacity, problem = proving.prove(may_record=not obstacle and not config.enforce_eager, device=device)
         obstacle = obstacle or problem
-        fallbacks += proving.fallbacks
+        overlap, refusals = choose_overlap(config, model, capacity, check, device, group, report)
+        fallbacks += [*proving.fallbacks, *refusals]
         model.pin_routes(False)
         if device.kind != "cpu":  # the CPU compiles nothing
             _warm_up(runner, capacity, report)
@@ -153,6 +161,10 @@ def start_runner(
         mark_shares=mark_shares(architecture),
         quantization=scheme.name if scheme else None,
         stages=tuple(Stage(layers.start, len(layers)) for layers in stages_of(split)) if pipeline else (),
+        link=link_in_graphs if capacity.graph_buckets else link,
+        sums=Sums(1 + 2 * architecture.num_layers, architecture.hidden_size * dtype.itemsize) if link else Sums(),
+        overlap=overlap,
+        handoff=handoff,
         checks=[*chosen.proofs, *check.proofs],
     )
     if segment and config.enable_prefix_caching:  # last, since its threads may not run while graphs are recorded

@@ -11,7 +11,7 @@ from xpuray_worker.models.tensors import Tensors
 
 class PagedAttention:
     def __init__(self, parts: Parts, block: Attention, tensors: Tensors, cos_sin: Tensor) -> None:
-        self._qkv, self._output = load_linears(parts, tensors)
+        self.input, self.output = load_linears(parts, tensors)
         norms = ("q_norm", "k_norm") if block.qk_norm else ()
         self._qk_norms = [RMSNorm(parts, tensors.plain[name]).weight for name in norms]
         num_heads, num_kv_heads = map(len, block.heads(parts.shard))
@@ -26,17 +26,24 @@ class PagedAttention:
         self.cache_shape = CacheShape(num_kv_heads, block.head_size, parts.cache_dtype)
 
     def forward(self, x: Tensor, batch: Batch, cache: KVCache) -> Tensor:
-        query, gate = self.write(x, batch, cache)
+        return self.output.forward(self.mix(self.input.forward(x, batch.routing), batch, cache), batch.routing)
+
+    def mix(self, projected: Tensor, batch: Batch, cache: KVCache) -> Tensor:
+        """All that lies between the two projections."""
+        query, gate = self._write(projected, batch, cache)
         attended = self._kernels.attention.attend(query, cache, batch.of_group(cache.group), self._scale, self._window)
         if gate is not None:
             attended *= gate.sigmoid()
-        return self._output.forward(attended.flatten(1), batch.routing)
+        return attended.flatten(1)
 
-    def write(self, x: Tensor, batch: Batch, cache: KVCache) -> tuple[Tensor, Tensor | None]:
-        """Fills the batch's slots, and returns the queries and their gates."""
-        kernels, gate, routing, batch = self._kernels, None, batch.routing, batch.of_group(cache.group)
-        qkv = self._qkv.forward(x, routing).view(self._qkv_shape)
-        query, key, value = qkv.split_with_sizes(self._head_counts, 1)
+    def write(self, x: Tensor, batch: Batch, cache: KVCache) -> None:
+        """Only fills the batch's slots."""
+        self._write(self.input.forward(x, batch.routing), batch, cache)
+
+    def _write(self, projected: Tensor, batch: Batch, cache: KVCache) -> tuple[Tensor, Tensor | None]:
+        """Returns the queries and their gates."""
+        kernels, gate, batch = self._kernels, None, batch.of_group(cache.group)
+        query, key, value = projected.view(self._qkv_shape).split_with_sizes(self._head_counts, 1)
         if self._is_gated:
             query, gate = query[:, 0::2], query[:, 1::2]
         if self._qk_norms:

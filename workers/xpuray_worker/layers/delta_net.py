@@ -12,7 +12,7 @@ from xpuray_worker.models.tensors import Tensors
 
 class GatedDeltaNet:
     def __init__(self, parts: Parts, block: DeltaNet, tensors: Tensors) -> None:
-        self._input, self._output = load_linears(parts, tensors)
+        self.input, self.output = load_linears(parts, tensors)
         conv, log_rates, biases, norm = (
             parts.load(tensors.plain[name]) for name in ("conv", "log_rates", "biases", "norm")
         )
@@ -22,10 +22,13 @@ class GatedDeltaNet:
         self._accept_tokens = parts.kernels.delta.accept_tokens
 
     def forward(self, x: Tensor, batch: Batch, states: States) -> Tensor:
-        projected = self._input.forward(x, batch.routing)
+        return self.output.forward(self.mix(self.input.forward(x, batch.routing), batch, states), batch.routing)
+
+    def mix(self, projected: Tensor, batch: Batch, states: States) -> Tensor:
+        """All that lies between the two projections."""
         if prefixes := batch.prefixes:
             self._delta_net(projected.index_select(0, prefixes.tokens), self._weights, states, prefixes.batch)
-        return self._output.forward(self._delta_net(projected, self._weights, states, batch), batch.routing)
+        return self._delta_net(projected, self._weights, states, batch)
 
     def accept_tokens(self, states: States, accepted: Accepted) -> None:
         self._accept_tokens(self._weights, states, accepted)

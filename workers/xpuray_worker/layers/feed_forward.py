@@ -21,7 +21,7 @@ class GatedMLP:
         return self._down.forward(self._activate(self._gate_up.forward(x, routing)), routing)
 
     def share(self, x: Tensor, routing: Routing | None) -> Tensor:
-        """This rank's term of the sum, for a caller that has more to add."""
+        """This rank's term of the sum."""
         return self._down.share(self._activate(self._gate_up.forward(x, routing)), routing)
 
 
@@ -43,8 +43,12 @@ class MixtureOfExperts:
         self._router[1][: self._count - self._per_token] = _OUT_OF_REACH if is_pinned else 0
 
     def forward(self, x: Tensor, routing: Routing | None) -> Tensor:
+        return self._collective.all_reduce(self.share(x, routing))
+
+    def share(self, x: Tensor, routing: Routing | None) -> Tensor:
+        """This rank's term of the sum."""
         logits = self._kernels.linear.linear(x, self._router)
         mixed = self._kernels.experts.mix_experts(x, logits[:, : self._count], self._experts)
         if self._shared is not None:
             mixed.addcmul_(self._shared.share(x, routing), logits[:, self._count, None].sigmoid())
-        return self._collective.all_reduce(mixed)
+        return mixed

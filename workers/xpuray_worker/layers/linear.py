@@ -35,6 +35,7 @@ class Linear:
     ) -> None:
         heights = [len(piece if isinstance(piece, Tensor) else piece.values) for piece in pieces]
         bank, weight, height = parts.adapters, pieces[0], sum(heights)
+        self.num_inputs = len(inputs)
         self._lora = parts.kernels.lora
         self._collective = parts.collective
         self._height = height

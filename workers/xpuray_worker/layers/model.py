@@ -15,6 +15,7 @@ from xpuray_worker.distributed.interface import Collective
 from xpuray_worker.layers.attention import PagedAttention
 from xpuray_worker.layers.delta_net import GatedDeltaNet
 from xpuray_worker.layers.feed_forward import GatedMLP, MixtureOfExperts
+from xpuray_worker.layers.overlap import added_collectives, forward_in_halves
 from xpuray_worker.layers.parts import Parts, RMSNorm
 from xpuray_worker.layers.rotary import rotation_table
 from xpuray_worker.layers.vocabulary import Vocabulary
@@ -92,23 +93,20 @@ class Model:
             self._final_norm = RMSNorm(parts, vector(FINAL_NORM, architecture.hidden_size))
             self.head_rows = self._vocabulary.head_rows
         on_progress(1, total)
-        self._layers: list[LoadedLayer] = []
+        self.layers: list[LoadedLayer] = []
         for name, layer in islice(architecture.layers.items(), span.start, span.stop):
-            self._layers.append(load_layer(parts, name, layer, tables))
-            on_progress(1 + len(self._layers), total)
+            self.layers.append(load_layer(parts, name, layer, tables))
+            on_progress(1 + len(self.layers), total)
         self.parts = parts
         self.rotation_tables = tables
         self.hidden_size = architecture.hidden_size
         self.dtype = parts.weights.dtype
         self.adapters = parts.adapters
-        self.cache_shapes = [layer.attention.cache_shape for layer in self._layers]
+        self.cache_shapes = [layer.attention.cache_shape for layer in self.layers]
         self._inlet: Tensor | None = None
         self._tapped: tuple[int, ...] = ()
-
-    @property
-    def num_collectives(self) -> int:
-        """In one pass."""
-        return (self._inlet is None) + 2 * len(self._layers) if self.parts.collective.world_size > 1 else 0
+        self.overlap_from: int | None = None  # eager steps with prompts run in halves from so many tokens
+        self.num_collectives = 0  # that the last pass had to make
 
     def open_inlet(self, num_tokens: int, taps: tuple[int, ...]) -> Tensor:
         """From now on a pass starts from this tensor, and not from the embedding.
@@ -136,17 +134,10 @@ class Model:
         """
         taps = (taps or Taps()) if self.is_last else Taps(self._tapped)
         residual = self._first_residual(token_ids, batch, taps)
-        update: Tensor | None = None  # each block's output joins the residual inside the next norm
-        for index, (attention_norm, attention, mlp_norm, mlp) in enumerate(self._layers):
-            x = attention_norm.forward(residual) if update is None else attention_norm.add_and_forward(update, residual)
-            taps.offer(self._span[index], residual)
-            update = attention.forward(x, batch, caches[index])
-            routing = batch.routing
-            if kept is not None and index == len(caches) - 1:
-                update, residual, routing = update[kept.tokens], residual[kept.tokens], kept.routing
-            update = mlp.forward(mlp_norm.add_and_forward(update, residual), routing)
-            on_layer()
-        assert update is not None
+        is_shared = self.parts.collective.world_size > 1
+        self.num_collectives = (self._inlet is None) + 2 * len(self.layers) if is_shared else 0
+        run = self._in_halves if self._overlaps(batch) else self._whole
+        update, residual = run(residual, batch, caches, kept, taps, on_layer)
         if not self.is_last:
             return torch.cat((residual + update, taps.joined()), dim=1) if taps.layers else residual + update
         hidden = self._final_norm.add_and_forward(update, residual)
@@ -156,7 +147,7 @@ class Model:
 
     def accept_tokens(self, caches: Sequence[Any], accepted: Accepted) -> None:
         """After a tentative batch. Attention has nothing to undo, as a later step overwrites the other positions."""
-        for layer, cache in zip(self._layers, caches, strict=True):
+        for layer, cache in zip(self.layers, caches, strict=True):
             if isinstance(layer.attention, GatedDeltaNet):
                 layer.attention.accept_tokens(cache, accepted)
 
@@ -168,13 +159,57 @@ class Model:
 
         A choice between experts turns a rounding into a large difference, so the self-check could compare nothing.
         """
-        for layer in self._layers:
+        for layer in self.layers:
             if isinstance(layer.mlp, MixtureOfExperts):
                 layer.mlp.pin_routes(is_pinned)
 
     def logits(self, hidden: Tensor, routing: Routing | None = None) -> Tensor:
         """[rows, tokens of this rank's shard] in the model's dtype."""
         return self._vocabulary.logits(hidden, routing)
+
+    def _overlaps(self, batch: Batch) -> bool:
+        if self.overlap_from is None or batch.host_context_lens is None:  # a graph
+            return False
+        return len(batch.positions) >= self.overlap_from and batch.num_decodes < len(batch.host_query_lens)
+
+    def _whole(
+        self,
+        residual: Tensor,
+        batch: Batch,
+        caches: Sequence[Any],
+        kept: Kept | None,
+        taps: Taps,
+        on_layer: Callable[[], None],
+    ) -> tuple[Tensor, Tensor]:
+        """The last block's output, and the residual that it has yet to join."""
+        update: Tensor | None = None  # each block's output joins the residual inside the next norm
+        for index, (attention_norm, attention, mlp_norm, mlp) in enumerate(self.layers):
+            x = attention_norm.forward(residual) if update is None else attention_norm.add_and_forward(update, residual)
+            taps.offer(self._span[index], residual)
+            update = attention.forward(x, batch, caches[index])
+            routing = batch.routing
+            if kept is not None and index == len(caches) - 1:
+                update, residual, routing = update[kept.tokens], residual[kept.tokens], kept.routing
+            update = mlp.forward(mlp_norm.add_and_forward(update, residual), routing)
+            on_layer()
+        assert update is not None
+        return update, residual
+
+    def _in_halves(
+        self,
+        residual: Tensor,
+        batch: Batch,
+        caches: Sequence[Any],
+        kept: Kept | None,
+        taps: Taps,
+        on_layer: Callable[[], None],
+    ) -> tuple[Tensor, Tensor]:
+        def mix(index: int, projected: Tensor) -> Tensor:
+            taps.offer(self._span[index], residual)
+            return self.layers[index].attention.mix(projected, batch, caches[index])
+
+        self.num_collectives += added_collectives(len(self.layers), has_kept=kept is not None)
+        return forward_in_halves(self.layers, residual, batch.routing, self.parts.collective, mix, kept, on_layer)
 
     def _first_residual(self, token_ids: Tensor, batch: Batch, taps: Taps) -> Tensor:
         if self._inlet is None:

@@ -19,6 +19,7 @@ _TITLES = {
     "weights": "Loading weights",
     "cache": "Sizing the cache",
     "graphs": "Capturing graphs",
+    "overlap": "Timing the overlap of collectives",
     "warm-up": "Warming up",
     "self-check": "Checking the answers",
 }

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.browser import open_browser
-from tests.support.staged_status import KEY, MODEL, incident, pipeline, replica, unreachable, worker
+from tests.support.staged_status import KEY, MODEL, incident, linked, pipeline, replica, unreachable, worker
 
 HTML = '<img src=x onerror="document.title=1"><script>document.title=2</script><u>&amp;</u>'
 TAB, ENTER, CONTROL = "\ue004", "\ue007", "\ue009"  # WebDriver's codes
@@ -54,6 +54,13 @@ def test_each_rank_of_a_pipeline_shows_its_stage_and_layers(page, staged):
     staged.replicas = [pipeline()]
     page.wait_for("#replicas", "layer 35")
     assert page.text("#replicas td:nth-child(2)").splitlines() == ["1: layer 35"] * 2 + ["0: layers 0-34"] * 2
+
+
+def test_the_link_its_estimated_share_and_the_overlap_are_shown(page, staged):
+    staged.replicas = [linked(min_tokens=1024), linked(off_reason="it is switched off")]
+    page.wait_for("#replicas", "Link: 42 µs · 10.30 GB/s · collectives take an estimated 29% of decode\n")
+    for part in ("Overlap: from 1,024 tokens", "off, because it is switched off", "stages: 1,200 µs · 2.00 GB/s"):
+        assert part in page.text("#replicas")
 
 
 def test_on_a_phone_the_state_stays_beside_the_name_and_nothing_scrolls_sideways(page, staged):

@@ -11,7 +11,7 @@ import pytest
 from rich.console import Console
 
 from tests.support.server import BIN, wait_until
-from tests.support.staged_status import KEY, incident, pipeline, replica, unreachable, worker
+from tests.support.staged_status import KEY, incident, linked, pipeline, replica, unreachable, worker
 from xpuray.cli import main
 from xpuray.cli.status.client import Client
 from xpuray.cli.status.watch import Frame, next_frame
@@ -43,6 +43,14 @@ def test_a_frame_has_the_plots_each_replica_and_the_newest_incident_first(client
     assert "weights, 75%" in text and "1 4101 bench-1 xpu:1 Arc Pro B60 triton, reference xccl" in text
     assert "replica 1: unreachable" in text
     assert text.index("replica 1 Incident: exit") < text.index("replica 0 Incident: hang")
+
+
+def test_a_frame_has_the_link_its_estimated_share_and_the_overlap(client, staged):
+    staged.replicas = [linked(min_tokens=1024), linked(off_reason="it is switched off")]
+    text = drawn(next_frame(Frame(client.url), client))
+    assert "Link: 42 µs, 10.30 GB/s, collectives take an estimated 29% of decode" in text
+    assert "Overlap: from 1,024 tokens" in text and "Overlap: off, because it is switched off" in text
+    assert "Hand-off between stages: 1,200 µs, 2.00 GB/s" in text
 
 
 def test_the_last_status_stays_through_an_outage_and_the_watch_goes_on(client, staged):
