@@ -80,7 +80,8 @@ def test_real_ranks_match_transformers_and_peft(tmp_path, variant, stages, tp, l
         ready = group.ready
         log.unlink()
         settings = parse_settings({"model": str(base), "lora_modules": {"a": adapter}, **lora})
-        adapted = replace(UNSCORED, adapter=AdapterRegistry(settings, group.spool).find("a").adapter.digest)
+        registry = AdapterRegistry(settings, group.spool)
+        adapted = replace(UNSCORED, adapter=registry.find("a").adapter.digest)
         completions = group.generate(PROMPTS, [UNSCORED, adapted, replace(UNSCORED, prompt_logprobs=1), UNSCORED])
         completions += group.generate([PROMPTS[3]], adapted)
     assert not ready.fallbacks and any(proof.startswith("Prefill in halves agrees") for proof in ready.checks)
