@@ -27,8 +27,10 @@ def warm_up_plans(capacity: Capacity) -> Iterator[StepPlan]:
     rounds += [[(1, _GREEDY)] * min(count, capacity.max_num_seqs) for count in (2, 9, 33)]
     rounds.append([(1, _EVERYTHING)] * capacity.max_num_seqs)
 
+    # A pipeline's scheduler would cut these requests into small steps, and only far longer prompts into full ones.
+    plain = replace(capacity, speculation=None, token_buckets=(), num_stages=1)
     for requests in rounds:
-        scheduler = Scheduler(replace(capacity, speculation=None, token_buckets=()), prefix_caching=False)
+        scheduler = Scheduler(plain, prefix_caching=False)
         for number, (length, sampling) in enumerate(requests):
             scheduler.submit(Submit(number, [token % capacity.vocab_size for token in range(length)], sampling))
         while (plan := scheduler.plan()) is not None:
