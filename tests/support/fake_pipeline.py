@@ -128,6 +128,8 @@ class FakePipeline(FakeGroup):
             self._inputs[stage + 1].put_nowait(step)
             if stage + 1 == self._last:
                 self._mail.set()
+                if self._workers[self._last].cancelled() and self._halted_at_s is None and self.fault.kind != "stop":
+                    self._halted_at_s = self._struck_s = now_s()  # rank 0 was struck as it waited for this step
 
     async def _compute_layers(self, stage, step):
         if step.deadly_rank in self._ranks_of[stage]:
@@ -145,6 +147,8 @@ class FakePipeline(FakeGroup):
         self._computing[stage] = now_s(), took_s, num_marks
         await asyncio.sleep(took_s)
         del self._computing[stage]
+        if self.fault and self.fault.kind == "cut" and self._stage_of[self.fault.rank] == stage - 1:
+            self._struck_s = now_s()  # what it had handed on is all that can be seen of a stage behind a cut link
         self._stage_marks[stage] += num_marks
         for rank in ranks if len(ranks) > 1 else ():
             self._pages[rank].enter_collective()

@@ -259,6 +259,7 @@ class GroupMonitor:
         predictor = self._watchdog.predictor
         assert predictor is not None
         planned = self._steps.finish(timing.step)
+        self._pipeline.retired = timing.step
         self._streams.note_prefill(planned.chunk_ends)
         if planned.ids:
             self._streams.meter.prefilled(Work(*timing.work).prefill_tokens)

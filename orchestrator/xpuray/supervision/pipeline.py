@@ -16,6 +16,8 @@ class Pipeline:
         self.ranks = [[rank for rank, own in enumerate(stages_of_ranks) if own == stage] for stage in self.stages]
         self.layer_shares = self.time_shares = [1 / len(self.stages)] * len(self.stages)
         self.worked_s = [0.0] * len(self.stages)  # for how long each has been seen to hold a step
+        self.retired = 0  # the last step that rank 0 has reported
+        self._done = [0] * len(self.stages)
         self._pages = [Progress()] * len(stages_of_ranks)  # the last that could be read
         self._marks_before = [0] * len(self.stages)  # when each was first seen to be through with its last step
 
@@ -26,22 +28,23 @@ class Pipeline:
                 self.time_shares = _shares([each.decode_s for each in stages])
 
     def read(self, statuses: Sequence[RankStatus], elapsed_s: float) -> None:
-        before = [self.done(stage) for stage in self.stages]
         self._pages = [status.progress or page for status, page in zip(statuses, self._pages, strict=True)]
-        for stage in self.stages:
-            if self.done(stage) != before[stage]:
-                self._marks_before[stage] = self._marks(stage)
+        done = max(self.retired, self._pages[0].completed)
+        for stage in reversed(self.stages):  # a later stage vouches for one whose pages cannot be read
+            done = done if stage == self.stages[-1] else max(done, self._handed_on(stage))
+            if done != self._done[stage]:
+                self._done[stage], self._marks_before[stage] = done, self._marks(stage)
         for stage in self.holders():
             self.worked_s[stage] += elapsed_s
 
     def done(self, stage: int) -> int:
         """The last step whose layers all the ranks of that stage have finished."""
-        return self._pages[0].completed if stage == self.stages[-1] else self._handed_on(stage)
+        return self._done[stage]
 
     def counts(self, stage: int) -> list[tuple[int, ...]]:
         """They change with each sign of progress. A wait for a mask is one, as rank 0 has its own deadline for that."""
         pages = [self._pages[rank] for rank in self.ranks[stage]]
-        return [(page.completed, page.handed_on, page.marks, page.mask_waits) for page in pages]
+        return [(self._done[stage], page.handed_on, page.marks, page.mask_waits) for page in pages]
 
     def holders(self) -> dict[int, int]:
         """The stages that have a step's input and have not handed that step on, each with the oldest such step."""

@@ -22,9 +22,10 @@ class Predictor:
     def predict_s(self, work: Sequence[float]) -> float:
         return sum(cost * amount for cost, amount in zip(self._costs_s, work, strict=True))
 
-    def predict_gap_s(self, work: Sequence[int]) -> float:
-        """The longest time between two signs of progress."""
-        return self.predict_s([amount * share for amount, share in zip(work, self._mark_shares, strict=True)])
+    def predict_gap_s(self, work: Sequence[int], weight: float = 1.0) -> float:
+        """The longest time between two signs of progress, where a layer takes `weight` times the average one's."""
+        shares = [min(1.0, weight * share) for share in self._mark_shares]
+        return self.predict_s([amount * share for amount, share in zip(work, shares, strict=True)])
 
     def alone_s(self, timing: Timing, last_share: float) -> float:
         """What a step would have taken with no other in flight, which is what the costs are for.

@@ -76,7 +76,6 @@ class Watchdog:
         self._longest_gap_s = 0.0  # of late
         self._counts = [pipeline.counts(stage) for stage in pipeline.stages]
         self._compilations = [0] * num_ranks
-        self._unread: set[int] = set()  # the stages with a rank whose page could not be read
         self._beats = [0] * num_ranks
         self._beatless_s = [0.0] * num_ranks
         self._idle_s = 0.0
@@ -95,8 +94,6 @@ class Watchdog:
         self._slowdown = max(1.0, over_prediction / 2, self._slowdown * 0.9)
         self._longest_gap_s *= 0.9
         self._progressed(self._pipeline.stages[-1])
-        for stage in self._unread:
-            self._stage_waits.pop(stage, None)
 
     def adapter_fetched(self) -> None:
         """No step may finish until a large adapter is whole, and each part of it is a sign of life."""
@@ -139,13 +136,12 @@ class Watchdog:
                 if (page := statuses[rank].progress) and page.compilations != self._compilations[rank]:
                     self._compilations[rank], self._wait = page.compilations, _Wait()
                     self._stage_waits.pop(stage, None)
-        pairs = enumerate(self._pipeline.ranks)
-        self._unread = {stage for stage, ranks in pairs if not all(statuses[rank].progress for rank in ranks)}
 
     def _progressed(self, stage: int) -> None:
-        own, whole = self._stage_waits.pop(stage, _Wait()), self._wait
+        """While another stage holds a step, the whole group may have been quiet because that one hangs."""
+        own = self._stage_waits.pop(stage, _Wait() if self._stage_waits else self._wait)
         if not self._is_compiling(None):
-            self._longest_gap_s = max(self._longest_gap_s, own.quiet_s, whole.quiet_s)
+            self._longest_gap_s = max(self._longest_gap_s, own.quiet_s)
         self._wait = _Wait()
 
     def _is_compiling(self, stage: int | None) -> bool:
@@ -167,15 +163,15 @@ class Watchdog:
 
     def _check_steps(self, tick_s: float, in_flight: Work) -> Alarm | None:
         assert self.predictor is not None
-        # A pipeline has more than two steps in flight, and a gap is no longer for that.
-        gap_s = self.predictor.predict_gap_s(in_flight) * 2 / max(2, in_flight.steps)
+        two_steps = 2 / max(2, in_flight.steps)  # a pipeline has more in flight, and a gap is no longer for that
         pipeline = self._pipeline
         weights = [max(1.0, own / even) for own, even in zip(pipeline.time_shares, pipeline.layer_shares, strict=True)]
         self._stage_waits = {stage: self._stage_waits.get(stage) or _Wait() for stage in pipeline.holders()}
         waits: list[tuple[int | None, _Wait]] = [*self._stage_waits.items(), (None, self._wait)]
         for stage, wait in waits:
             wait.quiet_s += tick_s
-            wait.predicted_s = max(wait.predicted_s, gap_s * (max(weights) if stage is None else weights[stage]))
+            gap_s = self.predictor.predict_gap_s(in_flight, max(weights) if stage is None else weights[stage])
+            wait.predicted_s = max(wait.predicted_s, two_steps * gap_s)
             if in_flight.prefill_tokens:
                 wait.multiple = PROMPT_MULTIPLE
         for stage, wait in waits:
