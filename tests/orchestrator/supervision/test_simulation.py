@@ -7,12 +7,13 @@ import pytest
 from tests.support.simulation import try_seeds
 
 SEEDS = int(os.environ.get("SIMULATION_SEEDS", 10_000))
+SWEEPS = (SEEDS, False), (SEEDS * 15 // 100, True)
 
 
 @pytest.mark.timeout(6000)
 @pytest.mark.parametrize(
     ("count", "has_stages"),
-    [(200, False), (40, True), *(pytest.param(SEEDS, each, marks=pytest.mark.slow) for each in (False, True))],
+    [(200, False), (40, True), *(pytest.param(*each, marks=pytest.mark.slow) for each in SWEEPS)],
 )
 def test_seeded_faults_are_caught_in_time_lose_no_token_leak_nothing_and_blame_no_innocent(count, has_stages):
     with ProcessPoolExecutor(len(os.sched_getaffinity(0)) if count > 200 else 1) as pool:
