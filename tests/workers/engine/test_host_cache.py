@@ -22,7 +22,7 @@ from xpuray.lora.spool import Spool
 from xpuray_worker.config import EngineConfig, SpeculativeConfig
 from xpuray_worker.engine import copying, rank
 from xpuray_worker.engine.loop import start_engine
-from xpuray_worker.offloading.segment import Segment
+from xpuray_worker.offloading.segment import Segment, bytes_per_plane
 from xpuray_worker.offloading.store import SegmentStore
 from xpuray_worker.protocol.channel import ChannelClosedError
 from xpuray_worker.protocol.messages import CANARY_ID, Canary, CanaryPassed, Sampling, Submit
@@ -109,13 +109,14 @@ def die_in_a_write():
 
 
 def damage_one_entry(is_state=False):
-    """The last page, or the state, of the first restore."""
+    """The last page, or the state, of the first restore, among those that the rank's stage holds."""
     submit = SegmentStore.submit
 
     def damaging_submit(store, order):
         if isinstance(order, Copy) and not order.is_save:
             SegmentStore.submit = submit
-            item = [item for item in order.items if (item.group == STATE) == is_state][-1]
+            held = [item for item in order.items if bytes_per_plane(store._layout, item.group)]
+            item = [item for item in held if (item.group == STATE) == is_state][-1]
             offset = store._segment.offset(item) + 2
             store._segment._bytes[offset] ^= 0x40
         submit(store, order)
@@ -204,6 +205,8 @@ def test_after_eviction_a_new_group_a_kill_in_mid_copy_and_damage_all_is_as_if_c
     config_of, tmp_path, kind, world_size, stages
 ):
     plain = config_of(kind).replace(**LORA)
+    if kind == "mixed" and stages > 1:  # whose slabs hold more pages, so that none would be evicted
+        plain = plain.replace(num_gpu_blocks_override=42)
     drafter = {"method": "mtp"} if kind == "hybrid" else {"method": "draft_model", "model": plain.model}
     config = plain.replace(
         speculative_config=SpeculativeConfig(num_speculative_tokens=2, **drafter), pipeline_parallel_size=stages
