@@ -221,7 +221,7 @@ class Sizer:
             )
         batch = replace(limits, max_num_seqs=capacity.max_num_seqs)
         rank = min(self.ranks, key=lambda each: self._room_bytes(batch, each) / each.layout.slab_bytes)
-        more = "raise --gpu-memory-utilization or --tensor-parallel-size"
+        more = "raise --gpu-memory-utilization, --tensor-parallel-size or --pipeline-parallel-size"
         if config.kv_cache_memory_bytes:
             more = "raise --kv-cache-memory-bytes"
         elif config.device == "cpu":

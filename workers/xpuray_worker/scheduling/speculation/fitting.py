@@ -129,7 +129,7 @@ class Room:
         if self.config.kv_cache_memory_bytes or self.config.num_gpu_blocks_override:
             return "Lower --max-model-len, or leave --kv-cache-memory-bytes and --num-gpu-blocks-override out."
         narrower = "" if self.config.kv_cache_dtype == "fp8" else "--kv-cache-dtype fp8, "
-        more = f"{narrower}--gpu-memory-utilization or --tensor-parallel-size"
+        more = f"{narrower}--gpu-memory-utilization, --tensor-parallel-size or --pipeline-parallel-size"
         with suppress(ConfigError):
             shorter = replace(self, config=self.config.replace(max_model_len=AUTO_LENGTH))._with(asked, found, None)
             return f"Lower --max-model-len to {shorter.capacity.max_model_len:,}, or make room with {more}."
