@@ -84,7 +84,8 @@ def planned(rank: Record, measured: Record, interconnect: Interconnect) -> Speed
     split = choose_split(config, architecture, [CARD_BYTES] * cards)
     held = footprints(config, architecture, read_scheme(None, QUANTIZATION), split, _ITEM_BYTES)
     rates = [replace(usual, attention_flops_s=attention, **own)] * cards
-    return Group(architecture, split, held, rates, interconnect, is_int4=True).speed(rank["prompt"], rank["chunk"])
+    group = Group(architecture, split, held, rates, interconnect, is_int4=True, unpacks=True)
+    return group.speed(rank["prompt"], rank["chunk"])
 
 
 def tables(records: Iterable[Record]) -> Iterator[str]:

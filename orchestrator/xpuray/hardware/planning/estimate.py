@@ -69,7 +69,7 @@ class Estimate(Struct, frozen=True, kw_only=True):
     working_bytes: int = 0  # kept free for a step
     cache_bytes: int = 0
     cache_tokens: int = 0
-    slab_bytes: int = 0  # which holds one state, or some pages
+    slab_bytes: int = 0  # which holds one state, or some pages; this is the mean over the ranks
     concurrent_requests: int = 0  # of `request_len` tokens each
     has_margin: bool = False  # whether the whole context would still fit on a little less memory
     drafts: Drafts | None = None
@@ -143,7 +143,7 @@ def estimate(
         working_bytes=working_bytes,
         cache_bytes=cache_bytes,
         cache_tokens=capacity.cache_tokens,
-        slab_bytes=max(layout.slab_bytes for layout in fit.layouts),
+        slab_bytes=sum(layout.slab_bytes for layout in fit.layouts) // len(fit.layouts),
         concurrent_requests=min(capacity.max_num_seqs, num_fitting) if request_len <= capacity.max_model_len else 0,
         speeds=group.speeds(workload, capacity, step) if workload else None,
     )
@@ -225,6 +225,7 @@ class _Group:
             self.item_bytes,
             is_int4=self.scheme is not None and self.scheme.kind == "int4",
             is_eager=self.config.enforce_eager,
+            unpacks=self.scheme is not None,
         )
         decode, prefill = group.speed(workload.prompt_tokens, capacity.max_num_batched_tokens)
         drafted = step.tokens_s(group, workload.prompt_tokens) if step else None

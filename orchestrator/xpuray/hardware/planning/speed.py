@@ -44,6 +44,7 @@ class _Rank:
     kernels: int
     exchanges: int  # were it one of several
     flops: int  # of the matmuls, for each token
+    unpacked_bytes: float  # that a chunk moves to unpack quantized weights, whatever its size
     activation_bytes: float  # that a token's other kernels read and write
     attended: list[_Attended]
 
@@ -60,7 +61,7 @@ class _Rank:
         rates, context = self.rates, start + (count + 1) // 2
         attention = count * sum(each.flops * min(context, each.window or context) for each in self.attended)
         matmuls_s = max(self.footprint.weight_bytes / self.weights_bytes_s, count * self.flops / rates.matmul_flops_s)
-        others_s = count * self.activation_bytes / rates.bytes_s + self.kernels * rates.kernel_s
+        others_s = (count * self.activation_bytes + self.unpacked_bytes) / rates.bytes_s + self.kernels * rates.kernel_s
         return matmuls_s + attention / rates.attention_flops_s + others_s
 
     def eager_s(self, device_s: float) -> float:
@@ -84,6 +85,7 @@ class Group:
     item_bytes: int = 2
     is_int4: bool = False
     is_eager: bool = False  # even where graphs could be had
+    unpacks: bool = False  # as our Triton kernels do before a large matmul with quantized weights, but for experts
 
     @property
     def has_graphs(self) -> bool:
@@ -147,6 +149,7 @@ class Group:
             count * (2 * block.scratch(WHOLE) * weights[block] / _active_weights(block, WHOLE) + 4 * block.hidden_size)
             for block, count in blocks.items()
         )
+        dense = sum(count * _dense_weights(block, part.shard) for block, count in blocks.items())
         return _Rank(
             rates=rates,
             footprint=footprint,
@@ -154,6 +157,7 @@ class Group:
             kernels=sum(map(_count_kernels, blocks.elements())) + part.is_last * _KERNELS_AROUND_LAYERS,
             exchanges=blocks.total() + part.is_last * _EXCHANGES_AROUND_LAYERS,
             flops=sum(2 * count * weights[block] for block, count in blocks.items()),
+            unpacked_bytes=self.unpacks * dense * (self.item_bytes + (0.5 if self.is_int4 else 1)),
             activation_bytes=elements * self.item_bytes,
             attended=list(_attended(blocks, part.shard)),
         )
@@ -161,9 +165,12 @@ class Group:
 
 def _active_weights(block: Block, shard: Shard) -> int:
     """Those that a token is multiplied by."""
-    tensors = block.tensors(block.name, shard)
-    dense = sum(matmul.height * len(matmul.slices[0].spans[1]) for matmul in tensors.matmuls)
-    return dense + sum(3 * stack.per_token * stack.hidden_size * len(stack.span) for stack in tensors.stacks)
+    stacks = block.tensors(block.name, shard).stacks
+    return _dense_weights(block, shard) + sum(3 * each.per_token * each.hidden_size * len(each.span) for each in stacks)
+
+
+def _dense_weights(block: Block, shard: Shard) -> int:
+    return sum(each.height * len(each.slices[0].spans[1]) for each in block.tensors(block.name, shard).matmuls)
 
 
 def _count_kernels(block: Block) -> int:
