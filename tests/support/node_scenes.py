@@ -164,7 +164,7 @@ async def hosts_come_and_go(settings):
     print("The link is cut, and there is a spare host.", flush=True)
     await Node.join("127.0.0.3", num_cpus=1)
     rank, streams = await freeze_amid_streams()
-    assert await streams == undisturbed
+    assert (moved := await streams) == undisturbed, moved
     assert [worker["node"] for worker in replica()["workers"]] == ["127.0.0.1", "127.0.0.3"]
     assert any("moved from 127.0.0.1, 127.0.0.2 to 127.0.0.1, 127.0.0.3" in each for each in replica()["fallbacks"])
     await node.die(sparing=rank)
