@@ -30,7 +30,8 @@ class Pipeline:
         self._capacity = capacity
         self._costs = costs
         self._in_flight = in_flight
-        self._num_chunks = _CHUNKS_A_FURTHER_STAGE * (capacity.num_stages - 1)
+        has_small_steps = capacity.max_num_batched_tokens <= _SMALLEST_CHUNK  # as on a CPU, where a step costs little
+        self._num_chunks = _CHUNKS_A_FURTHER_STAGE * (capacity.num_stages - 1) * (1 + has_small_steps)
         self._smallest_chunk = max(1, min(_SMALLEST_CHUNK, capacity.max_num_batched_tokens // 4))
         self._left_out: list[Sequence] = []  # of the last batch, those that have waited longest first
         self._draft_passes = 0.0
