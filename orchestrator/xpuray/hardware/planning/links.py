@@ -31,7 +31,7 @@ class Interconnect:
 
 
 # Owners' figures for oneCCL on two B70s. The 42 us are from vllm-project/vllm#54766, and the rest from
-# hotschmoe/b70_ai_things, docs/P2P_GPU.md.
+# hotschmoe/b70_ai_things, P2P_GPU.md.
 LINKS = {
     "p2p": Interconnect(Link(42e-6, 10e9)),
     "host": Interconnect(Link(90e-6, 1.1e9), can_record=False),
