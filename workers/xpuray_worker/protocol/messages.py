@@ -44,6 +44,15 @@ class Constraint(Struct, frozen=True, kw_only=True, omit_defaults=True):
     budget: Budget | None = None
 
 
+class ImageSpan(Struct, frozen=True, array_like=True):
+    """The tokens of a prompt that stand for one image. Rank 0 fetches its pixels only if it must compute them."""
+
+    digest: bytes  # of what the image processor gave
+    start: int
+    length: int
+    grid: tuple[int, int]  # its rows and columns of tokens
+
+
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How one sequence picks its tokens, with every default already filled in."""
 
@@ -65,6 +74,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     constraint: Constraint | None = None
     cache_salt: bytes = b""  # a digest; only sequences with the same one share pages
     priority: int = 0  # a lower one starts sooner
+    images: tuple[ImageSpan, ...] = ()  # in order
 
     @property
     def penalties(self) -> tuple[float, float, float]:
@@ -122,6 +132,15 @@ class AdapterPart(Struct, frozen=True, tag=True):
     index: int
     count: int  # 0 if the supervisor cannot give the adapter
     data: bytes = b""
+
+
+class FetchImage(Struct, frozen=True, tag=True):
+    digest: bytes
+
+
+class ImageData(Struct, frozen=True, tag=True):
+    digest: bytes
+    data: bytes  # the image processor's tensors, as safetensors; empty if the supervisor cannot give them
 
 
 class Shutdown(Struct, frozen=True, tag=True):
@@ -306,6 +325,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     speculation: Speculation | None = None
     num_host_slabs: int = 0  # of the cache in host memory; 0 is none
     num_stages: int = 1
+    max_image_tokens: int = 0  # of one image; 0 if the group has no vision tower
 
     @property
     def num_slabs(self) -> int:
