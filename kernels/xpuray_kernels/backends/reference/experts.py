@@ -67,5 +67,4 @@ def _multiply(x: Tensor, stack: Matrix, which: int | Tensor) -> Tensor:
         return x @ stack[which].to(x.dtype).mT
     if stack.columns is not None:
         x = x.gather(-1, stack.columns[which].long().unsqueeze(-2).expand(*x.shape[:-1], -1))
-    zeros = None if stack.zeros is None else stack.zeros[which]
-    return x @ QuantizedWeight(stack.kind, stack.values[which], stack.scales[which], zeros).dequantize(x.dtype).mT
+    return x @ stack.select(which).dequantize(x.dtype).mT

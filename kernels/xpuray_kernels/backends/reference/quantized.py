@@ -1,7 +1,5 @@
 """A product with a quantized matrix, of which only a bounded piece is ever dequantized."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -19,7 +17,6 @@ def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
     output = x.new_empty((len(x), outputs))
     for first in range(0, outputs, step):
         rows = slice(first, first + step)
-        zeros = None if weight.zeros is None else weight.zeros[rows]
-        piece = replace(weight, values=weight.values[rows], scales=weight.scales[rows], zeros=zeros)
+        piece = weight.select(rows)
         output[:, rows] = torch.nn.functional.linear(x, piece.dequantize(x.dtype), None if bias is None else bias[rows])
     return output

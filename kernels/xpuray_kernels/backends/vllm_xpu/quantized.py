@@ -26,8 +26,8 @@ class Packed:
 
 
 def pack(weight: QuantizedWeight, bias: Tensor | None) -> Packed:
-    if weight.kind == "int8":
-        raise _refusal("int8 weights")
+    if weight.kind not in ("int4", "fp8"):
+        raise _refusal(f"{weight.kind} weights")
     rest = weight.columns, (*weight.values.shape, weight.num_columns, weight.group_size), weight.scales.dtype
     if weight.kind == "fp8":
         numbers, scales = weight.values.view(torch.float8_e4m3fn).T, _fp8_scales(weight)

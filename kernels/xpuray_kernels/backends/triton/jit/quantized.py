@@ -21,6 +21,20 @@ def _decode_fp8(fields):
 
 
 @triton.jit
+def _decode_e2m1(fields):
+    """The float32 of the lowest four bits of each int32, in the same way."""
+    as_normal = (((fields & 7) << 22) + (126 << 23)).to(tl.float32, bitcast=True)
+    size = tl.minimum(as_normal, 2 * as_normal - 1.0)
+    return (size.to(tl.int32, bitcast=True) | ((fields >> 3) << 31)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _decode_fp4_scale(fields, KIND: tl.constexpr):
+    """The float32 of the lowest byte of each int32. Its product with an E2M1 number is exact in 16 bits for nvfp4."""
+    return ((fields & 255) << 23).to(tl.float32, bitcast=True) if KIND == "mxfp4" else _decode_fp8(fields)
+
+
+@triton.jit
 def _place_pairs(halves, PLANE: tl.constexpr, KIND: tl.constexpr, dtype: tl.constexpr):
     """Moves a field to where a 16-bit float reads it, for two halves at once, which the compiler would not do.
 
