@@ -28,6 +28,10 @@ class ReferenceBackend(EveryOperation):
         gate, up = gate_up.chunk(2, dim=-1)
         return functional.silu(gate).mul_(up)
 
+    def gated_gelu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return functional.gelu(gate, approximate="tanh").mul_(up)
+
     def rope(self, query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
         rotation = _rotation(positions, cos_sin)
         _rotate(query, *rotation)

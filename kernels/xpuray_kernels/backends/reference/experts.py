@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from xpuray_kernels.ops.experts import Experts
+from xpuray_kernels.ops.experts import SWIGLU_ALPHA, Experts
 from xpuray_kernels.ops.quantized import Matrix, QuantizedWeight
 
 _MAX_GATHERED_ELEMENTS = 1 << 25
@@ -15,6 +15,8 @@ def mix(x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
     chosen = router_logits.sort(dim=1, descending=True, stable=True).indices[:, : experts.per_token]
     logits = router_logits.float()
     shares = logits.gather(1, chosen).softmax(1) if experts.normalizes else logits.softmax(1).gather(1, chosen)
+    if experts.expert_scales is not None:
+        shares *= experts.expert_scales[chosen]
     run = run_by_expert if x.is_cpu else run_in_blocks
     outputs = run(x, chosen.flatten(), router_logits.shape[1], experts).unflatten(0, chosen.shape)
     total = torch.zeros_like(x, dtype=torch.float32, memory_format=torch.contiguous_format)
@@ -57,8 +59,19 @@ def run_in_blocks(x: Tensor, chosen: Tensor, count: int, experts: Experts) -> Te
 
 
 def _run(x: Tensor, which: int | Tensor, experts: Experts) -> Tensor:
-    gate, up = _multiply(x, experts.gate_up, which).chunk(2, dim=-1)
-    return _multiply(functional.silu(gate) * up, experts.down, which)
+    gate, up = _add_bias(_multiply(x, experts.gate_up, which), experts.gate_up_bias, which).chunk(2, dim=-1)
+    return _add_bias(_multiply(_activate(gate, up, experts), experts.down, which), experts.down_bias, which)
+
+
+def _activate(gate: Tensor, up: Tensor, experts: Experts) -> Tensor:
+    if experts.activation == "clamped_swiglu":
+        gate = gate.clamp(max=experts.limit)
+        return gate * (SWIGLU_ALPHA * gate).sigmoid() * (up.clamp(-experts.limit, experts.limit) + 1)
+    return up * (functional.silu(gate) if experts.activation == "silu" else functional.gelu(gate, approximate="tanh"))
+
+
+def _add_bias(products: Tensor, biases: Tensor | None, which: int | Tensor) -> Tensor:
+    return products if biases is None else products.add_(biases[which].unsqueeze(-2))
 
 
 def _multiply(x: Tensor, stack: Matrix, which: int | Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from xpuray_kernels.backends.triton.experts_tiles import BlockTile, ExpertTiles,
 from xpuray_kernels.backends.triton.jit import experts_grouped, experts_routing, experts_vector
 from xpuray_kernels.backends.triton.tiles import count_tiles, padded, register_options
 from xpuray_kernels.ops.experts import Experts
+from xpuray_kernels.ops.interface import UnsupportedError
 from xpuray_kernels.ops.quantized import GROUP_UNIT, Matrix
 
 _CHUNK_BYTES = 16
@@ -65,6 +66,9 @@ class PackedExperts:
 
 
 def pack(mixture: Experts) -> PackedExperts:
+    extras = mixture.gate_up_bias, mixture.down_bias, mixture.expert_scales
+    if mixture.activation != "silu" or any(each is not None for each in extras):
+        raise UnsupportedError("its experts take only SiLU, and no biases or scales")
     gate_up, down = _pack_stack(mixture.gate_up), _pack_stack(mixture.down)
     count = len(gate_up.values)
     if not 1 <= mixture.per_token <= count <= _MAX_EXPERTS:

@@ -40,6 +40,9 @@ class Packed:
 
 def pack(mixture: Experts) -> Packed:
     """Rearranges the weights in place, but only once it is sure that it takes both stacks."""
+    extras = mixture.gate_up_bias, mixture.down_bias, mixture.expert_scales
+    if mixture.activation != "silu" or any(each is not None for each in extras):
+        raise UnsupportedError("its experts take only SiLU, and no biases or scales")
     if mixture.per_token not in _CHOICES:
         raise _refusal(f"{mixture.per_token} experts for each token")
     for stack in (mixture.gate_up, mixture.down):
