@@ -65,7 +65,7 @@ LIMITS = {
     "ipex on cpu": {
         **ADAPTERS,
         "allocate_cache": {"an FP8 cache": fp8_cache},
-        "attend": {"a window of one token": lambda query, cache, batch, scale, window: window == 1},
+        "attend": {"a window of one token": lambda query, cache, batch, scale, window, *_: window == 1},
     },
     "ipex on xpu": {
         **ADAPTERS,
@@ -86,7 +86,7 @@ LIMITS = {
         "attend": {
             "float32": in_float32,
             # The stand-in has every shape. The wheel has these for certain.
-            "a shape that the wheel may lack": lambda query, cache, batch, scale, window: (
+            "a shape that the wheel may lack": lambda query, cache, batch, scale, window, *_: (
                 query.is_xpu and (cache.block_size != 64 or query.shape[2] not in (64, 128, 256) or window is not None)
             ),
         },

@@ -116,10 +116,14 @@ class ComparingBackend(
             self._chosen.attention.rope_and_write_cache(query, key, value, turns, cache, batch)
             self._note("attention", query, expected[0])
 
-    def attend(self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None) -> Tensor:
-        expected = self._reference.attend(query.float(), self._caches[id(cache)], _afresh(batch), scale, window)
+    def attend(
+        self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None,
+        sinks: Tensor | None = None, soft_cap: float | None = None,
+    ) -> Tensor:  # fmt: skip
+        options = scale, window, sinks, soft_cap
+        expected = self._reference.attend(query.float(), self._caches[id(cache)], _afresh(batch), *options)
         with _blaming("attention"):
-            return self._note("attention", self._chosen.attention.attend(query, cache, batch, scale, window), expected)
+            return self._note("attention", self._chosen.attention.attend(query, cache, batch, *options), expected)
 
     def pack_weight(self, weight: Tensor, bias: Tensor | None) -> Any:
         with _blaming("linear"):

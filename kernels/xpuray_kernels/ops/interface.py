@@ -87,6 +87,9 @@ class Batch:
     is_tentative: bool = False  # states stay as they are until `accept_tokens`; only decodes with earlier context
     is_causal: bool = True  # otherwise each of a decode's new tokens sees all of them
     prefixes: "Prefixes | None" = None  # for the layers with states; backends ignore it
+    # [tokens] int32 or int64, never under a graph: each token sees the positions before its end. That is its own + 1,
+    # or for a prompt's image that attends both ways, the end of the image, which lies within the new tokens.
+    visible_ends: Tensor | None = None
     scratch: dict[Any, Any] = field(default_factory=dict)  # what a backend works out once for all layers
 
     @property
@@ -103,6 +106,15 @@ class Batch:
             self.scratch[entry] = replace(self, slots=slots, page_tables=tables, other_groups=(), scratch={})
         own: Batch = self.scratch[entry]
         return own
+
+    def without_visible_ends(self) -> "Batch":
+        """For the layers in which an image attends as text does."""
+        if self.visible_ends is None:
+            return self
+        if "without visible ends" not in self.scratch:
+            self.scratch["without visible ends"] = replace(self, visible_ends=None, scratch={})
+        causal: Batch = self.scratch["without visible ends"]
+        return causal
 
     def token_by_token(self) -> "Batch":
         """For attention that takes one token for each decode: each new token as a sequence of its own.
@@ -240,12 +252,24 @@ class Attention(Backend, Protocol):
     ) -> None:
         """`Rope.rope` and then `write_cache`, fused if it can be. What `key` holds afterwards is not defined."""
 
-    def attend(self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None,
+        sinks: Tensor | None = None, soft_cap: float | None = None,
+    ) -> Tensor:  # fmt: skip
         """Causal attention over the cache, as a contiguous [tokens, heads, head_size].
 
         With a `window`, a token sees itself and the window - 1 tokens before it. In a batch that is not causal, it
-        also sees the new tokens after it.
+        also sees the new tokens after it, and with `visible_ends` those before its end. No window hides a later token.
+
+        A `soft_cap` turns each scaled score s into cap * tanh(s / cap). `sinks` is [heads], contiguous, in any floating
+        dtype: one more score for each head, neither scaled nor capped, that joins only the softmax's denominator.
         """
+
+
+def require_plain_attention(batch: Batch, sinks: Tensor | None, soft_cap: float | None) -> None:
+    extras = {"sinks": sinks, "soft cap": soft_cap, "images that attend both ways": batch.visible_ends}
+    if lacking := [name for name, value in extras.items() if value is not None]:
+        raise UnsupportedError(f"its attention has no {' and no '.join(lacking)}")
 
 
 class RopeThenWrite(Rope, Attention, Protocol):

@@ -20,8 +20,8 @@ from xpuray_kernels.ops.interface import OPERATIONS
 )
 def test_attention_that_takes_no_notice_of_the_batchs_mask_fails_its_trial(monkeypatch, flaw, case):
     class Flawed(ReferenceBackend):
-        def attend(self, query, cache, batch, scale, window):
-            return super().attend(query, cache, flaw(batch), scale, window)
+        def attend(self, query, cache, batch, *options):
+            return super().attend(query, cache, flaw(batch), *options)
 
     monkeypatch.setattr(trial, "load_backend", lambda *_: Flawed())
     monkeypatch.setattr(trial, "time_us", lambda *_, **__: 1.0)

@@ -42,6 +42,9 @@ class Step:
     has_fp8_cache: bool = False
     decode_width: int = 1
     is_causal: bool = True
+    has_sinks: bool = False
+    soft_cap: float | None = None
+    images: tuple = ()  # that attend both ways: the sequence, the first position and the end of each
 
     def __str__(self):
         return f"{self.kv_heads}x{self.group}x{self.head_size}-block{self.block_size}-window{self.window}"
@@ -84,26 +87,48 @@ class Step:
             torch.cat(positions).to(device), torch.cat(slots), int32(tables), int32([0, *accumulate(counts)]),
             int32(lengths), decodes, counts, lengths, decode_width=self.decode_width, is_causal=self.is_causal,
         )  # fmt: skip
+        if self.images:
+            ends = [self.visible_ends(row, length)[-count:] for row, (count, length) in enumerate(self.sequences)]
+            batch = replace(batch, visible_ends=torch.cat(ends).to(device))
         new = torch.cat([own[-count:] for own, count in zip(tokens, counts, strict=True)])
         query = (2 * torch.randn(len(new), self.kv_heads * self.group, self.head_size)).to(new)
         fused = torch.cat((query, new), dim=1).split([query.shape[1], self.kv_heads, self.kv_heads], dim=1)
         return cache, batch, fused, tokens
 
+    def visible_ends(self, sequence, length):
+        ends = torch.arange(1, length + 1)
+        for row, start, end in self.images:
+            if row == sequence:
+                ends[start:end] = end
+        return ends
+
+    @property
+    def sinks(self):
+        """From one that takes most of the weight to one that takes none."""
+        return torch.linspace(7, -4, self.kv_heads * self.group).to(self.dtype) if self.has_sinks else None
+
     def expected(self, query, tokens):
         outputs = []
         exact = torch.device("cpu") if query.device.type == "xpu" else query.device  # not every Arc has float64
-        for queries, own in zip(query.split([count for count, _ in self.sequences]), tokens, strict=True):
+        for row, queries in enumerate(query.split([count for count, _ in self.sequences])):
+            own = tokens[row]
             stored = nearest_fp8(own) if self.has_fp8_cache else own
             keys, values = stored.to(exact).double().repeat_interleave(self.group, dim=1).chunk(2, dim=1)
             scores = torch.einsum("qhd,khd->hqk", queries.to(exact).double(), keys) * self.head_size**-0.5
             every = torch.arange(len(own), device=exact)
             distance = every[-len(queries) :, None] - every
-            scores.masked_fill_((distance < 0) & self.is_causal | (distance >= (self.window or len(own))), -torch.inf)
-            outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
+            if self.soft_cap:
+                scores = self.soft_cap * torch.tanh(scores / self.soft_cap)
+            later = every >= self.visible_ends(row, len(own))[-len(queries) :, None].to(exact)
+            scores.masked_fill_(later & self.is_causal | (distance >= (self.window or len(own))), -torch.inf)
+            if self.has_sinks:
+                scores = torch.cat((scores, self.sinks.to(scores)[:, None, None].expand(-1, len(queries), 1)), -1)
+            outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(own)], values))
         return torch.cat(outputs).cpu()
 
     def attend(self, backend, query, cache, batch):
-        return backend.attend(query, cache, batch, self.head_size**-0.5, self.window)
+        sinks = self.sinks.to(query.device) if self.has_sinks else None
+        return backend.attend(query, cache, batch, self.head_size**-0.5, self.window, sinks, self.soft_cap)
 
     def check(self, backend, device, assert_close, **batch_changes):
         cache, batch, (query, key, value), tokens = self.prepare(backend, device)

@@ -9,7 +9,16 @@ from torch.nn import functional
 
 from xpuray_kernels.backends.ipex import arguments, pages
 from xpuray_kernels.backends.ipex.punica import CpuPunica, Punica, XpuPunica
-from xpuray_kernels.ops.interface import Activation, Batch, CacheShape, KVCache, Norm, RopeThenWrite, UnsupportedError
+from xpuray_kernels.ops.interface import (
+    Activation,
+    Batch,
+    CacheShape,
+    KVCache,
+    Norm,
+    RopeThenWrite,
+    UnsupportedError,
+    require_plain_attention,
+)
 
 _PACKAGE = "intel_extension_for_pytorch"
 _XPU_BLOCK_SIZES = (16, 32, 64, 128)
@@ -93,8 +102,12 @@ class IpexXpuBackend(_IpexBackend, XpuPunica, Activation):
             raise UnsupportedError(f"its attention takes a head size of 64, 128, 192 or 256, not {shape.head_size}")
         return arguments.allocate_xpu_cache(shape, num_pages, block_size, device)
 
-    def attend(self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None,
+        sinks: Tensor | None = None, soft_cap: float | None = None,
+    ) -> Tensor:  # fmt: skip
         """The decode kernel would need another cache layout."""
+        require_plain_attention(batch, sinks, soft_cap)
         query, output = query.contiguous(), query.new_empty(query.shape)
         tables = pages.clean(cache, batch, window, query.dtype, self.write_cache)
         self._attend_from(0, tables, output, query, cache, batch, scale, window)
@@ -125,7 +138,11 @@ class IpexCpuBackend(_IpexBackend, CpuPunica):
         _rotate_on_cpu(query, key, sin_cos)
         self.write_cache(key, value, cache, slots)
 
-    def attend(self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None,
+        sinks: Tensor | None = None, soft_cap: float | None = None,
+    ) -> Tensor:  # fmt: skip
+        require_plain_attention(batch, sinks, soft_cap)
         if window == 1:
             raise UnsupportedError("its attention on a CPU takes a window of one token for no window")
         query, output = arguments.adjacent_heads(query), query.new_empty(query.shape)

@@ -11,7 +11,16 @@ from torch.nn import functional
 
 from xpuray_kernels.backends.packed import attention, prompts, wide_decodes
 from xpuray_kernels.backends.reference.backend import rotate_step
-from xpuray_kernels.ops.interface import Attention, Batch, CacheShape, KVCache, Linear, Norm, UnsupportedError
+from xpuray_kernels.ops.interface import (
+    Attention,
+    Batch,
+    CacheShape,
+    KVCache,
+    Linear,
+    Norm,
+    UnsupportedError,
+    require_plain_attention,
+)
 
 _FEW_TOKENS = 32  # beyond this, torch's threads are worth its calls
 _NARROW_DECODE = 3  # up to this width, to read the pages for each token costs less than to gather them
@@ -75,7 +84,11 @@ class PackedBackend(Norm, Attention, Linear):
         cache.values.numpy()[pages, :, places] = value.numpy()
         return None
 
-    def attend(self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None,
+        sinks: Tensor | None = None, soft_cap: float | None = None,
+    ) -> Tensor:  # fmt: skip
+        require_plain_attention(batch, sinks, soft_cap)
         batch = batch.with_host_lengths()
         if batch.decode_width <= _NARROW_DECODE and batch.is_causal:
             batch = batch.token_by_token()

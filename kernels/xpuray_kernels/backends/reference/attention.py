@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from xpuray_kernels.backends.reference.scores import attend_by_scores
 from xpuray_kernels.ops.interface import Batch, KVCache
 
 # Bytes of keys that one call gathers. A CPU is quickest when they stay in its cache; a GPU, when calls are few.
@@ -56,7 +57,8 @@ def plan(batch: Batch, context_lens: list[int], cache: KVCache, window: int | No
     token = batch.num_decodes
     for sequence in range(batch.num_decodes, len(context_lens)):
         count = batch.host_query_lens[sequence]
-        reads.extend(_runs(batch.page_tables[sequence], token, count, context_lens[sequence], cache, window, dtype))
+        table, length = batch.page_tables[sequence], context_lens[sequence]
+        reads.extend(_runs(table, token, count, length, cache, window, dtype, batch.visible_ends))
         token += count
     return reads
 
@@ -69,7 +71,9 @@ def plan_any_lengths(batch: Batch, cache: KVCache, window: int | None, dtype: to
         yield _decodes(batch, slice(first, min(first + step, batch.num_decodes)), span, True, cache, window, dtype)
 
 
-def attend(query: Tensor, cache: KVCache, reads: Iterable[Read], scale: float) -> Tensor:
+def attend(
+    query: Tensor, cache: KVCache, reads: Iterable[Read], scale: float, sinks: Tensor | None, soft_cap: float | None
+) -> Tensor:
     _, kv_heads, head_size = cache.keys.shape
     grouped: Tensor = query.unflatten(1, (kv_heads, -1))  # [tokens, kv_heads, group, head_size]
     output = grouped.new_empty(grouped.shape)
@@ -78,7 +82,11 @@ def attend(query: Tensor, cache: KVCache, reads: Iterable[Read], scale: float) -
         if read.num_decodes:
             shape = (read.num_decodes, -1, kv_heads, head_size)
             keys, values = keys.view(shape).transpose(1, 2), values.view(shape).transpose(1, 2)
-            _attend_decodes(grouped, keys, values, read, scale, output)
+            _attend_decodes(grouped, keys, values, read, scale, sinks, soft_cap, output)
+        elif sinks is not None or soft_cap:
+            queries, keys, values = _take(grouped, read.tokens), keys.transpose(0, 1), values.transpose(0, 1)
+            result = attend_by_scores(queries.permute(1, 2, 0, 3), keys, values, read.mask, scale, sinks, soft_cap)
+            output[read.tokens] = result.permute(2, 0, 1, 3)
         else:
             # KV heads stand in for the batch, and a stride of 0 shares each among its group.
             queries, shape = _take(grouped, read.tokens), (-1, -1, grouped.shape[2], -1)
@@ -89,9 +97,19 @@ def attend(query: Tensor, cache: KVCache, reads: Iterable[Read], scale: float) -
     return output.flatten(1, 2)
 
 
-def _attend_decodes(grouped: Tensor, keys: Tensor, values: Tensor, read: Read, scale: float, output: Tensor) -> None:
+def _attend_decodes(
+    grouped: Tensor, keys: Tensor, values: Tensor, read: Read, scale: float, sinks: Tensor | None,
+    soft_cap: float | None, output: Tensor,
+) -> None:  # fmt: skip
     """A sequence's tokens and the heads of a group stand in for query positions, so each key is read once."""
-    if (width := read.decode_width) == 1:
+    width = read.decode_width
+    if sinks is not None or soft_cap:
+        queries = _take(grouped.unflatten(0, (-1, width)), read.tokens).permute(0, 2, 3, 1, 4)
+        mask = None if read.mask is None else read.mask.unsqueeze(1)
+        result = attend_by_scores(queries, keys, values, mask, scale, sinks, soft_cap)
+        output.unflatten(0, (-1, width))[read.tokens] = result.permute(0, 3, 1, 2, 4)
+        return
+    if width == 1:
         queries = _take(grouped, read.tokens)
         output[read.tokens] = scaled_dot_product_attention(queries, keys, values, read.mask, scale=scale)
         return
@@ -157,18 +175,21 @@ def _decodes(
 
 
 def _runs(
-    table: Tensor, token: int, count: int, length: int, cache: KVCache, window: int | None, dtype: torch.dtype
-) -> Iterator[Read]:
+    table: Tensor, token: int, count: int, length: int, cache: KVCache, window: int | None, dtype: torch.dtype,
+    visible_ends: Tensor | None,
+) -> Iterator[Read]:  # fmt: skip
     reach = window or length
-    if count == length <= reach:
+    if count == length <= reach and visible_ends is None:
         positions = torch.arange(length, device=table.device)
         yield Read(slice(token, token + count), _slots(table, positions, cache), 0, None)
         return
     for first in range(length - count, length, _MASKED_QUERIES):
         size = min(_MASKED_QUERIES, length - first)
-        positions = torch.arange(max(0, first - reach + 1), first + size, device=table.device)
-        own = positions[-size:, None]
-        mask = _hide((positions > own) | (positions <= own - reach), dtype)
+        start, stop = max(0, first - reach + 1), first + size if visible_ends is None else length
+        positions = torch.arange(start, stop, device=table.device)
+        own = positions[first - start :][:size, None]
+        later = positions > own if visible_ends is None else positions >= visible_ends[token : token + size, None]
+        mask = _hide(later | (positions <= own - reach), dtype)
         yield Read(slice(token, token + size), _slots(table, positions, cache), 0, mask)
         token += size
 

@@ -52,15 +52,18 @@ class ReferenceBackend(EveryOperation):
         rotate_step(query, key, cos_sin, batch)
         self.write_cache(key, value, cache, batch.slots)
 
-    def attend(self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None,
+        sinks: Tensor | None = None, soft_cap: float | None = None,
+    ) -> Tensor:  # fmt: skip
         batch = batch.with_host_lengths()
         if batch.host_context_lens is None:
             reads = attention.plan_any_lengths(batch, cache, window, query.dtype)
-            return attention.attend(query, cache, reads, scale)
+            return attention.attend(query, cache, reads, scale, sinks, soft_cap)
         entry = (self.name, "reads", window, cache.block_size, query.dtype)
         if entry not in batch.scratch:
             batch.scratch[entry] = attention.plan(batch, batch.host_context_lens, cache, window, query.dtype)
-        return attention.attend(query, cache, batch.scratch[entry], scale)
+        return attention.attend(query, cache, batch.scratch[entry], scale, sinks, soft_cap)
 
     def quantized_linear(self, x: Tensor, packed: tuple[QuantizedWeight, Tensor | None]) -> Tensor:
         return quantized.linear(x, *packed)

@@ -15,7 +15,14 @@ from xpuray_kernels.backends.triton.quantized_tiles import TILES as QUANTIZED_TI
 from xpuray_kernels.backends.triton.tiles import MIN_DOT_SIZE, TILES, Tiles, count_tiles, padded, register_options
 from xpuray_kernels.ops.candidates import Place
 from xpuray_kernels.ops.delta import Accepted, DeltaWeights, States
-from xpuray_kernels.ops.interface import Batch, CacheShape, EveryOperation, KVCache, SamplingInputs
+from xpuray_kernels.ops.interface import (
+    Batch,
+    CacheShape,
+    EveryOperation,
+    KVCache,
+    SamplingInputs,
+    require_plain_attention,
+)
 from xpuray_kernels.ops.lora import RUN_TOKENS, LoraWeights, Routing
 
 _NORM_TILE_ELEMENTS = 1024
@@ -116,7 +123,11 @@ class TritonBackend(EveryOperation):
             num_warps=self.tiles.warps(tile * padded(head_size) // 2),
         )  # fmt: skip
 
-    def attend(self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None,
+        sinks: Tensor | None = None, soft_cap: float | None = None,
+    ) -> Tensor:  # fmt: skip
+        require_plain_attention(batch, sinks, soft_cap)
         self._prepare_product(query)
         return attention.attend(query, cache, batch, scale, window, self.tiles, descriptors=self.descriptors)
 

@@ -10,7 +10,7 @@ from xpuray_kernels.backends.ipex import arguments
 from xpuray_kernels.backends.vllm_xpu import attention, delta, experts, quantized, tentative
 from xpuray_kernels.ops import interface as ops
 from xpuray_kernels.ops.delta import Accepted, DeltaWeights, States
-from xpuray_kernels.ops.interface import Batch, CacheShape, KVCache, UnsupportedError
+from xpuray_kernels.ops.interface import Batch, CacheShape, KVCache, UnsupportedError, require_plain_attention
 from xpuray_kernels.ops.lora import LoraWeights, Routing
 
 
@@ -69,7 +69,11 @@ class VllmXpuBackend(
     def allocate_cache(self, shape: CacheShape, num_pages: int, block_size: int, device: torch.device) -> KVCache:
         return attention.allocate(self._flash, shape, num_pages, block_size, device)
 
-    def attend(self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None,
+        sinks: Tensor | None = None, soft_cap: float | None = None,
+    ) -> Tensor:  # fmt: skip
+        require_plain_attention(batch, sinks, soft_cap)
         return attention.attend(self._flash, query, cache, batch, scale, window)
 
     def quantized_linear(self, x: Tensor, packed: quantized.Packed) -> Tensor:
