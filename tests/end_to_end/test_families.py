@@ -9,7 +9,7 @@ from tests.support.server import Sandbox
 from tests.support.tiny_models import make_checkpoint, random_prompt
 
 NUM_TOKENS = 150
-FAMILIES = ["qwen2-moe", "qwen3-moe", "mixtral", "qwen3.5-published", "qwen3.5-moe-published"]
+FAMILIES = ["qwen2-moe", "qwen3-moe", "mixtral", "qwen3.5-published", "qwen3.5-moe-published", "qwen3-next"]
 QUICK = ("qwen3.5-moe-published", 2)
 CASES = [
     pytest.param(family, size, marks=pytest.mark.own_server if (family, size) == QUICK else pytest.mark.slow)

@@ -40,6 +40,7 @@ HYBRID = {
 }
 QWEN3_5 = {**HYBRID, "model_type": "qwen3_5_text"}
 QWEN3_5_MOE = {**HYBRID, **EXPERTS, "model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 136}
+_HYBRID_TYPES = ("qwen3_5", "qwen3_next")
 VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
 
 VARIANTS = {
@@ -89,6 +90,11 @@ VARIANTS = {
     "mixtral": {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3.5": QWEN3_5,
     "qwen3.5-moe": QWEN3_5_MOE,
+    "qwen3-next": {
+        **QWEN3_5_MOE,
+        "model_type": "qwen3_next",
+        "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
+    },
     "qwen3.5-published": {
         **QWEN3_5,
         "tie_word_embeddings": True,
@@ -138,7 +144,7 @@ def make_worded_checkpoint(folder, small_model, **overrides):
 
 
 def randomize(model, generator):
-    is_hybrid = model.config.model_type.startswith("qwen3_5")
+    is_hybrid = model.config.model_type.startswith(_HYBRID_TYPES)
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)
         if name.endswith("norm.weight"):
@@ -170,7 +176,9 @@ def _widen_router_margins(model, generator):
         if name.removesuffix(".weight").endswith(("o_proj", "out_proj", "down_proj")):
             weight.data[..., :count, :] *= 1e-3
     for layer in sparse:
-        layer.post_attention_layernorm.weight.data[:count] = 0 if model.config.model_type.startswith("qwen3_5") else 1
+        layer.post_attention_layernorm.weight.data[:count] = (
+            0 if model.config.model_type.startswith(_HYBRID_TYPES) else 1
+        )
         router = layer.mlp.gate.weight.data.mul_(0.01)
         router[torch.arange(count), torch.randperm(count, generator=generator)] = 8.0
 

@@ -38,8 +38,13 @@ QUICK = {("small", 1), ("small", 2), ("small", 3), ("small", 4), ("llama-biases-
 QUICK |= {(variant, 1) for variant in VARIANTS}
 MANY_REAL_RANKS = {("small", 3), ("small", 4)}
 WIDE = {(variant, 2) for variant in VARIANTS} | {("qwen2-yarn", 4), ("qwen3", 5), ("mistral", 6)}
-SPARSE_OR_HYBRID = [name for name in VARIANTS if "moe" in name or name.startswith(("mixtral", "qwen3.5"))]
+SPARSE_OR_HYBRID = [
+    name for name in VARIANTS if "moe" in name or name.startswith(("mixtral", "qwen3.5", "qwen3-next", "gpt-oss"))
+]
 SPLIT = {(name, size) for name in SPARSE_OR_HYBRID if not name.endswith("published") for size in (2, 3)}
+ONLY_SLOW = {(name, 1) for name in VARIANTS if name in ("qwen3-next", "gpt-oss")}  # their own files have a quick test
+QUICK -= ONLY_SLOW
+SPLIT |= ONLY_SLOW
 WIDE |= SPLIT
 COLLECTIVES = {("small", 2): "oneccl", ("small", 3): "oneccl", ("small", 4): "gloo", ("qwen3-layer-types", 2): "gloo"}
 COLLECTIVES |= {(name, size): "gloo" for name in SPARSE_OR_HYBRID for size in (2, 3)}

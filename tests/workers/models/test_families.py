@@ -226,7 +226,7 @@ def test_a_model_stripped_of_its_vision_tower_may_keep_its_text_config():
         (with_text(QWEN3_5_27B, layer_types=["linear_attention"] * 64), "no full_attention"),
         (with_text(QWEN3_5_27B, head_dim=20), "0.25 of each head of size 20"),
         (with_text(QWEN3_5_27B, rope_parameters=MROPE | {"partial_rotary_factor": 2}), "partial_rotary_factor"),
-        ({"architectures": ["Qwen3NextForCausalLM"]}, "Qwen3_5MoeForConditionalGeneration"),
+        ({"architectures": ["NemotronHForCausalLM"]}, "Qwen3_5MoeForConditionalGeneration"),
     ],
 )
 def test_what_would_be_computed_wrongly_is_refused_by_name(config, named):

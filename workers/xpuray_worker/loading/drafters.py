@@ -14,7 +14,7 @@ from xpuray_worker.models.drafters.eagle3 import read_eagle3
 from xpuray_worker.models.drafters.found import FoundDrafter, with_precision
 from xpuray_worker.models.drafters.mtp import PREFIX, read_mtp
 
-_NO_WEIGHTS = "The checkpoint has no weights for it, though config.json declares it. Some quantizers drop them."
+_NO_WEIGHTS = "The checkpoint has no weights for it. Some quantizers drop them."
 
 
 class Search(NamedTuple):

@@ -95,6 +95,7 @@ class DeltaNet:
     key_size: int
     value_size: int
     conv_width: int
+    is_fused: bool = False  # into two modules, whose rows are grouped by key head
     name: str = "linear_attn"
     operations = ("delta",)
 
@@ -115,7 +116,19 @@ class DeltaNet:
             "biases": Plain(row_slices((), (f"{name}.dt_bias", *gates)), is_float32=True),
             "norm": vector(f"{name}.norm", self.value_size),
         }
-        return Tensors([Matmul(inputs), Matmul([output])], plain)
+        return Tensors([Matmul(self._fused(name, shard) if self.is_fused else inputs), Matmul([output])], plain)
+
+    def _fused(self, name: str, shard: Shard) -> list[Slice]:
+        """The rows in the order that separate modules have them."""
+        (heads, key_heads), served = self.heads(shard), self.value_heads // self.key_heads
+        own = range(heads.start % served, (heads.stop - 1) % served + 1)  # of each key head's value heads
+        key, value = (self.key_size, range(self.key_size)), (served * self.value_size, scaled(own, self.value_size))
+        slices = []
+        for module, parts in (("qkvz", (key, key, value, value)), ("ba", ((served, own),) * 2)):
+            tensor = f"{name}.in_proj_{module}.weight"
+            every = row_slices((self.hidden_size,), *[(tensor, *part) for part in parts] * self.key_heads)
+            slices += [every[head * len(parts) + index] for index in range(len(parts)) for head in key_heads]
+        return slices
 
     def cache(self, shard: Shard) -> State:
         heads, key_heads = self.heads(shard)

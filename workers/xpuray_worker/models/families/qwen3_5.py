@@ -24,7 +24,7 @@ class DeltaNetConfig(msgspec.Struct, kw_only=True):
     output_gate_type: str | None = None
 
 
-def _mixers(config: Config) -> Iterator[Attention | DeltaNet]:
+def read_mixers(config: Config, *, is_fused: bool = False) -> Iterator[Attention | DeltaNet]:
     stated = config.more(DeltaNetConfig)
     key_heads, value_heads = stated.linear_num_key_heads, stated.linear_num_value_heads
     if not stated.attn_output_gate:
@@ -43,7 +43,7 @@ def _mixers(config: Config) -> Iterator[Attention | DeltaNet]:
             "A model with no full_attention layer is not supported. Correct layer_types or full_attention_interval."
         )
     sizes = stated.linear_key_head_dim, stated.linear_value_head_dim, stated.linear_conv_kernel_dim
-    net = DeltaNet(config.hidden_size, key_heads, value_heads, *sizes)
+    net = DeltaNet(config.hidden_size, key_heads, value_heads, *sizes, is_fused)
     full = replace(read_attention(config, bias=config.attention_bias, partial_rope=True), qk_norm=True, is_gated=True)
     return (full if is_full else net for is_full in are_full)
 
@@ -51,7 +51,7 @@ def _mixers(config: Config) -> Iterator[Attention | DeltaNet]:
 _DENSE = Family(
     "Qwen3_5ForCausalLM",
     "qwen3_5_text",
-    lambda config: (Layer(mixer, read_mlp(config)) for mixer in _mixers(config)),
+    lambda config: (Layer(mixer, read_mlp(config)) for mixer in read_mixers(config)),
     defaults={
         "vocab_size": 248320,
         "intermediate_size": 12288,
@@ -68,7 +68,7 @@ _DENSE = Family(
 _SPARSE = _DENSE._replace(
     name="Qwen3_5MoeForCausalLM",
     model_type="qwen3_5_moe_text",
-    layers=lambda config: map(Layer, _mixers(config), read_mixtures(config)),
+    layers=lambda config: map(Layer, read_mixers(config), read_mixtures(config)),
     defaults={
         **_DENSE.defaults,
         "hidden_size": 2048,

@@ -20,7 +20,7 @@ SCALE_COST = 4
 # How GPTQ's packing stores a zero point: as it is, less 1, or with 1 taken off each field of the packed word at once.
 ZeroStorage = Literal["plain", "less one", "word less ones"]
 
-_NEVER_ROUNDED = re.compile(r"(^|\.)(embed_tokens|lm_head|gate|shared_expert_gate|in_proj_a|in_proj_b)$")
+_NEVER_ROUNDED = re.compile(r"(^|\.)(embed_tokens|lm_head|gate|shared_expert_gate|in_proj_(a|b|ba))$")
 
 
 @dataclass(frozen=True)
