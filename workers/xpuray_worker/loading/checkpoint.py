@@ -40,6 +40,7 @@ PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 # A file, or a repository and one of its widths as llama.cpp names them: OWNER/NAME-GGUF:Q4_K_M.
 _GGUF_NAME = re.compile(r"(\.gguf|gguf:[\w.-]+|:(ud-)?i?q\d\w*)$", re.IGNORECASE)
 _NEVER_READ = re.compile(r"(model\.)?(language_model\.)*visual\.")
+_TOWER = re.compile(r"(model\.)?(language_model\.)*(visual|vision_tower|embed_vision)\.")
 _MTP = re.compile(r"(model\.|language_model\.)*mtp\.")
 _RENAMES = (
     (re.compile(rf"^{_MTP.pattern}"), "mtp."),
@@ -148,6 +149,19 @@ def fetch_mtp_files(model: str, revision: str | None, download_dir: str | None, 
     if not Path(model).expanduser().is_dir():
         patterns = [*SMALL_FILES, *(_mtp_names(folder) or MTP_FILES)]
         Repository(model, revision, download_dir).fetch(patterns, lambda _: True, lambda _: None)
+
+
+def fetch_tower_files(model: str, revision: str | None, download_dir: str | None, folder: Path) -> None:
+    """Likewise, those that hold nothing but a vision tower."""
+    if not Path(model).expanduser().is_dir() and not all(path.is_file() for path in tower_files(folder)):
+        patterns = [*SMALL_FILES, *(path.name for path in tower_files(folder))]
+        Repository(model, revision, download_dir).fetch(patterns, lambda _: True, lambda _: None)
+
+
+def tower_files(folder: Path) -> list[Path]:
+    if (folder / SINGLE_FILE).is_file() or not (folder / INDEX_FILE).is_file():
+        return [folder / name for name in _weight_names(folder)]
+    return sorted({folder / file for tensor, file in _weight_map(folder).items() if _TOWER.match(tensor)})
 
 
 def canonical_name(stored_name: str) -> str | None:

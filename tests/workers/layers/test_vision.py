@@ -1,0 +1,43 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.tiny_vision import make_vision_checkpoint, model_inputs, processed, random_image
+from xpuray_worker.config import ConfigError
+from xpuray_worker.layers.vision import load_tower
+from xpuray_worker.models.vision import read_tower
+
+CPU = torch.device("cpu")
+
+
+def tower_in(folder):
+    return read_tower(json.loads((folder / "config.json").read_text()))
+
+
+@pytest.mark.parametrize("kind", ["qwen3.5", "gemma4"])
+@torch.inference_mode()
+def test_a_tower_gives_what_transformers_gives_for_images_of_any_shape(tmp_path, kind):
+    model = make_vision_checkpoint(tmp_path, kind)
+    tower = tower_in(tmp_path)
+    encoder = load_tower(tower, tmp_path, CPU, torch.float32)
+    for image in (random_image(40, 56), random_image(90, 9, 1), random_image(8, 32, 2)):
+        [expected] = model.model.get_image_features(**model_inputs(kind, [image])).pooler_output
+        torch.testing.assert_close(encoder.encode(*processed(kind, image)), expected, atol=2e-4, rtol=1e-4)
+    stored = sum(each.nbytes for name, each in load_file(tmp_path / "model.safetensors").items() if "vis" in name)
+    assert tower.weight_bytes(4) == stored
+    assert load_tower(tower, None, CPU, torch.bfloat16).encode(*processed(kind, image)).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [(None, "no tensor visual.blocks.1.attn.qkv"), (torch.Tensor.char, "is quantized"), (torch.t, "has the shape")],
+)
+def test_a_tower_that_is_missing_packed_or_of_another_shape_is_refused(tmp_path, change, message):
+    make_vision_checkpoint(tmp_path, "qwen3.5")
+    weights = load_file(path := tmp_path / "model.safetensors")
+    weight = weights.pop(name := "model.visual.blocks.1.attn.qkv.weight")
+    save_file(weights | ({name: change(weight).contiguous()} if change else {}), path)
+    with pytest.raises(ConfigError, match=message):
+        load_tower(tower_in(tmp_path), tmp_path, CPU, torch.float32)
