@@ -90,6 +90,10 @@ class Batch:
     # [tokens] int32 or int64, never under a graph: each token sees the positions before its end. That is its own + 1,
     # or for a prompt's image that attends both ways, the end of the image, which lies within the new tokens.
     visible_ends: Tensor | None = None
+    # The next three are for the layers, and backends ignore them. After an image, RoPE may not go by `positions`.
+    rope_rows: Tensor | None = None  # [tokens] int64: each token's row of the rotation table
+    rope_table: Tensor | None = None  # in place of the model's, never under a graph
+    image_rows: tuple[Tensor, Tensor] | None = None  # never under a graph: tokens, and what replaces their embeddings
     scratch: dict[Any, Any] = field(default_factory=dict)  # what a backend works out once for all layers
 
     @property

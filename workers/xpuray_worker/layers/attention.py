@@ -49,9 +49,11 @@ class PagedAttention:
         if self._qk_norms:
             query_norm, key_norm = self._qk_norms
             query, key = kernels.norm.norm_query_and_key(query, key, query_norm, key_norm, self._eps)
-        if (turned := self._cos_sin.shape[1]) == query.shape[2]:
+        if (turned := self._cos_sin.shape[1]) == query.shape[2] and batch.rope_rows is None:
             kernels.rope_and_write_cache(query, key, value, self._cos_sin, cache, batch)
         else:
-            kernels.rope.rope(query[..., :turned], key[..., :turned], batch.positions, self._cos_sin)
+            rows = batch.positions if batch.rope_rows is None else batch.rope_rows
+            table = self._cos_sin if batch.rope_table is None else batch.rope_table
+            kernels.rope.rope(query[..., :turned], key[..., :turned], rows, table)
             kernels.attention.write_cache(key, value, cache, batch.slots)
         return query, gate

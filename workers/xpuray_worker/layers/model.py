@@ -151,8 +151,11 @@ class Model:
             if isinstance(layer.attention, GatedDeltaNet):
                 layer.attention.accept_tokens(cache, accepted)
 
-    def embed(self, token_ids: Tensor, routing: Routing | None = None) -> Tensor:
-        return self._vocabulary.embed(token_ids, routing)
+    def embed(
+        self, token_ids: Tensor, routing: Routing | None = None, image_rows: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        embedded = self._vocabulary.embed(token_ids, routing)
+        return embedded if image_rows is None else embedded.index_copy_(0, *image_rows)
 
     def pin_routes(self, is_pinned: bool) -> None:
         """Sends every token to the same experts, under graphs too.
@@ -213,7 +216,7 @@ class Model:
 
     def _first_residual(self, token_ids: Tensor, batch: Batch, taps: Taps) -> Tensor:
         if self._inlet is None:
-            return self.embed(token_ids, batch.routing)
+            return self.embed(token_ids, batch.routing, batch.image_rows)
         residual, *tapped = torch.split(self._inlet[: len(token_ids)], self.hidden_size, dim=1)
         for layer, hidden in zip(self._tapped, tapped, strict=False):
             taps.offer(layer, hidden)
