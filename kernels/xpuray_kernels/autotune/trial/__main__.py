@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 
 import msgspec
@@ -50,7 +51,8 @@ def _judge(backend: Backend, operation: str, shapes: Shapes, device: torch.devic
     cases = CASES[operation](Cases(backend, shapes, device, getattr(torch, shapes.dtype)))
     standards = CASES[operation](Cases(ReferenceBackend(device), shapes, device, torch.float32))
     records = shapes.graphs and operation != "sample" and (operation != "attention" or _is_capturable(backend))
-    worst, times_us, eager_times_us = 0.0, {}, {}
+    worst = 0.0
+    times_us, eager_times_us = defaultdict[str, float](float), defaultdict[str, float](float)  # summed over kinds
     for case, standard in zip(cases, standards, strict=True):
         worst = max(worst, *map(_distance, case.call(), standard.call()))
         if worst > _TOLERANCES[shapes.dtype]:
@@ -58,14 +60,14 @@ def _judge(backend: Backend, operation: str, shapes: Shapes, device: torch.devic
         if case.is_timed:
             as_graph = records and not (case.name == "prompt" and operation in _EAGER_PROMPTS)
             if as_graph and case.name != "prompt":
-                eager_times_us[case.name] = round(time_us(case.call, device, as_graph=False), 2)
+                eager_times_us[case.name] += round(time_us(case.call, device, as_graph=False), 2)
             try:
-                times_us[case.name] = round(time_us(case.call, device, as_graph=as_graph), 2)
+                times_us[case.name] += round(time_us(case.call, device, as_graph=as_graph), 2)
             except Exception as error:
                 if as_graph:  # a failed recording may leave the device unusable, so a new process goes on without
                     sys.exit(_describe(error))
                 raise
-    return Outcome(operation, worst, times_us, eager_times_us=eager_times_us)
+    return Outcome(operation, worst, dict(times_us), eager_times_us=dict(eager_times_us))
 
 
 def _is_capturable(backend: Backend) -> bool:

@@ -1,6 +1,6 @@
 """The calls by which each operation is judged: those of one decode, of a batch of them, and of a prompt."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVarTuple
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from xpuray_kernels.autotune.trial.quantized import random_weight
-from xpuray_kernels.autotune.trial.records import Shapes
+from xpuray_kernels.autotune.trial.records import AttentionShapes, Shapes
 from xpuray_kernels.backends.reference import ReferenceBackend
 from xpuray_kernels.ops.candidates import MAX_CANDIDATES, Place
 from xpuray_kernels.ops.delta import Accepted, DeltaShape, DeltaWeights, States
@@ -27,6 +27,7 @@ _WIDEST_TILE = 256  # a matrix that is cut down keeps its ragged edge
 _MOST_ELEMENTS = 1 << 26
 _WIDTH_UNIT = 128
 _ROW_ALIGNMENT = 16
+_TIGHT_CAP = 2.0
 _Arguments = TypeVarTuple("_Arguments")
 
 
@@ -63,26 +64,26 @@ class Cases:
         for name, rows in self.row_counts.items():
             yield Case(name, partial(add_and_norm, self.random(rows, size), self.random(rows, size)))
         yield Case("plain", _one(backend.rms_norm, self.random(3, size), weight, _EPS), False)
-        query, key, _ = self._qkv(3)
-        query_weight, key_weight = self.random(self.shapes.head_size), self.random(self.shapes.head_size)
-        yield Case("heads", partial(backend.norm_query_and_key, query, key, query_weight, key_weight, _EPS), False)
+        for kind in self._distinct_heads():
+            (query, key, _), weights = self._qkv(kind, 3), (self.random(kind.head_size), self.random(kind.head_size))
+            yield Case("heads", partial(backend.norm_query_and_key, query, key, *weights, _EPS), False)
 
     def activation(self) -> Iterator[Case]:
         for name, rows in self.row_counts.items():
             yield Case(name, _one(self.kernels.activation.gated_silu, self.random(rows, 2 * self.shapes.mlp_width)))
 
     def rope(self) -> Iterator[Case]:
-        # The hybrid models turn a quarter of each head, which some backends can do only on a copy.
-        size = max(2, self.shapes.head_size // 8 * 2) if self.shapes.delta else self.shapes.head_size
-        cos_sin = self._rotations(size)
-
-        def rotate(query: Tensor, key: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
+        def rotate(query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor) -> tuple[Tensor, ...]:
+            size = cos_sin.shape[1]
             self.kernels.rope.rope(query[..., :size], key[..., :size], positions, cos_sin)
             return query, key
 
-        for name, rows in self.row_counts.items():
-            query, key, _ = self._qkv(rows)
-            yield Case(name, partial(rotate, query, key, torch.arange(7, 7 + rows, device=self.device)))
+        for kind in self._distinct_heads():
+            # The hybrid models turn a quarter of each head, which some backends can do only on a copy.
+            cos_sin = self._rotations(max(2, kind.head_size // 8 * 2) if self.shapes.delta else kind.head_size)
+            for name, rows in self.row_counts.items():
+                query, key, _ = self._qkv(kind, rows)
+                yield Case(name, partial(rotate, query, key, torch.arange(7, 7 + rows, device=self.device), cos_sin))
 
     def attention(self) -> Iterator[Case]:
         context, prompt = self.context, self.prompt
@@ -93,12 +94,15 @@ class Cases:
         }
         crossing = (context - 2) // 64 * 64 + 2  # so that the new tokens lie in two pages
         drafts, block = ([(width, crossing), (width, width)] for width in (_DRAFT_WIDTH, _BLOCK_WIDTH))
-        for window in (each and min(each, context // 2) for each in self.shapes.windows):
+        for kind in self.shapes.attention_kinds:
             for name, step in steps.items():
-                yield self._attention_case(name, step, window)
-            yield self._attention_case("drafts", drafts, window, _DRAFT_WIDTH)
-        for window in (each and min(each, context // 2) for each in self.shapes.block_windows):
-            yield self._attention_case("block", block, window, _BLOCK_WIDTH, is_causal=False)
+                yield self._attention_case(name, step, kind)
+            yield self._attention_case("drafts", drafts, kind, _DRAFT_WIDTH)
+            if kind.has_visible_ends:
+                yield self._attention_case("image", steps["prompt"], kind)
+        for window in self.shapes.block_windows:
+            kind = AttentionShapes(self.shapes.num_heads, self.shapes.num_kv_heads, self.shapes.head_size, window)
+            yield self._attention_case("block", block, kind, _BLOCK_WIDTH, is_causal=False)
 
     def linear(self) -> Iterator[Case]:
         shapes, backend = self.shapes, self.kernels.linear
@@ -223,14 +227,15 @@ class Cases:
         return kernels.pick_candidate(torch.add(*tables), inputs)
 
     def _attention_case(
-        self, name: str, step: list[tuple[int, int]], window: int | None, decode_width: int = 1, is_causal: bool = True
-    ) -> Case:
+        self, name: str, step: list[tuple[int, int]], kind: AttentionShapes, decode_width: int = 1,
+        is_causal: bool = True,
+    ) -> Case:  # fmt: skip
         backend, shapes, device = self.kernels.attention, self.shapes, self.device
         size, width = shapes.block_size, -(-self.context // shapes.block_size)
         shuffled = torch.randperm(len(step) * width, generator=torch.Generator().manual_seed(0))
         tables = (1 + shuffled).view(len(step), width).to(device)
         cache_dtype = torch.float8_e4m3fn if shapes.has_fp8_cache else self.dtype
-        shape = CacheShape(shapes.num_kv_heads, shapes.head_size, cache_dtype)
+        shape = CacheShape(kind.num_kv_heads, kind.head_size, cache_dtype)
         cache = backend.allocate_cache(shape, 1 + tables.numel(), size, device)
 
         def places(spans: list[tuple[int, int]]) -> tuple[Tensor, Tensor]:
@@ -239,23 +244,32 @@ class Cases:
             return positions, tables[rows, positions // size] * size + positions % size
 
         _, earlier = places([(0, length - count) for count, length in step])
-        _, earlier_keys, earlier_values = self._qkv(len(earlier))
+        _, earlier_keys, earlier_values = self._qkv(kind, len(earlier))
         backend.write_cache(earlier_keys, earlier_values, cache, earlier)
         batch = self._batch(step, *places([(length - count, length) for count, length in step]), tables.int())
         if decode_width > 1:
             batch = replace(batch, num_decodes=len(step), decode_width=decode_width, is_causal=is_causal)
-        query, key, value = self._qkv(len(batch.positions))
+        if name == "image":  # the middle half of the longest prompt
+            start, end = self.context - 3 * self.prompt // 4, self.context - self.prompt // 4
+            is_inside = (batch.positions >= start) & (batch.positions < end)
+            is_inside[: batch.num_decodes] = False
+            batch = replace(batch, visible_ends=torch.where(is_inside, end, batch.positions + 1))
+        query, key, value = self._qkv(kind, len(batch.positions))
         # A key's last bit can move it a whole step in FP8. Turned exactly, it is stored the same by every right
         # backend, so the tolerance need be no wider than without FP8.
-        cos_sin = self._rotations(shapes.head_size, are_exact=shapes.has_fp8_cache)
+        cos_sin = self._rotations(kind.head_size, are_exact=shapes.has_fp8_cache)
         if shapes.has_fp8_cache and name == "prompt":
             value[-1, 0, 0] = 1024  # it must saturate
+        window = kind.window and min(kind.window, self.context // 2)
+        # Sinks weigh about as much as all the keys, and the cap is near the scores, so that to ignore either shows.
+        sinks = self.random(kind.num_heads).round_().add_(5) if kind.has_sinks else None
+        soft_cap = kind.soft_cap and min(kind.soft_cap, _TIGHT_CAP)
 
         def write_and_attend() -> tuple[Tensor, ...]:
             backend.rope_and_write_cache(query, key, value, cos_sin, cache, batch)
-            return (backend.attend(query, cache, batch, shapes.head_size**-0.5, window),)
+            return (backend.attend(query, cache, batch, kind.head_size**-0.5, window, sinks, soft_cap),)
 
-        return Case(name, write_and_attend, is_timed=is_causal)
+        return Case(name, write_and_attend, is_timed=is_causal and name != "image")
 
     def _delta_step(self, shape: DeltaShape, step: list[tuple[int, int]]) -> tuple[Tensor, Batch]:
         unused = torch.empty(0, device=self.device)
@@ -316,10 +330,14 @@ class Cases:
             return random_weight(self.generator, self.shapes.dtype, weight_format, *size)
         return self.random(*size).div_(32)
 
-    def _qkv(self, rows: int) -> tuple[Tensor, ...]:
+    def _distinct_heads(self) -> Iterable[AttentionShapes]:
+        kinds = self.shapes.attention_kinds
+        return dict.fromkeys(AttentionShapes(each.num_heads, each.num_kv_heads, each.head_size) for each in kinds)
+
+    def _qkv(self, kind: AttentionShapes, rows: int) -> tuple[Tensor, ...]:
         """Views of one tensor, as the fused projection gives them."""
-        heads = self.shapes.num_heads, self.shapes.num_kv_heads, self.shapes.num_kv_heads
-        return self.random(rows, sum(heads), self.shapes.head_size).split_with_sizes(heads, 1)
+        heads = kind.num_heads, kind.num_kv_heads, kind.num_kv_heads
+        return self.random(rows, sum(heads), kind.head_size).split_with_sizes(heads, 1)
 
     def _rotations(self, size: int, *, are_exact: bool = False) -> Tensor:
         angles = 6 * torch.rand(self.context, size // 2, generator=self.generator, device=self.device)

@@ -13,6 +13,16 @@ class ExpertShapes(Struct, frozen=True):
     width: int
 
 
+class AttentionShapes(Struct, frozen=True):
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    window: int | None = None
+    has_sinks: bool = False
+    soft_cap: float | None = None
+    has_visible_ends: bool = False  # images attend both ways
+
+
 class Shapes(Struct, frozen=True, kw_only=True):
     """One rank's part of a model, and how it is run."""
 
@@ -25,6 +35,7 @@ class Shapes(Struct, frozen=True, kw_only=True):
     vocab_size: int
     block_size: int
     windows: tuple[int | None, ...] = (None,)
+    attentions: tuple[AttentionShapes, ...] = ()  # each distinct kind; by default, plain with the heads above
     block_windows: tuple[int | None, ...] = (None,)  # of a drafter that drafts a block at once
     graphs: bool = False
     lora_rank: int = 0  # 0 without adapters
@@ -33,6 +44,11 @@ class Shapes(Struct, frozen=True, kw_only=True):
     delta: DeltaShape | None = None
     has_fp8_cache: bool = False
     is_sharded: bool = False  # other ranks have the rest of the vocabulary
+
+    @property
+    def attention_kinds(self) -> tuple[AttentionShapes, ...]:
+        heads = self.num_heads, self.num_kv_heads, self.head_size
+        return self.attentions or tuple(AttentionShapes(*heads, window) for window in self.windows)
 
     @property
     def operations(self) -> tuple[str, ...]:
