@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, InstanceOf
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf, NonNegativeInt
 
 from xpuray_worker.protocol.messages import Capacity
 
@@ -13,6 +13,7 @@ CollectiveChoice = Literal["auto", "xccl", "ccl", "oneccl", "nccl", "gloo"]
 
 AUTO_LENGTH = -1  # as max_model_len: the most that the cache holds
 MAX_DRAFTS = 31  # for one sequence in one step
+MAX_IMAGES = 999  # in one prompt, by default
 
 
 class ConfigError(ValueError):
@@ -116,6 +117,29 @@ class EngineSettings(BaseModel):
     """The highest rank that an adapter may have. A higher one reserves more memory."""
     max_cpu_loras: int | None = Field(default=None, gt=0)
     """How many adapters each rank keeps in host memory. The default and the minimum is `--max-loras`."""
+    language_model_only: bool = False
+    """Leave the model's vision tower out, and refuse images."""
+    limit_mm_per_prompt: dict[str, NonNegativeInt] = Field(default_factory=dict)
+    """The maximum number of images in one prompt, as `{"image": 4}`. By default, 999. With 0, the vision tower is left
+    out. Audio and video are always refused."""
+    mm_processor_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """How large [images](images.md) are, as JSON: `min_pixels` and `max_pixels` for Qwen, `max_soft_tokens` for Gemma.
+    By default, as the checkpoint says."""
+
+    @property
+    def max_pixels(self) -> int | None:
+        """Of one image, for Qwen."""
+        return self.mm_processor_kwargs.get("max_pixels")
+
+    @property
+    def max_soft_tokens(self) -> int | None:
+        """Of one image, for Gemma."""
+        return self.mm_processor_kwargs.get("max_soft_tokens")
+
+    @property
+    def max_images(self) -> int:
+        """In one prompt. With 0, no vision tower is loaded."""
+        return 0 if self.language_model_only else self.limit_mm_per_prompt.get("image", MAX_IMAGES)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with these values, which are not checked."""

@@ -44,6 +44,8 @@ ToolParser = Literal["hermes", "qwen3_xml", "qwen3_coder", "llama3_json", "mistr
 ReasoningParser = Literal["qwen3", "deepseek_r1", "mistral", "none"]
 Texts = Annotated[tuple[str, ...], BeforeValidator(spellings.as_list)]
 
+_IMAGE_SIZES = ("min_pixels", "max_pixels", "max_soft_tokens")
+_SOFT_TOKENS = (70, 140, 280, 560, 1120)  # what Gemma was trained on
 _CORS_ONLY = ("allowed_methods", "allowed_headers", "allow_credentials")
 _LORA_ONLY = ("lora_modules", "max_loras", "max_lora_rank", "max_cpu_loras", "runtime_lora_dir")
 # What a typed value goes through before it is checked: by the setting's name, or else by its type.
@@ -53,6 +55,7 @@ _SPELLINGS: dict[object, Callable[[object], object]] = {
     "max_model_len": spellings.as_length,
     "block_size": spellings.as_count,
     "kv_cache_memory_bytes": spellings.as_bytes,
+    "limit_mm_per_prompt": spellings.as_counts,
     int: spellings.as_count,
     int | None: spellings.as_count,
     float: spellings.as_real,
@@ -171,6 +174,10 @@ class Settings(ServerSettings, EngineSettings):
     lora_modules: Annotated[tuple[LoraModule, ...], BeforeValidator(spellings.as_lora_modules)] = ()
     """Adapters to load. Write each as `NAME=PATH`, with a folder or a Hugging Face name, or as JSON with `name`, `path`
     and `base_model_name`."""
+    allowed_media_domains: Annotated[Texts, AfterValidator(spellings.as_host_names)] = ()
+    """The hosts from which images may be fetched by URL. `*` allows all. By default, none."""
+    allowed_local_media_path: str | None = None
+    """The folder from which images may be read by `file://` URL. By default, none."""
 
     _fallbacks: tuple[str, ...] = ()
     _layer_partition: tuple[int, ...] | None = None
@@ -189,7 +196,17 @@ class Settings(ServerSettings, EngineSettings):
     def _spell_out(cls, method: str | None) -> str | None:
         return None if method is None else spell_out_method(method)
 
-    @field_validator("download_dir")
+    @field_validator("mm_processor_kwargs")
+    @classmethod
+    def _check_image_sizes(cls, given: dict[str, Any]) -> dict[str, Any]:
+        for name in _IMAGE_SIZES:
+            if given.get(name) is not None and (type(given[name]) is not int or given[name] < 1):
+                raise ValueError(f"{name} must be a whole number above 0")
+        if given.get("max_soft_tokens") not in (None, *_SOFT_TOKENS):
+            raise ValueError(f"max_soft_tokens must be one of {', '.join(map(str, _SOFT_TOKENS))}")
+        return given
+
+    @field_validator("download_dir", "allowed_local_media_path")
     @classmethod
     def _make_absolute(cls, folder: str | None) -> str | None:
         """Ray's processes may have another working directory."""
@@ -273,6 +290,8 @@ def parse_settings(
         notices.append("--kv-cache-dtype fp8_e5m2 runs as fp8 (E4M3): the same size, more precise, with less range.")
     if settings.kv_offloading_size and not settings.enable_prefix_caching:
         notices.append("--kv-offloading-size has no effect. The cache in host memory needs --enable-prefix-caching.")
+    if unused := sorted(settings.mm_processor_kwargs.keys() - _IMAGE_SIZES):
+        notices.append(f"In --mm-processor-kwargs, only {', '.join(_IMAGE_SIZES)} count, and not {', '.join(unused)}.")
     notices += judge_variables(environ, model_is_folder=os.path.isdir(os.path.expanduser(settings.model)))
     for notice in filter(None, notices):
         logger.warning("%s", notice)

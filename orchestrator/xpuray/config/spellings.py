@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from fractions import Fraction
 
-from xpuray_worker.config import AUTO_LENGTH, ConfigError
+from xpuray_worker.config import AUTO_LENGTH, MAX_IMAGES, ConfigError
 
 _DTYPES = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8", "fp8_e5m2": "fp8"}
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -74,6 +74,13 @@ def as_object(value: object) -> object:
     if value is None:
         return {}
     return _from_json(value, '{"name": "value"}') if isinstance(value, str) else value
+
+
+def as_counts(value: object) -> object:
+    """vLLM also takes `{"image": {"count": 2, "width": 512}}`, whose sizes are only hints."""
+    if not isinstance(whole := as_object(value), dict):
+        return whole
+    return {key: each.get("count", MAX_IMAGES) if isinstance(each, dict) else each for key, each in whole.items()}
 
 
 def as_keys(value: object) -> object:

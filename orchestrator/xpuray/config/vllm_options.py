@@ -33,7 +33,7 @@ def _off_only(refusal: str) -> Option:
     return Option("It is always off.", ("false",), refusal, "nothing")
 
 
-_TEXT_ONLY = "Only the text model is loaded, and requests with images get a 400."
+_IMAGE_CACHE = "Processed images are kept in one cache of a fixed size."
 _GRAPHS = "Nothing is compiled ahead. Decode steps replay as graphs unless --enforce-eager is given."
 _DRAFTER = "The drafter follows the model's settings."
 _ACCEPTANCE = "A draft token is accepted only if it is the one that the model picks."
@@ -89,15 +89,11 @@ OPTIONS: dict[str, Option] = {
     "mamba_ssm_cache_dtype": Option(_STATES),
     "mamba_cache_dtype": Option(_STATES),
     "mamba_cache_mode": Option(_STATES),
-    "language_model_only": _switch(_TEXT_ONLY),
-    "limit_mm_per_prompt": Option(_TEXT_ONLY),
-    "mm_processor_cache_gb": Option(_TEXT_ONLY),
-    "mm_processor_cache_type": Option(_TEXT_ONLY),
-    "disable_mm_preprocessor_cache": _switch(_TEXT_ONLY),
-    "mm_processor_kwargs": Option(_TEXT_ONLY),
-    "mm_encoder_tp_mode": Option(_TEXT_ONLY),
-    "skip_mm_profiling": _switch(_TEXT_ONLY),
-    "allowed_local_media_path": Option(_TEXT_ONLY),
+    "mm_processor_cache_gb": Option(_IMAGE_CACHE),
+    "mm_processor_cache_type": Option(_IMAGE_CACHE),
+    "disable_mm_preprocessor_cache": _switch(_IMAGE_CACHE),
+    "mm_encoder_tp_mode": Option("The vision tower is never split across ranks."),
+    "skip_mm_profiling": _switch("Memory is always reserved for the vision tower's work."),
     "task": Option("Text generation is the only task.", ("auto", "generate"), _GENERATION),
     "runner": Option("Text generation is the only task.", ("auto", "generate"), _GENERATION),
     "convert": Option("Text generation is the only task.", ("auto", "none"), _GENERATION),

@@ -19,7 +19,6 @@ HARMLESS = [
     """--compilation-config '{"cudagraph_mode": "FULL_DECODE_ONLY"}'""",
     "-cc.mode=3",
     "-O3",
-    "--language-model-only",
     "--enable-auto-tool-choice",
     "--enable-expert-parallel",
     "--distributed-executor-backend ray",
@@ -27,11 +26,6 @@ HARMLESS = [
     "--attention-backend FLASH_ATTN",
     "--enable-chunked-prefill",
     "--no-enable-chunked-prefill",
-    "--limit-mm-per-prompt.image 0",
-    "--limit-mm-per-prompt image=0,video=0",
-    "--limit-mm-per-prompt image=0 video=0",
-    "--limit_mm_per_prompt=image=4 --limit-mm-per-prompt.video 0",
-    """--limit-mm-per-prompt '{"image": 0}'""",
     "--mamba-ssm-cache-dtype float32",
     "--disable-sliding-window",
     "--enable-prompt-tokens-details",
@@ -85,6 +79,30 @@ def test_files_and_keywords_are_judged_as_flags_are(tmp_path, caplog):
         LLM("m", cpu_offload_gb=2)
     with pytest.raises(ConfigError, match="api_key is a setting of the server"):
         LLM("m", api_key="k")
+
+
+@pytest.mark.parametrize(
+    ("flags", "max_images"),
+    [
+        ("", 999),
+        ("--language-model-only --limit-mm-per-prompt.image 3", 0),
+        ("--limit-mm-per-prompt.image 0", 0),
+        ("--limit-mm-per-prompt image=0,video=0", 0),
+        ("--limit-mm-per-prompt image=2 video=0", 2),
+        ("--limit_mm_per_prompt=image=4 --limit-mm-per-prompt.video 0", 4),
+        ("""--limit-mm-per-prompt '{"image": {"count": 5, "width": 512}}'""", 5),
+    ],
+)
+def test_the_limit_on_images_is_honoured_in_each_of_its_spellings(caplog, flags, max_images):
+    assert settings(flags).engine_config("cpu").max_images == max_images and not caplog.messages
+
+
+def test_sizes_of_images_are_honoured_and_other_processor_kwargs_get_a_notice(caplog):
+    config = settings("""--mm-processor-kwargs '{"max_pixels": 1003520, "fps": 2}'""").engine_config("cpu")
+    assert (config.max_pixels, config.max_soft_tokens) == (1003520, None) and "not fps" in caplog.text
+    assert settings("--mm-processor-kwargs.max_soft_tokens 560").max_soft_tokens == 560
+    with pytest.raises(ConfigError, match="must be one of 70, 140"):
+        settings("--mm-processor-kwargs.max_soft_tokens 100")
 
 
 def test_a_model_may_follow_the_pairs_of_a_multimodal_limit():
