@@ -1,5 +1,8 @@
 """What Qwen3-Next adds: delta nets with fused projections, and a head for drafts that its config does not declare."""
 
+import json
+import shutil
+
 import pytest
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
@@ -8,6 +11,7 @@ from tests.support.adapters import AdapterOracle, make_adapter
 from tests.support.oracle import Oracle
 from tests.support.ranks import start_ranks
 from tests.support.tiny_models import make_checkpoint, random_prompt
+from tests.workers.loading.quantization import hand_packed
 from xpuray.config.settings import parse_settings
 from xpuray.lora.registry import AdapterRegistry
 from xpuray_worker.protocol.messages import Sampling
@@ -38,3 +42,37 @@ def test_a_head_in_the_checkpoint_drafts(tmp_path):
         completions = ranks.generate([random_prompt(20)], replace(SCORED, max_tokens=40))
     assert not ranks.ready.fallbacks and ranks.load.drafts.num_drafts
     assert Oracle(folder).worst_error(completions) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("quantization", "pack", "world_size"),
+    [
+        ({"quant_method": "awq", "bits": 4, "group_size": 32}, lambda shape: hand_packed.awq(shape, 32), 3),
+        (hand_packed.gptq_config(4, 32, desc_act=True), lambda shape: hand_packed.gptq(shape, 4, 32, act_order=1), 2),
+        (
+            {"quant_method": "fp8", "weight_block_size": [32, 32]},
+            lambda shape: hand_packed.fp8(shape, (32, 32), "weight_scale_inv"),
+            1,
+        ),
+    ],
+    ids=["awq", "gptq", "fp8"],
+)
+def test_quantized_fused_projections_give_what_their_matrices_give(tmp_path, quantization, pack, world_size):
+    plain = make_checkpoint(tmp_path / "plain", "qwen3-next")
+    packed = shutil.copytree(plain, tmp_path / "packed")
+    meant = {name: each.clone() for name, each in load_file(plain / "model.safetensors").items()}
+    stored = dict(meant)
+    for module in [name.removesuffix(".weight") for name in meant if "in_proj" in name]:
+        made = pack(stored.pop(f"{module}.weight").shape)
+        gain = 2.0 ** -int((made.matrix.std() * made.matrix.shape[1] ** 0.5).log2())
+        meant[f"{module}.weight"] = (made.matrix * gain).float()
+        for key, each in made.tensors.items():
+            stored[f"{module}.{key}"] = (each.float() * gain if "scale" in key else each).contiguous()
+    assert len(stored) > len(meant)
+    save_file(meant, plain / "model.safetensors", {"format": "pt"})
+    save_file(stored, packed / "model.safetensors")
+    config = json.loads((plain / "config.json").read_text())
+    (packed / "config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
+    with start_ranks(parse_settings({"model": str(packed), **LIMITS}).engine_config("cpu"), world_size) as ranks:
+        assert Oracle(plain).worst_error(ranks.generate([random_prompt(50)], SCORED)) < 1e-3
