@@ -13,13 +13,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xpuray_kernels.ops.quantized import Kind, QuantizedWeight
+from xpuray_kernels.ops.quantized import (
+    FOUR_BIT_KINDS,
+    FP4_GROUP_SIZES,
+    Kind,
+    QuantizedWeight,
+    decode_e2m1,
+    decode_scales,
+)
 from xpuray_worker.models.quantization.scheme import stored_groups
 
 Indices = NDArray[np.int64]
 
-MIDPOINTS: dict[Kind, int] = {"int4": 8, "int8": 128, "fp8": 0}
+MIDPOINTS: dict[Kind, int] = {"int4": 8, "int8": 128, "fp8": 0, "mxfp4": 0, "nvfp4": 0}
 PADDING = -1
+_SCALE_DTYPES: dict[Kind, torch.dtype] = {"fp8": torch.float32, "mxfp4": torch.uint8, "nvfp4": torch.uint8}
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,7 @@ class Levels:
     values: Tensor  # uint8 [rows, columns]
     scales: Tensor  # [rows, groups]
     zeros: Tensor | None = None  # uint8, like `scales`; None is the midpoint
+    row_scales: Tensor | None = None  # float32 [rows], for nvfp4
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,9 @@ class Piece:
     def dequantize(self) -> Tensor:
         levels = self.read()
         groups = torch.from_numpy(self.groups).to(levels.values.device)
+        if self.kind in FP4_GROUP_SIZES:
+            scales = decode_scales(self.kind, levels.scales, levels.row_scales)
+            return decode_e2m1(levels.values).mul_(scales[:, groups])
         numbers = (levels.values.view(torch.float8_e4m3fn) if self.kind == "fp8" else levels.values).float()
         numbers -= MIDPOINTS[self.kind] if levels.zeros is None else levels.zeros[:, groups]
         return numbers.mul_(levels.scales[:, groups])
@@ -71,13 +83,13 @@ def can_share_columns(first: Piece, second: Piece) -> bool:
     return np.array_equal(first.groups, second.groups) or (first.is_in_order and second.is_in_order)
 
 
-def plan(matrices: list[list[Piece]]) -> list[Layout]:
+def plan(matrices: list[list[Piece]], kind: Kind) -> list[Layout]:
     """All get the same group size and the same number of stored columns. Equal groupings get the same object."""
     keys = [tuple(piece.groups.tobytes() for piece in pieces) for pieces in matrices]
     distinct = dict(zip(keys, matrices, strict=True))
     sections = {key: _sections(pieces) for key, pieces in distinct.items()}
     counts = [np.concatenate([np.bincount(groups) for groups in each]) for each in sections.values()]
-    size, num_groups = stored_groups([each.tolist() for each in counts])
+    size, num_groups = stored_groups([each.tolist() for each in counts], kind)
     layouts = {key: _lay_out(pieces, sections[key], size, num_groups * size) for key, pieces in distinct.items()}
     return [layouts[key] for key in keys]
 
@@ -119,21 +131,25 @@ def pack(
     """One matrix, or with `expert_height` a stack, for which each of `matrices` is one or more whole experts."""
     kind = common_kind([piece for pieces in matrices for piece in pieces])
     assert kind is not None
-    layouts = plan(matrices)
+    layouts = plan(matrices, kind)
     heights = [sum(piece.height for piece in pieces) for pieces in matrices]
     width, num_groups = len(layouts[0].inputs), len(layouts[0].placements[0].groups)
-    values = torch.empty(sum(heights), width // 2 if kind == "int4" else width, dtype=torch.uint8, device=device)
-    scales = torch.empty(sum(heights), num_groups, dtype=torch.float32 if kind == "fp8" else scale_dtype, device=device)
+    is_paired = kind in FOUR_BIT_KINDS
+    values = torch.empty(sum(heights), width // 2 if is_paired else width, dtype=torch.uint8, device=device)
+    scales = torch.empty(sum(heights), num_groups, dtype=_SCALE_DTYPES.get(kind, scale_dtype), device=device)
     zeros = torch.full(scales.shape, MIDPOINTS[kind], dtype=torch.uint8, device=device)
+    row_scales = torch.empty(sum(heights), dtype=torch.float32, device=device) if kind == "nvfp4" else None
     rows = slice(0, 0)
     for pieces, layout in zip(matrices, layouts, strict=True):
         for piece, placement in zip(pieces, layout.placements, strict=True):
             rows = slice(rows.stop, rows.stop + piece.height)
             levels = _place(_widen(piece.read(), MIDPOINTS[kind] - MIDPOINTS[piece.kind]), placement, MIDPOINTS[kind])
-            values[rows] = _pair(levels.values) if kind == "int4" else levels.values
+            values[rows] = _pair(levels.values) if is_paired else levels.values
             scales[rows] = levels.scales
             if levels.zeros is not None:
                 zeros[rows] = levels.zeros
+            if row_scales is not None and levels.row_scales is not None:
+                row_scales[rows] = levels.row_scales
     columns = None
     if not all(layout.is_plain for layout in layouts):
         inputs = np.stack([layout.inputs for layout in layouts]).astype(np.int32)
@@ -141,7 +157,9 @@ def pack(
         columns = torch.from_numpy(inputs).to(device)
     if expert_height is not None:
         values, scales, zeros = (each.view(-1, expert_height, each.shape[1]) for each in (values, scales, zeros))
-    return QuantizedWeight(kind, values, scales, zeros if (zeros != MIDPOINTS[kind]).any() else None, columns)
+        row_scales = None if row_scales is None else row_scales.view(-1, expert_height)
+    has_zeros = (zeros != MIDPOINTS[kind]).any()
+    return QuantizedWeight(kind, values, scales, zeros if has_zeros else None, columns, row_scales)
 
 
 def _widen(levels: Levels, shift: int) -> Levels:
@@ -160,7 +178,7 @@ def _place(levels: Levels, placement: Placement, midpoint: int) -> Levels:
         grouped = values.index_select(1, columns.clamp(min=0)).view(*scales.shape, -1)
         is_padding = (columns == PADDING).view(grouped.shape[1:])
         values = torch.where(is_padding, midpoint if zeros is None else zeros[..., None], grouped).flatten(1)
-    return Levels(values, scales, zeros)
+    return Levels(values, scales, zeros, levels.row_scales)
 
 
 def _pair(values: Tensor) -> Tensor:

@@ -7,11 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xpuray_kernels.ops.quantized import Kind
+from xpuray_kernels.ops.quantized import FP4_GROUP_SIZES, Kind, decode_scales
 from xpuray_worker.loading.packing import MIDPOINTS, Levels, Piece
 from xpuray_worker.models.quantization.scheme import Scheme
 
 FP8_LIMIT = 448.0
+_E2M1_LIMIT = 6.0
+_E2M1_BOUNDS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)  # between one size and the next
+_DUMMY_GLOBAL_SCALE = 2.0**-10
 
 # Where a group's largest weight may be put, in steps from its end of the range. They stop short of clipping it:
 # a search up to a whole step away finds less squared error, yet moves SmolLM2's logits further than no search at all.
@@ -46,7 +49,8 @@ def rounded_piece(
             values = values.index_select(1, torch.from_numpy(sources).to(values.device))
         else:
             values = values[:, columns.start - first : columns.stop - first]
-        return Levels(values, levels.scales[..., 0], None if levels.zeros is None else levels.zeros[..., 0])
+        zeros = None if levels.zeros is None else levels.zeros[..., 0]
+        return Levels(values, levels.scales[..., 0], zeros, levels.row_scales)
 
     return Piece(scheme.kind, height, sources // size, read_levels)
 
@@ -54,6 +58,8 @@ def rounded_piece(
 def _round(groups: Tensor, scheme: Scheme, searches: bool) -> Levels:
     """Of [rows, groups, size]. Scales are rounded to what can be stored before the values are chosen."""
     lowest, highest = groups.aminmax(dim=-1, keepdim=True)
+    if scheme.kind in FP4_GROUP_SIZES:
+        return _round_to_fp4(groups, torch.maximum(-lowest, highest)[..., 0] / _E2M1_LIMIT, scheme.kind)
     if scheme.kind == "fp8":
         scales = _divisor(torch.maximum(-lowest, highest) / FP8_LIMIT)
         values = (groups / scales).clamp_(-FP8_LIMIT, FP8_LIMIT).to(torch.float8_e4m3fn)
@@ -68,6 +74,18 @@ def _round(groups: Tensor, scheme: Scheme, searches: bool) -> Levels:
     largest = torch.where(-lowest > highest, lowest, highest)
     scales = _search(groups, largest, scheme.kind) if searches else _storable(largest / -midpoint)
     return Levels(_steps(groups, scales, midpoint).add_(midpoint).byte(), scales)
+
+
+def _round_to_fp4(groups: Tensor, wanted: Tensor, kind: Kind) -> Levels:
+    """Only dummy weights are, whose size is known. So one global scale serves all, and every shard agrees on it."""
+    if kind == "mxfp4":
+        scales, row_scales = (wanted.log2().ceil_() + 127).clamp_(1, 254).byte(), None
+    else:
+        scales = (wanted / _DUMMY_GLOBAL_SCALE).clamp_(2**-6, FP8_LIMIT).to(torch.float8_e4m3fn).view(torch.uint8)
+        row_scales = groups.new_full((len(groups),), _DUMMY_GLOBAL_SCALE)
+    sizes = groups.abs().div_(decode_scales(kind, scales, row_scales)[..., None])
+    codes = torch.bucketize(sizes, groups.new_tensor(_E2M1_BOUNDS), out_int32=True).byte()
+    return Levels(codes.add_(groups < 0, alpha=8), scales[..., None], None, row_scales)
 
 
 def _search(groups: Tensor, largest: Tensor, kind: Kind) -> Tensor:

@@ -27,6 +27,10 @@ class Slice:
     def module(self) -> str:
         return self.name.removesuffix(".weight")
 
+    @property
+    def bias(self) -> "Slice":
+        return replace(self, name=f"{self.module}.bias", shape=self.shape[:1], columns=None)
+
     def of_expert(self, experts: str, index: int) -> "Slice":
         return replace(self, name=f"{experts}.{index}.{self.name}")
 
@@ -62,7 +66,7 @@ class Plain(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """Routed experts, with `span` of each one's width."""
+    """Routed experts, with `span` of each one's width. The checkpoint's own tensors tell how it stores them."""
 
     name: str
     num_experts: int
@@ -70,6 +74,8 @@ class Stack(NamedTuple):
     width: int
     span: range
     per_token: int = 1
+    has_gate_up_bias: bool = False
+    has_down_bias: bool = False  # on one rank only, as the sum over the ranks must hold it once
 
     @property
     def matrices(self) -> tuple[list[Slice], list[Slice]]:
@@ -77,6 +83,12 @@ class Stack(NamedTuple):
         shape, span = (self.width, self.hidden_size), self.span
         gate_up = [Slice(f"{module}.weight", shape, rows=span) for module in ("gate_proj", "up_proj")]
         return gate_up, [Slice("down_proj.weight", shape[::-1], columns=span)]
+
+    @property
+    def biases(self) -> tuple[list[Slice], list[Slice]]:
+        """Likewise. One that this rank does not have is empty."""
+        gate_up, down = ([part.bias for part in slices] for slices in self.matrices)
+        return gate_up if self.has_gate_up_bias else [], down if self.has_down_bias else []
 
 
 class Tensors(NamedTuple):

@@ -5,10 +5,12 @@ was read in this process's memory, and opening one for each of 50,000 tensors ta
 """
 
 import json
+import math
 import mmap
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -32,6 +34,8 @@ DTYPES = {
 FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
 
 _FUSED_EXPERTS = re.compile(r"(.+\.experts)\.(gate_up_proj|down_proj)(?:\.weight)?(_scale|_scale_inv)?")
+_ALTERNATING_EXPERTS = re.compile(r"(.+\.experts)\.(gate_up_proj|down_proj)(_bias|_blocks|_scales)?")
+_ALTERNATING_NAMES = {"": "weight", "_bias": "bias", "_blocks": "weight_packed", "_scales": "weight_scale"}
 _SCALE_NAMES = (".scales", ".weight_scale", ".weight_scale_inv")
 
 
@@ -44,6 +48,7 @@ class Entry:
     start: int  # in bytes, from the start of the file
     num_bytes: int
     half: int | None = None  # of scales for a fused gate and up, whose blocks may straddle the two: which is meant
+    arrange: Callable[[Tensor], Tensor] | None = None  # views the stored elements as `shape`, if they are not just that
 
     def __str__(self) -> str:
         return f"{self.stored_name} in {self.path}"
@@ -57,7 +62,14 @@ class Entry:
         content = torch.frombuffer(window, dtype=torch.uint8, offset=skipped)
         if skipped % dtype.itemsize:  # early writers did not pad the header
             content = content.clone()
-        return content.view(dtype).view(self.shape)
+        return self.arrange(content.view(dtype)) if self.arrange else content.view(dtype).view(self.shape)
+
+    def scale(self, *, may_be_zero: bool = False) -> float:
+        """The one number that it holds."""
+        number = float(self.map()) if math.prod(self.shape) == 1 else math.nan
+        if not (0 < number < math.inf or (may_be_zero and number == 0)):
+            raise ConfigError(f"{self} is not one positive number, as this scale must be. Fetch the checkpoint again.")
+        return number
 
 
 class TensorFiles:
@@ -65,10 +77,12 @@ class TensorFiles:
         self.folder = folder
         self._entries: dict[str, Entry] = {}
         files = tensor_files(folder, with_mtp=with_mtp)
+        # Only gpt-oss has these biases. Its shapes do not show its layout, since its matrices are square.
+        alternates = any(name.endswith(".experts.gate_up_proj_bias") for name in files)
         for path in sorted(set(files.values())):
             for entry in _read_header(path):
                 if files.get(entry.stored_name) == path and (name := canonical_name(entry.stored_name)):
-                    self._entries.update(_unfuse(name, entry))
+                    self._entries.update((_unfuse_alternating if alternates else _unfuse)(name, entry))
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
@@ -113,10 +127,7 @@ def _unfuse(name: str, entry: Entry) -> Iterator[tuple[str, Entry]]:
         yield name, entry
         return
     experts, projection, suffix = fused.groups("")
-    size = entry.num_bytes // entry.shape[0]
-    for expert in range(entry.shape[0]):
-        label = f"Expert {expert}'s part of {entry.stored_name}"
-        whole = Entry(entry.path, label, entry.dtype, entry.shape[1:], entry.start + expert * size, size)
+    for expert, whole in enumerate(_each_expert(entry)):
         if projection == "down_proj":
             yield f"{experts}.{expert}.down_proj.weight{suffix}", whole
             continue
@@ -125,6 +136,35 @@ def _unfuse(name: str, entry: Entry) -> Iterator[tuple[str, Entry]]:
                 f"{experts}.{expert}.{module}.weight{suffix}",
                 replace(whole, half=half) if suffix else _half(whole, half),
             )
+
+
+def _unfuse_alternating(name: str, entry: Entry) -> Iterator[tuple[str, Entry]]:
+    """gpt-oss alternates the outputs of gate and up. It stores [inputs, outputs], but in MXFP4 [outputs, blocks]."""
+    fused = _ALTERNATING_EXPERTS.fullmatch(name)
+    if not (fused and entry.num_bytes and len(entry.shape) >= (2 if fused[3] else 3)):
+        yield name, entry
+        return
+    experts, projection, suffix = fused.groups("")
+    modules = ("down_proj",) if projection == "down_proj" else ("gate_proj", "up_proj")
+    for first, module in enumerate(modules):
+        rows = slice(first, None, len(modules))
+        arrange = partial(_arrange, shape=entry.shape[1:], is_transposed=not suffix, rows=rows)
+        shape = tuple(arrange(torch.empty(entry.shape[1:], device="meta")).shape)
+        for expert, whole in enumerate(_each_expert(entry)):
+            key = f"{experts}.{expert}.{module}.{_ALTERNATING_NAMES[suffix]}"
+            yield key, replace(whole, shape=shape, arrange=arrange)
+
+
+def _arrange(stored: Tensor, shape: tuple[int, ...], is_transposed: bool, rows: slice) -> Tensor:
+    whole = stored.view(shape[0], -1) if len(shape) > 1 else stored
+    return (whole.T if is_transposed else whole)[rows]
+
+
+def _each_expert(entry: Entry) -> Iterator[Entry]:
+    size = entry.num_bytes // entry.shape[0]
+    for expert in range(entry.shape[0]):
+        label = f"Expert {expert}'s part of {entry.stored_name}"
+        yield Entry(entry.path, label, entry.dtype, entry.shape[1:], entry.start + expert * size, size)
 
 
 def _half(entry: Entry, half: int) -> Entry:

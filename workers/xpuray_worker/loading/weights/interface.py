@@ -64,6 +64,16 @@ class Weights(ABC):
         gate_up, down = (self._load_stack(stack.name, stack.num_experts, parts) for parts in stack.matrices)
         return gate_up, down
 
+    def load_expert_biases(self, stack: Stack) -> tuple[Tensor | None, Tensor | None]:
+        """Of `gate_up` and of `down`, as [experts, outputs]."""
+
+        def load(parts: list[Slice]) -> Tensor:
+            slices = [part.of_expert(stack.name, expert) for expert in range(stack.num_experts) for part in parts]
+            return self.load(*slices).view(stack.num_experts, -1)
+
+        gate_up, down = (load(parts) if parts else None for parts in stack.biases)
+        return gate_up, down
+
     @abstractmethod
     def stores(self, name: str) -> bool:
         """Whether a file holds this tensor, quantized or not."""
@@ -142,7 +152,7 @@ class Weights(ABC):
             self._fill_experts(target, name, experts, part)
 
     def _rounding_of(self, part: Slice) -> Scheme | None:
-        return self._rounding if self._rounding and self._rounding.rounds(part.module) else None
+        return self._rounding.of(part.module) if self._rounding else None
 
     def _round(self, read: Callable[[range], Tensor], height: int, part: Slice, scheme: Scheme) -> Piece:
         width, columns = part.shape[1], part.spans[1]

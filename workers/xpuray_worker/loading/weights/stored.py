@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xpuray_kernels.ops.quantized import Kind
+from xpuray_kernels.ops.quantized import FP4_GROUP_SIZES, Kind
 from xpuray_worker.config import ConfigError
 from xpuray_worker.loading.packing import MIDPOINTS, Indices, Levels, Piece
 from xpuray_worker.loading.weights.files import FLOAT_TYPES, Entry, TensorFiles, scale_dtype
@@ -77,7 +77,7 @@ class CheckpointWeights(Weights):
         module, files = name.removesuffix(".weight"), self._files
         if module == name:
             return False
-        is_narrow = name in files and files.find(name).dtype in ("F8_E4M3", "I8")
+        is_narrow = name in files and files.find(name).dtype in ("F8_E4M3", "I8", "U8")
         return is_narrow or any(f"{module}.{packed}" in files for packed in PACKED_NAMES)
 
 
@@ -88,12 +88,15 @@ class StoredMatrix:
         self._files, self._module, self._scheme, self._device = files, module, scheme, device
         self._height, self._width = shape
         self._zeros: Reader | None = None
+        self._global_scale: Callable[[], float] | None = None
         self._kind: Kind
         self._values: Reader
         self._scales: Reader
         self._groups: Indices
         if self._has("qweight"):
             self._open_gptq_or_awq()
+        elif (stored := self._find("weight_packed" if self._has("weight_packed") else "weight")).dtype == "U8":
+            self._open_fp4(stored)
         else:
             self._open_by_rows()
 
@@ -103,7 +106,11 @@ class StoredMatrix:
 
         def read() -> Levels:
             zeros = self._zeros(rows, needed) if self._zeros else None
-            return Levels(self._values(rows, columns), self._scales(rows, needed), zeros)
+            values = self._values(rows, columns)
+            row_scales = None
+            if self._global_scale:
+                row_scales = values.new_full((len(rows),), self._global_scale(), dtype=torch.float32)
+            return Levels(values, self._scales(rows, needed), zeros, row_scales)
 
         return Piece(self._kind, len(rows), groups - needed.start, read)
 
@@ -134,6 +141,20 @@ class StoredMatrix:
             words = words + _ONES[bits]
         zeros = self._unpack(words, groups, rows, bits, is_awq=is_awq).T
         return (zeros + 1) & (2**bits - 1) if storage == "less one" else zeros
+
+    def _open_fp4(self, stored: Entry) -> None:
+        """All writers store [outputs, inputs / 2], and a byte for each group, whose type tells the format."""
+        self._kind = "mxfp4" if self._find("weight_scale", "U8", "F8_E4M3").dtype == "U8" else "nvfp4"
+        size = FP4_GROUP_SIZES[self._kind]
+        scales = self._find("weight_scale", shape=(self._height, -(-self._width // size)))
+        self._find("weight_packed" if self._has("weight_packed") else "weight", shape=(self._height, self._width // 2))
+        self._groups = np.arange(self._width) // size
+        self._scales = lambda rows, groups: self._fetch(scales.map().view(torch.uint8), rows, groups)
+        self._values = lambda rows, columns: self._unpack(stored.map(), rows, columns, 4)
+        if self._kind == "nvfp4":  # compressed-tensors divides by it, and ModelOpt multiplies
+            divides = self._has("weight_packed")
+            entry = self._find("weight_global_scale" if divides else "weight_scale_2", *FLOAT_TYPES)
+            self._global_scale = lambda: 1 / entry.scale() if divides else entry.scale(may_be_zero=True)
 
     def _open_by_rows(self) -> None:
         """compressed-tensors and FP8 store [outputs, inputs], and a grid of scales over it."""
@@ -210,7 +231,7 @@ class StoredMatrix:
 
     def _unpack(self, words: Tensor, rows: range, columns: range, bits: int, *, is_awq: bool = False) -> Tensor:
         """Of a matrix whose rows are packed into words, the first number in the lowest bits."""
-        per_word = 32 // bits
+        per_word = 8 * words.itemsize // bits
         first, skipped = divmod(columns.start, per_word)
         fetched = self._fetch(words, rows, range(first, -(-columns.stop // per_word)))
         numbers = fetched.clone(memory_format=torch.contiguous_format).view(torch.uint8)

@@ -13,6 +13,7 @@ from xpuray_worker.models.quantization.configs import (
     read_fp8,
     read_gptq,
     read_modelopt,
+    read_mxfp4,
 )
 from xpuray_worker.models.quantization.scheme import Scheme, unsupported
 
@@ -27,11 +28,15 @@ _READERS: dict[str, Callable[[Mapping[str, Any]], Scheme | None]] = {
     "compressed-tensors": read_compressed_tensors,
     "fp8": read_fp8,
     "modelopt": read_modelopt,
+    "mxfp4": read_mxfp4,
 }
 # Other servers name a kernel or a library where only the format matters here.
 _SPELLINGS = {
     "fp8_e4m3": "fp8",
     "modelopt_fp8": "modelopt",
+    "modelopt_fp4": "modelopt",
+    "modelopt_mixed": "modelopt",
+    "gpt_oss_mxfp4": "mxfp4",
     "gptq_marlin": "gptq",
     "auto_gptq": "gptq",
     "awq_marlin": "awq",
@@ -53,7 +58,7 @@ def spell_out_method(name: str) -> str:
     if method not in (*AT_LOAD, *_READERS, *_ANY_INTEGER_PACKING):
         raise ValueError(
             "it is not supported. Give fp8 or sym_int4 to quantize a 16-bit checkpoint as it loads, or leave it out "
-            "for a GPTQ, AWQ, AutoRound, compressed-tensors or FP8 checkpoint"
+            "for a GPTQ, AWQ, AutoRound, compressed-tensors, FP8, NVFP4 or MXFP4 checkpoint"
         )
     return method
 

@@ -1,13 +1,15 @@
-"""The `quantization_config` of GPTQ, AWQ, AutoRound, FP8, compressed-tensors and ModelOpt checkpoints."""
+"""The `quantization_config` of GPTQ, AWQ, AutoRound, FP8, MXFP4, compressed-tensors and ModelOpt checkpoints."""
 
 import fnmatch
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, convert
 
 from xpuray_worker.models.quantization.scheme import (
+    ANY,
+    FP4_GROUP_SIZES,
     Precision,
     Scheme,
     ZeroStorage,
@@ -40,7 +42,14 @@ _AUTO_ROUND_PACKINGS: dict[str, tuple[str, ZeroStorage]] = {
 }
 _COMPRESSED = "compressed-tensors"
 _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
-_MODELOPT_FP8 = {"FP8", "FP8_PER_CHANNEL_PER_TOKEN"}  # a scale for each tensor, or for each row
+_COMPRESSED_FP4_FORMATS = ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision")
+_FP4 = {kind: Precision(kind, size) for kind, size in FP4_GROUP_SIZES.items()}
+_MODELOPT_ALGORITHMS = {
+    "NVFP4": _FP4["nvfp4"],
+    "W4A16_NVFP4": _FP4["nvfp4"],
+    "FP8": Precision("fp8", None),  # a scale for each tensor
+    "FP8_PER_CHANNEL_PER_TOKEN": Precision("fp8", None),
+}
 
 
 class _Integers(Struct):
@@ -106,6 +115,11 @@ def read_fp8(config: Mapping[str, Any]) -> Scheme:
     height, width = fields.weight_block_size or (None, None)
     precision = Precision("fp8", width, block_height=height)
     return make_scheme("fp8", [precision], other_names=_writers(config), skipped=_skipped(convert(config, _Exceptions)))
+
+
+def read_mxfp4(config: Mapping[str, Any]) -> Scheme:
+    """gpt-oss's, which has only its experts quantized."""
+    return make_scheme("mxfp4", [_FP4["mxfp4"]], targets=[(r".*\.experts\.", _FP4["mxfp4"])])
 
 
 def _integer_scheme(name: str, packing: str, zero_storage: ZeroStorage, config: Mapping[str, Any]) -> Scheme:
@@ -197,29 +211,48 @@ def read_compressed_tensors(config: Mapping[str, Any]) -> Scheme | None:
     if any((fields.transform_config or {}).values()):
         raise unsupported(f"{_COMPRESSED} transforms (transform_config)")
     groups = sorted((fields.config_groups or {}).values(), key=lambda group: "Linear" not in group.targets)
-    precisions = [
-        _compressed_precision(group, group.weights, group.format or fields.format) for group in groups if group.weights
+    targeted = [
+        (group.targets, _compressed_precision(group, group.weights, group.format or fields.format))
+        for group in groups
+        if group.weights
     ]
-    if not precisions:
+    if not targeted:
         return None
-    ignored = fields.ignore or []
-    skipped = [pattern.removeprefix("re:") for pattern in ignored if pattern.startswith("re:")]
-    if modules := [re.escape(module) for module in ignored if not module.startswith("re:")]:
-        skipped.append(f"({'|'.join(modules)})$")
-    is_fp8 = all(precision.kind == "fp8" for precision in precisions)
-    return make_scheme(_COMPRESSED, precisions, other_names=["fp8"] if is_fp8 else [], skipped=skipped)
+    precisions = _fp4_first(precision for _, precision in targeted)
+    targets = []
+    if precisions[0].kind in _FP4:  # a module's name counts before its class
+        targets = [(pattern, each) for names, each in targeted for pattern in _compressed_patterns(names)]
+        targets += [(ANY, each) for names, each in targeted if "Linear" in names]
+    names = ["fp8"] if all(precision.kind == "fp8" for precision in precisions) else []
+    skipped = _compressed_patterns(fields.ignore or [])
+    return make_scheme(_COMPRESSED, precisions, other_names=names, skipped=skipped, targets=targets)
+
+
+def _compressed_patterns(names: list[str]) -> Iterator[str]:
+    yield from (name.removeprefix("re:") for name in names if name.startswith("re:"))
+    if modules := [re.escape(name) for name in names if not name.startswith("re:")]:
+        yield f"({'|'.join(modules)})$"
+
+
+def _fp4_first(precisions: Iterable[Precision]) -> list[Precision]:
+    """A mixed checkpoint has its MLPs or experts in 4 bits, and those are most of it."""
+    return sorted(precisions, key=lambda precision: precision.kind not in _FP4)
 
 
 def _compressed_precision(group: _Group, weights: _Numbers, stored_as: str) -> Precision:
     activations, is_float = group.input_activations, weights.type.lower() == "float"
-    if is_float and weights.num_bits != 8:
-        raise unsupported(f"{_COMPRESSED} {'NV' if weights.group_size == 16 else 'MX'}FP{weights.num_bits}")
-    if activations and not (is_float and (activations.type.lower(), activations.num_bits) == ("float", 8)):
+    fp4 = next((each for each in _FP4.values() if each.group_size == weights.group_size), None)
+    if is_float and weights.num_bits != 8 and not (weights.num_bits == 4 and fp4):
+        raise unsupported(f"{_COMPRESSED} FP{weights.num_bits} in groups of {weights.group_size}")
+    if activations and not (is_float and activations.type.lower() == "float"):  # they stay in 16 bits here
         raise unsupported(f"{_COMPRESSED} W{weights.num_bits}A{activations.num_bits} ({activations.type} activations)")
     if stored_as == "dense":
         raise unsupported(f"{_COMPRESSED} but saved without save_compressed=True (the dense format)")
-    if stored_as not in _COMPRESSED_FORMATS:
+    is_fp4 = is_float and weights.num_bits == 4
+    if stored_as not in (_COMPRESSED_FP4_FORMATS if is_fp4 else _COMPRESSED_FORMATS):
         raise unsupported(f"{_COMPRESSED} in the {stored_as} format")
+    if is_fp4 and fp4:
+        return fp4
     if weights.strategy not in (None, "tensor", "channel", "group", "block"):
         raise unsupported(f"{_COMPRESSED} scales by {weights.strategy}")
     if is_float and not weights.symmetric:
@@ -234,10 +267,12 @@ def _compressed_precision(group: _Group, weights: _Numbers, stored_as: str) -> P
 
 class _Layer(Struct):
     quant_algo: str
+    group_size: int | None = None
 
 
 class _ModelOptConfig(Struct):
     quant_algo: str | None
+    group_size: int | None = None
     quantized_layers: dict[str, _Layer] | None = None
     exclude_modules: list[str] | None = None
     ignore: list[str] | None = None
@@ -249,8 +284,22 @@ def read_modelopt(config: Mapping[str, Any]) -> Scheme | None:
     fields = convert({**nested, **config} if isinstance(nested, Mapping) else config, _ModelOptConfig)
     if fields.quant_algo is None:
         return None
-    of_layers = {layer.quant_algo.upper() for layer in (fields.quantized_layers or {}).values()}
-    if others := (of_layers or {fields.quant_algo.upper()}) - _MODELOPT_FP8:
+    layers = fields.quantized_layers or {}
+    asked = list(layers.values()) or [_Layer(fields.quant_algo, fields.group_size)]
+    if others := {layer.quant_algo.upper() for layer in asked} - _MODELOPT_ALGORITHMS.keys():
         raise unsupported(f"ModelOpt {' and '.join(sorted(others))}")
-    skipped = map(fnmatch.translate, (fields.exclude_modules or []) + (fields.ignore or []))
-    return make_scheme("modelopt", [Precision("fp8", None)], other_names=["fp8"], skipped=skipped)
+    precisions = _fp4_first(dict.fromkeys(map(_modelopt_precision, asked)))
+    targets = [
+        (rf"({'|'.join(re.escape(name) for name in layers if _modelopt_precision(layers[name]) == each)})(\.|$)", each)
+        for each in (precisions if layers else ())
+    ]
+    skipped = map(fnmatch.translate, dict.fromkeys((fields.exclude_modules or []) + (fields.ignore or [])))
+    names = ["fp8"] if precisions[0].kind == "fp8" else []
+    return make_scheme("modelopt", precisions, other_names=names, skipped=skipped, targets=targets)
+
+
+def _modelopt_precision(layer: _Layer) -> Precision:
+    precision = _MODELOPT_ALGORITHMS[layer.quant_algo.upper()]
+    if precision.kind in _FP4 and layer.group_size not in (None, precision.group_size):
+        raise unsupported(f"ModelOpt {layer.quant_algo} in groups of {layer.group_size}")
+    return precision

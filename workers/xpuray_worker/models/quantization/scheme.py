@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from xpuray_worker.config import ConfigError
+from xpuray_worker.models.tensors import HEAD
 
 # As in xpuray_kernels.ops.quantized, which imports torch.
-Kind = Literal["int4", "int8", "fp8"]
+Kind = Literal["int4", "int8", "fp8", "mxfp4", "nvfp4"]
 GROUP_UNIT = 32
+FP4_GROUP_SIZES: dict[Kind, int] = {"mxfp4": 32, "nvfp4": 16}
 
 SMALLEST_GROUP = 16
 # Groups that share no size are padded to the cheapest of these. A scale costs as much as so many stored elements.
@@ -20,6 +22,7 @@ SCALE_COST = 4
 # How GPTQ's packing stores a zero point: as it is, less 1, or with 1 taken off each field of the packed word at once.
 ZeroStorage = Literal["plain", "less one", "word less ones"]
 
+ANY = ""  # the pattern that matches every module
 _NEVER_ROUNDED = re.compile(r"(^|\.)(embed_tokens|lm_head|gate|shared_expert_gate|in_proj_(a|b|ba))$")
 
 
@@ -40,6 +43,11 @@ class Scheme:
     zero_storage: ZeroStorage = "plain"
     skipped: tuple[str, ...] = ()  # patterns that match, from the start, the modules left in 16 bits
     has_float16_scales: bool = False  # as the method's libraries write them by default, whatever the model's dtype
+    targets: tuple[tuple[str, "Scheme"], ...] = ()  # patterns likewise, where the config has a scheme for each module
+
+    @property
+    def bits(self) -> int:
+        return 8 if self.kind in ("int8", "fp8") else 4
 
     def rounding_group_size(self, width: int) -> int:
         """For rows of `width` inputs that are rounded here. At load, a size that divides the row is preferred."""
@@ -47,11 +55,21 @@ class Scheme:
             return min(self.group_size or width, width)
         return next((size for size in (self.group_size, 64) if width % size == 0), GROUP_UNIT)
 
-    def rounds(self, module: str) -> bool:
-        """Whether a module is quantized where no stored tensor says so: at load, and in dummy weights."""
+    def of(self, module: str) -> "Scheme | None":
+        """How a module is quantized where no stored tensor says so: at load, in dummy weights, and for sizing."""
         published = (module.replace("model.", "model.language_model.", 1), module.replace("mlp", "block_sparse_moe"))
-        is_skipped = any(re.match(pattern, name) for pattern in self.skipped for name in (module, *published))
-        return not (is_skipped or _NEVER_ROUNDED.search(module))
+
+        def matches(pattern: str) -> bool:
+            return any(re.match(pattern, name) for name in (module, *published))
+
+        if any(map(matches, self.skipped)):
+            return None
+        pattern, scheme = next((each for each in self.targets or [(ANY, self)] if matches(each[0])), (ANY, None))
+        is_named_head = module == HEAD and pattern != ANY
+        return None if _NEVER_ROUNDED.search(module) and not is_named_head else scheme
+
+    def rounds(self, module: str) -> bool:
+        return self.of(module) is not None
 
 
 @dataclass(frozen=True)
@@ -72,13 +90,14 @@ def make_scheme(
     other_names: Iterable[str] = (),
     zero_storage: ZeroStorage = "plain",
     skipped: Iterable[str] = (),
+    targets: Iterable[tuple[str, Precision]] = (),
 ) -> Scheme:
     """The first of `precisions` is that of most modules."""
     sizes = frozenset(precision.group_size for precision in precisions if precision.group_size is not None)
     if min(sizes, default=SMALLEST_GROUP) < SMALLEST_GROUP:
         raise unsupported(f"{name} in groups of {min(sizes)}")
     usual = precisions[0]
-    is_padded = (usual.group_size or 0) % GROUP_UNIT != 0
+    is_padded = (usual.group_size or 0) % GROUP_UNIT != 0 and usual.kind not in FP4_GROUP_SIZES
     return Scheme(
         name,
         usual.kind,
@@ -92,15 +111,18 @@ def make_scheme(
         zero_storage=zero_storage,
         skipped=tuple(filter(_compiles, skipped)),
         has_float16_scales=name in ("gptq", "awq", "auto-round"),
+        targets=tuple((pattern, make_scheme(name, [each])) for pattern, each in targets if _compiles(pattern)),
     )
 
 
-def stored_groups(counts: Sequence[Sequence[int]]) -> tuple[int, int]:
+def stored_groups(counts: Sequence[Sequence[int]], kind: Kind = "int4") -> tuple[int, int]:
     """The size and number of the groups in a stored row. For each matrix, `counts` has the columns of each group."""
 
     def num_groups(size: int) -> int:
         return max(sum(-(-count // size) for count in each) for each in counts)
 
+    if size := FP4_GROUP_SIZES.get(kind):
+        return size, num_groups(size) + -num_groups(size) % (GROUP_UNIT // size)
     every = [count for each in counts for count in each]
     if (size := math.gcd(*every)) % GROUP_UNIT:
         cheapest = min(PADDED_GROUP_SIZES, key=lambda each: num_groups(each) * (each + SCALE_COST))
@@ -117,8 +139,8 @@ def integer_kind(name: str, bits: float) -> Kind:
 def unsupported(what: str) -> ConfigError:
     return ConfigError(
         f"This checkpoint is quantized with {what}, which is not supported. Serve a GPTQ, AWQ, AutoRound or "
-        "compressed-tensors checkpoint with 4-bit or 8-bit weights and 16-bit activations, an FP8 one, or the 16-bit "
-        "one with --quantization sym_int4 or fp8."
+        "compressed-tensors checkpoint with 4-bit or 8-bit weights and 16-bit activations, an FP8, NVFP4 or MXFP4 "
+        "one, or the 16-bit one with --quantization sym_int4 or fp8."
     )
 
 
