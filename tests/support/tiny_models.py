@@ -42,6 +42,22 @@ QWEN3_5 = {**HYBRID, "model_type": "qwen3_5_text"}
 QWEN3_5_MOE = {**HYBRID, **EXPERTS, "model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 136}
 _HYBRID_TYPES = ("qwen3_5", "qwen3_next")
 VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
+GEMMA = {
+    "head_dim": 32,
+    "sliding_window": 21,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "pad_token_id": None,
+}
+GEMMA4 = {
+    **GEMMA,
+    "model_type": "gemma4_text",
+    "global_head_dim": 64,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "final_logit_softcapping": 6.0,
+    "hidden_size_per_layer_input": 0,
+    "use_bidirectional_attention": "vision",
+}
 
 VARIANTS = {
     "llama": {"model_type": "llama"},
@@ -106,6 +122,31 @@ VARIANTS = {
         "num_hidden_layers": 4,
         "layer_types": ["linear_attention", "full_attention"] * 2,
     },
+    "gemma3": {
+        **GEMMA,
+        "model_type": "gemma3_text",
+        "query_pre_attn_scalar": 24,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "gemma4": GEMMA4,
+    "gemma4-moe": {
+        **GEMMA4,
+        "num_key_value_heads": 3,
+        "enable_moe_block": True,
+        "num_experts": 8,
+        "top_k_experts": 3,
+        "moe_intermediate_size": 104,
+    },
+    "gpt-oss": {
+        "model_type": "gpt_oss",
+        "head_dim": 32,
+        "intermediate_size": 160,
+        "sliding_window": 21,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "swiglu_limit": 1.5,
+        "rope_parameters": {**YARN, "truncate": False},
+    },
 }
 
 
@@ -145,11 +186,20 @@ def make_worded_checkpoint(folder, small_model, **overrides):
 
 def randomize(model, generator):
     is_hybrid = model.config.model_type.startswith(_HYBRID_TYPES)
-    for name, weight in model.named_parameters():
+    is_gemma = model.config.model_type.startswith("gemma")
+    is_centred = is_hybrid or model.config.model_type.startswith("gemma3")
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    for name, weight in [*model.named_parameters(), *scalars]:
         noise = torch.randn(weight.shape, generator=generator)
-        if name.endswith("norm.weight"):
-            centre = 0 if is_hybrid and "linear_attn" not in name else 1
-            weight.data.copy_(centre + 0.3 * noise)
+        if name.endswith(("norm.weight", "norm_1.weight", "norm_2.weight", "router.scale", "per_expert_scale")):
+            centre = 0 if is_centred and "linear_attn" not in name else 1
+            # Gemma 4 has the scale of its scores in these weights.
+            gain = len(weight) ** -0.5 if is_gemma and centre and name.endswith("k_norm.weight") else 1
+            weight.data.copy_(gain * (centre + 0.3 * noise))
+        elif name.endswith("layer_scalar"):
+            weight.data.copy_(0.7 + 0.2 * noise.tanh())
+        elif name.endswith("sinks"):
+            weight.data.copy_(2 + noise)
         elif name.endswith("bias"):
             weight.data.copy_(0.3 * noise)
         elif name.endswith("A_log"):
@@ -165,22 +215,32 @@ def _widen_router_margins(model, generator):
     So the embedding gives each token evenly spaced scores, in channels that the layers hardly write to, and each
     router reads mostly those, in an order of its own.
     """
-    sparse = [layer for layer in model.model.layers if hasattr(layer.mlp, "experts")]
+    sparse = [(layer, router) for layer in model.model.layers if (router := _router_of(layer)) is not None]
     if not sparse:
         return
-    count, embedding = len(sparse[0].mlp.gate.weight), model.model.embed_tokens.weight.data
+    count, embedding = len(sparse[0][1].weight), model.model.embed_tokens.weight.data
     assert count <= embedding.shape[1] // 2, "the scores need channels of their own"
     places = torch.rand(len(embedding), count, generator=generator).argsort()
     embedding[:, :count] = torch.linspace(-0.3, 0.3, count)[places]
+    is_transposed = model.config.model_type == "gpt_oss"
     for name, weight in model.named_parameters():
-        if name.removesuffix(".weight").endswith(("o_proj", "out_proj", "down_proj")):
+        if name.endswith(("o_proj.bias", "down_proj_bias")) or (name.endswith("down_proj") and is_transposed):
+            weight.data[..., :count] *= 1e-3
+        elif name.removesuffix(".weight").endswith(("o_proj", "out_proj", "down_proj")):
             weight.data[..., :count, :] *= 1e-3
-    for layer in sparse:
-        layer.post_attention_layernorm.weight.data[:count] = (
-            0 if model.config.model_type.startswith(_HYBRID_TYPES) else 1
-        )
-        router = layer.mlp.gate.weight.data.mul_(0.01)
-        router[torch.arange(count), torch.randperm(count, generator=generator)] = 8.0
+    for layer, router in sparse:
+        if hasattr(layer, "router"):
+            layer.router.scale.data[:count] = 1
+        else:
+            is_hybrid = model.config.model_type.startswith(_HYBRID_TYPES)
+            layer.post_attention_layernorm.weight.data[:count] = 0 if is_hybrid else 1
+        router.weight.data.mul_(0.01)[torch.arange(count), torch.randperm(count, generator=generator)] = 8.0
+
+
+def _router_of(layer):
+    if hasattr(layer, "router"):
+        return layer.router.proj
+    return getattr(layer.mlp, "gate", None) or getattr(layer.mlp, "router", None)
 
 
 def _save_as_published(text_model, folder, max_shard_size):

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from xpuray_kernels.ops.interface import Batch, CacheShape, KVCache
 from xpuray_worker.layers.linear import load_linears
-from xpuray_worker.layers.parts import Parts, RMSNorm
+from xpuray_worker.layers.parts import Parts
 from xpuray_worker.models.blocks import Attention
 from xpuray_worker.models.tensors import Tensors
 
@@ -13,13 +13,17 @@ class PagedAttention:
     def __init__(self, parts: Parts, block: Attention, tensors: Tensors, cos_sin: Tensor) -> None:
         self.input, self.output = load_linears(parts, tensors)
         norms = ("q_norm", "k_norm") if block.qk_norm else ()
-        self._qk_norms = [RMSNorm(parts, tensors.plain[name]).weight for name in norms]
+        self._qk_norms = [parts.load_norm(tensors.plain[name]) for name in norms]
+        self._value_norm = parts.load_norm(tensors.plain["v_norm"]) if block.v_norm else None
+        sinks = parts.load(tensors.plain["sinks"]) if block.has_sinks else None
+        self._extras = (sinks, block.soft_cap) if block.has_sinks or block.soft_cap else ()
         num_heads, num_kv_heads = map(len, block.heads(parts.shard))
-        self._head_counts = (num_heads * (1 + block.is_gated), num_kv_heads, num_kv_heads)
+        self._head_counts = (num_heads * (1 + block.is_gated), *[num_kv_heads] * (len(block.modules) - 1))
         self._qkv_shape = (-1, sum(self._head_counts), block.head_size)
         self._is_gated = block.is_gated
         self._eps = parts.architecture.norm_eps
-        self._scale: float = block.head_size**-0.5
+        self._scale: float = block.scale or block.head_size**-0.5
+        self._sees_whole_images = block.sees_whole_images
         self._window = block.window
         self._cos_sin = cos_sin
         self._kernels = parts.kernels
@@ -31,7 +35,10 @@ class PagedAttention:
     def mix(self, projected: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         """All that lies between the two projections."""
         query, gate = self._write(projected, batch, cache)
-        attended = self._kernels.attention.attend(query, cache, batch.of_group(cache.group), self._scale, self._window)
+        batch = batch.of_group(cache.group)
+        if batch.visible_ends is not None and not self._sees_whole_images:
+            batch = batch.without_visible_ends()
+        attended = self._kernels.attention.attend(query, cache, batch, self._scale, self._window, *self._extras)
         if gate is not None:
             attended *= gate.sigmoid()
         return attended.flatten(1)
@@ -43,9 +50,12 @@ class PagedAttention:
     def _write(self, projected: Tensor, batch: Batch, cache: KVCache) -> tuple[Tensor, Tensor | None]:
         """Returns the queries and their gates."""
         kernels, gate, batch = self._kernels, None, batch.of_group(cache.group)
-        query, key, value = projected.view(self._qkv_shape).split_with_sizes(self._head_counts, 1)
+        heads = projected.view(self._qkv_shape).split_with_sizes(self._head_counts, 1)
+        query, key, value = heads[0], heads[1], heads[-1]
         if self._is_gated:
             query, gate = query[:, 0::2], query[:, 1::2]
+        if self._value_norm is not None:
+            value = kernels.norm.rms_norm(value, self._value_norm, self._eps)
         if self._qk_norms:
             query_norm, key_norm = self._qk_norms
             query, key = kernels.norm.norm_query_and_key(query, key, query_norm, key_norm, self._eps)

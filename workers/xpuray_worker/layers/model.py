@@ -1,6 +1,7 @@
 """One rank's part of a model, built from the architecture's list of layers."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,15 +15,16 @@ from xpuray_kernels.ops.lora import Routing
 from xpuray_worker.distributed.interface import Collective
 from xpuray_worker.layers.attention import PagedAttention
 from xpuray_worker.layers.delta_net import GatedDeltaNet
-from xpuray_worker.layers.feed_forward import GatedMLP, MixtureOfExperts
+from xpuray_worker.layers.feed_forward import ExpertsBesideMLP, GatedMLP, MixtureOfExperts, load_feed_forward
 from xpuray_worker.layers.overlap import added_collectives, forward_in_halves
 from xpuray_worker.layers.parts import Parts, RMSNorm
 from xpuray_worker.layers.rotary import rotation_table
+from xpuray_worker.layers.sandwich import Ending, norm_after
 from xpuray_worker.layers.vocabulary import Vocabulary
 from xpuray_worker.loading.lora.bank import AdapterBank
 from xpuray_worker.loading.weights import open_weights
 from xpuray_worker.models import Architecture
-from xpuray_worker.models.blocks import MLP, Attention, Layer
+from xpuray_worker.models.blocks import Attention, Layer
 from xpuray_worker.models.drafters import FINAL_HIDDEN
 from xpuray_worker.models.quantization import Scheme
 from xpuray_worker.models.rope import Rope
@@ -59,20 +61,28 @@ class LoadedLayer(NamedTuple):
     attention: PagedAttention | GatedDeltaNet
     mlp_norm: RMSNorm
     mlp: GatedMLP | MixtureOfExperts
+    ending: Ending | None = None  # the norm that comes next must be built with it
 
 
-def load_layer(parts: Parts, name: str, layer: Layer, tables: Mapping[Rope, Tensor]) -> LoadedLayer:
-    mixer, feed_forward = layer.mixer, layer.feed_forward
-    mixer_tensors, mlp_tensors, norms = layer.tensors(name, parts.shard)
-    return LoadedLayer(
-        RMSNorm(parts, norms.plain[layer.norms[0]]),
+def load_layer(
+    parts: Parts, name: str, layer: Layer, tables: Mapping[Rope, Tensor], before: Ending | None = None
+) -> LoadedLayer:
+    """`before` is the ending of the layer whose output its first norm takes."""
+    mixer, (mixer_tensors, mlp_tensors, norms) = layer.mixer, layer.tensors(name, parts.shard)
+    attention = (
         PagedAttention(parts, mixer, mixer_tensors, tables[mixer.rope])
         if isinstance(mixer, Attention)
-        else GatedDeltaNet(parts, mixer, mixer_tensors),
-        RMSNorm(parts, norms.plain[layer.norms[1]]),
-        GatedMLP(parts, feed_forward, mlp_tensors)
-        if isinstance(feed_forward, MLP)
-        else MixtureOfExperts(parts, feed_forward, mlp_tensors),
+        else GatedDeltaNet(parts, mixer, mixer_tensors)
+    )
+    mlp = load_feed_forward(parts, layer.feed_forward, mlp_tensors)
+    middle = ending = None
+    if layer.output_norms:
+        first, second = (parts.load_norm(norms.plain[each]) for each in layer.output_norms)
+        scale = parts.load(norms.plain["scalar"]) if layer.has_scalar else None
+        middle, ending = Ending(first), Ending(second, scale, mlp.merge if isinstance(mlp, ExpertsBesideMLP) else None)
+    attention_norm, mlp_norm = (norms.plain[each] for each in layer.norms)
+    return LoadedLayer(
+        norm_after(before, parts, attention_norm), attention, norm_after(middle, parts, mlp_norm), mlp, ending
     )
 
 
@@ -90,13 +100,17 @@ class Model:
         tables = {rope: rotation_table(rope, max_model_len).to(parts.weights.device) for rope in architecture.ropes}
         if self.is_last:
             self._vocabulary = Vocabulary(parts)
-            self._final_norm = RMSNorm(parts, vector(FINAL_NORM, architecture.hidden_size))
             self.head_rows = self._vocabulary.head_rows
         on_progress(1, total)
         self.layers: list[LoadedLayer] = []
+        ending = None
         for name, layer in islice(architecture.layers.items(), span.start, span.stop):
-            self.layers.append(load_layer(parts, name, layer, tables))
+            self.layers.append(load_layer(parts, name, layer, tables, ending))
+            ending = self.layers[-1].ending
             on_progress(1 + len(self.layers), total)
+        if self.is_last:
+            self._final_norm = norm_after(ending, parts, vector(FINAL_NORM, architecture.hidden_size))
+        self._join = ending and partial(ending.join, parts)
         self.parts = parts
         self.rotation_tables = tables
         self.hidden_size = architecture.hidden_size
@@ -139,7 +153,8 @@ class Model:
         run = self._in_halves if self._overlaps(batch) else self._whole
         update, residual = run(residual, batch, caches, kept, taps, on_layer)
         if not self.is_last:
-            return torch.cat((residual + update, taps.joined()), dim=1) if taps.layers else residual + update
+            residual = self._join(update, residual) if self._join else residual + update
+            return torch.cat((residual, taps.joined()), dim=1) if taps.layers else residual
         hidden = self._final_norm.add_and_forward(update, residual)
         taps.offer(self._span.stop, residual)
         taps.offer(FINAL_HIDDEN, hidden)
@@ -186,7 +201,7 @@ class Model:
     ) -> tuple[Tensor, Tensor]:
         """The last block's output, and the residual that it has yet to join."""
         update: Tensor | None = None  # each block's output joins the residual inside the next norm
-        for index, (attention_norm, attention, mlp_norm, mlp) in enumerate(self.layers):
+        for index, (attention_norm, attention, mlp_norm, mlp, _) in enumerate(self.layers):
             x = attention_norm.forward(residual) if update is None else attention_norm.add_and_forward(update, residual)
             taps.offer(self._span[index], residual)
             update = attention.forward(x, batch, caches[index])

@@ -31,11 +31,17 @@ class Parts:
         dtype = torch.float32 if plain.is_float32 else None
         return self.weights.load(*plain.slices, zero_rows=plain.zero_rows, dtype=dtype)
 
+    def load_norm(self, weight: Plain) -> Tensor:
+        """Ones, for a norm that has no weight."""
+        if not weight.slices:
+            return torch.ones(weight.zero_rows, dtype=self.weights.dtype, device=self.weights.device)
+        stored = self.weights.load(*weight.slices, dtype=torch.float32)
+        return (stored + self.architecture.norm_offset).to(self.weights.dtype)
+
 
 class RMSNorm:
     def __init__(self, parts: Parts, weight: Plain) -> None:
-        stored = parts.weights.load(*weight.slices, dtype=torch.float32)
-        self.weight = (stored + parts.architecture.norm_offset).to(parts.weights.dtype)
+        self.weight = parts.load_norm(weight)
         self._eps = parts.architecture.norm_eps
         self._backend = parts.kernels.norm
 

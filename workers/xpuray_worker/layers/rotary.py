@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from xpuray_worker.models.rope import LinearScaling, Llama3Scaling, LongScaling, Rope, YarnScaling
+from xpuray_worker.models.rope import LinearScaling, Llama3Scaling, LongScaling, ProportionalScaling, Rope, YarnScaling
 
 
 def rotation_table(rope: Rope, num_positions: int) -> Tensor:
@@ -24,6 +24,9 @@ def rotation_table(rope: Rope, num_positions: int) -> Tensor:
             amplitude = yarn.amplitude
         case LongScaling() as long:
             frequencies, amplitude = 1.0 / (torch.tensor(long.factors(num_positions)) * periods), long.amplitude
+        case ProportionalScaling() as proportional:
+            frequencies = frequencies / proportional.factor
+            frequencies[int(proportional.partial_rotary_factor * size // 2) :] = 0
     angles = torch.outer(torch.arange(num_positions, dtype=torch.float32), frequencies)
     return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(amplitude)
 

@@ -36,6 +36,12 @@ class Vocabulary:
         self._head = Linear(parts, [head[: len(span)]], None, hidden, {HEAD: [span]})
         bank, padding = parts.adapters, (len(self._table) - len(span), 0)
         self._adapters = bank.allocate(span, {EMBEDDING: [hidden]}, padding) if bank else None
+        scale = architecture.embedding_scale
+        self._scale = (
+            None if scale == 1 else float(torch.tensor(scale, dtype=weights.dtype, device="cpu"))
+        )  # as trained
+        self._cap = architecture.logit_cap
+        self._activation = parts.kernels.activation
         self._lora = parts.kernels.lora
         self._collective = parts.collective
         self._row_of_token: Tensor | None = None
@@ -50,7 +56,10 @@ class Vocabulary:
         if routing is not None and self._adapters is not None:
             low = self._adapters.a[routing.slots, :, rows].contiguous()  # A times a one-hot vector
             self._lora.lora_expand(low[None], self._adapters, routing, embedded)
+        if self._scale is not None:
+            embedded *= self._scale
         return embedded if self._row_of_token is None else self._collective.all_reduce(embedded)
 
     def logits(self, hidden: Tensor, routing: Routing | None) -> Tensor:
-        return self._head.forward(hidden, routing)
+        logits = self._head.forward(hidden, routing)
+        return logits if self._cap is None else self._activation.soft_cap(logits, self._cap)

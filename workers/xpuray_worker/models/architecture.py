@@ -29,6 +29,9 @@ class Architecture:
     tied_embeddings: bool
     quantization_config: Mapping[str, Any] | None = field(hash=False)  # as it stands in config.json
     num_mtp_layers: int = 0  # of the head for multi-token prediction that the config declares
+    embedding_scale: float = 1.0
+    logit_cap: float | None = None
+    overflows_float16: bool = False
 
     @property
     def num_layers(self) -> int:
@@ -38,7 +41,7 @@ class Architecture:
     def blocks(self) -> Counter[Block]:
         """Each distinct block, kind by kind, and how many layers have it."""
         blocks: list[Block] = [each for layer in self.layers.values() for each in (layer.mixer, layer.feed_forward)]
-        return Counter(sorted(blocks, key=lambda block: get_args(Block).index(type(block))))
+        return Counter(block for kind in get_args(Block) for block in blocks if isinstance(block, kind))
 
     def blocks_of(self, kind: type[Kind]) -> list[Kind]:
         return [block for block in self.blocks if isinstance(block, kind)]
@@ -46,6 +49,10 @@ class Architecture:
     @property
     def ropes(self) -> list[Rope]:
         return list(dict.fromkeys(block.rope for block in self.blocks_of(Attention)))
+
+    @property
+    def sees_whole_images(self) -> bool:
+        return any(block.sees_whole_images for block in self.blocks_of(Attention))
 
     @property
     def operations(self) -> Counter[str]:

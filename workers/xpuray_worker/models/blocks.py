@@ -54,7 +54,13 @@ class Attention:
     output_bias: bool = False
     qk_norm: bool = False
     is_gated: bool = False  # the query's projection gives each head, then a sigmoid gate for that head's output
-    modules: tuple[str, str, str] = ("q_proj", "k_proj", "v_proj")  # a name that is repeated is a fused module
+    v_norm: bool = False  # it has no weight, and goes with `qk_norm`
+    scale: float | None = None  # of the scores, if it is not head_size**-0.5
+    soft_cap: float | None = None
+    has_sinks: bool = False
+    sees_whole_images: bool = False  # the tokens of an image attend both ways
+    # A name that is repeated is a fused module. Without a third, the keys' projection also gives the values.
+    modules: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
     name: str = "self_attn"
     input_size: int | None = None  # where it reads more than the hidden state
     operations = ("rope", "attention")
@@ -64,13 +70,19 @@ class Attention:
 
     def tensors(self, name: str, shard: Shard) -> Tensors:
         (heads, kv_heads), size = self.heads(shard), self.head_size
-        query, key, value = (f"{name}.{module}.weight" for module in self.modules)
+        query, *others = (f"{name}.{module}.weight" for module in self.modules)
         rows, kv = size * (1 + self.is_gated), (self.num_kv_heads * size, scaled(kv_heads, size))
         inputs = self.input_size or self.hidden_size
-        qkv = row_slices((inputs,), (query, self.num_heads * rows, scaled(heads, rows)), (key, *kv), (value, *kv))
+        qkv = row_slices(
+            (inputs,), (query, self.num_heads * rows, scaled(heads, rows)), *((each, *kv) for each in others)
+        )
         output = Slice(f"{name}.o_proj.weight", (self.hidden_size, self.num_heads * size), columns=scaled(heads, size))
-        norms = {norm: vector(f"{name}.{norm}", size) for norm in ("q_norm", "k_norm") if self.qk_norm}
-        return Tensors([Matmul(qkv, self.qkv_bias), Matmul([output], self.output_bias and shard.adds_bias)], norms)
+        plain = {norm: vector(f"{name}.{norm}", size) for norm in ("q_norm", "k_norm") if self.qk_norm}
+        if self.v_norm:
+            plain["v_norm"] = Plain([], size)
+        if self.has_sinks:
+            plain["sinks"] = Plain([Slice(f"{name}.sinks", (self.num_heads,), heads)], is_float32=True)
+        return Tensors([Matmul(qkv, self.qkv_bias), Matmul([output], self.output_bias and shard.adds_bias)], plain)
 
     def cache(self, shard: Shard) -> Pages:
         return Pages(len(self.heads(shard)[1]), self.head_size, self.window)
@@ -82,7 +94,7 @@ class Attention:
         return dict(zip(("query heads", "KV heads"), self.heads(shard), strict=True))
 
     def scratch(self, shard: Shard) -> int:
-        return 6 * len(self.heads(shard)[0]) * self.head_size
+        return (6 + self.v_norm) * len(self.heads(shard)[0]) * self.head_size
 
 
 @dataclass(frozen=True)
@@ -149,7 +161,7 @@ class MLP:
     hidden_size: int
     width: int
     has_bias: bool = False
-    activation: Literal["silu"] = "silu"
+    activation: Literal["silu", "gelu_tanh"] = "silu"
     modules: tuple[str, str] = ("gate_proj", "up_proj")  # a name that is repeated is a fused module
     is_expert: bool = False  # and so narrow, and split in finer units
     name: str = "mlp"
@@ -187,6 +199,8 @@ class Mixture:
     normalizes: bool  # whether the weights of the chosen are scaled to add up to 1
     shared: MLP | None  # the expert that every token takes, through a sigmoid gate
     name: str = "mlp"
+    activation: Literal["silu", "gelu_tanh", "clamped_swiglu"] = "silu"
+    limit: float = 7.0  # of clamped_swiglu
     operations = ("experts",)
 
     def columns(self, shard: Shard) -> range:
@@ -215,6 +229,45 @@ class Mixture:
         return 2 * self.per_token * self.hidden_size + 4 * columns
 
 
+@dataclass(frozen=True)
+class BiasedMixture(Mixture):
+    """gpt-oss's, with biases on the router and the experts."""
+
+    def tensors(self, name: str, shard: Shard) -> Tensors:
+        hidden, padding = self.hidden_size, -self.count % ROUTER_ROW_UNIT
+        plain = {
+            "router": Plain([Slice(f"{name}.router.weight", (self.count, hidden))], padding),
+            "router_bias": Plain([Slice(f"{name}.router.bias", (self.count,))], padding),
+        }
+        return Tensors((), plain, super().tensors(name, shard).stacks)
+
+
+@dataclass(frozen=True)
+class MixtureBesideMLP(Mixture):
+    """Gemma 4's. `shared` has no gate. It and the experts each have a norm before them, and one after."""
+
+    shared: MLP
+    operations = ("experts", "activation")  # type: ignore[assignment]
+
+    def tensors(self, name: str, shard: Shard) -> Tensors:
+        layer, hidden, padding = name.rpartition(".")[0], self.hidden_size, -self.count % ROUTER_ROW_UNIT
+        plain = {
+            "router": Plain([Slice(f"{layer}.router.proj.weight", (self.count, hidden))], padding),
+            "router_bias": Plain([], self.count + padding),
+            "router_scale": Plain([Slice(f"{layer}.router.scale", (hidden,))]),
+            "expert_scales": Plain([Slice(f"{layer}.router.per_expert_scale", (self.count,))], is_float32=True),
+            "before_mlp": vector(f"{layer}.pre_feedforward_layernorm", hidden),
+            "before_experts": vector(f"{layer}.pre_feedforward_layernorm_2", hidden),
+            "after_mlp": vector(f"{layer}.post_feedforward_layernorm_1", hidden),
+            "after_experts": vector(f"{layer}.post_feedforward_layernorm_2", hidden),
+        }
+        stack = Stack(f"{layer}.experts", self.count, hidden, self.width, self.columns(shard), self.per_token)
+        return Tensors(self.shared.tensors(name, shard).matmuls, plain, [stack])
+
+    def scratch(self, shard: Shard) -> int:
+        return super().scratch(shard) + 6 * self.hidden_size
+
+
 Block = Attention | DeltaNet | MLP | Mixture
 
 
@@ -223,10 +276,15 @@ class Layer(NamedTuple):
 
     mixer: Attention | DeltaNet
     feed_forward: MLP | Mixture
-    norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")
+    norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")  # one with an empty name has no weight
+    output_norms: tuple[str, ...] = ()  # none, or one for each block, through which it adds
+    has_scalar: bool = False  # by which the residual is multiplied at the end, in a layer with `output_norms`
 
     def tensors(self, name: str, shard: Shard) -> list[Tensors]:
         """The mixer's, the feed-forward block's, and the norms."""
-        norms = {norm: vector(f"{name}.{norm}", self.mixer.hidden_size) for norm in self.norms}
+        size, names = self.mixer.hidden_size, (*self.norms, *self.output_norms)
+        norms = {norm: vector(f"{name}.{norm}", size) if norm else Plain([], size) for norm in names}
+        if self.has_scalar:
+            norms["scalar"] = Plain([Slice(f"{name}.layer_scalar", (1,))])
         blocks = self.mixer, self.feed_forward
         return [*(block.tensors(f"{name}.{block.name}", shard) for block in blocks), Tensors((), norms)]

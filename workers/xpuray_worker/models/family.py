@@ -9,6 +9,7 @@ from xpuray_worker.models.blocks import Attention, Layer
 from xpuray_worker.models.fields import Config, checked
 
 _ROPE_FIELDS = ("rope_scaling", "rope_parameters")
+_TIED = "tie_word_embeddings"
 
 
 class Family(NamedTuple):
@@ -21,6 +22,8 @@ class Family(NamedTuple):
     multimodal: tuple[str, str] | None = None  # name and model_type of the form with a vision tower
     layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")
     norm_offset: float = 0.0
+    activations: tuple[str, ...] = ("silu", "swish")  # the names that a config may give its own
+    extras: Callable[[Config], Mapping[str, Any]] = lambda _: {}  # more fields of the `Architecture`
 
     def read(self, stated: Mapping[str, Any]) -> Architecture:
         values = self._values(stated)
@@ -40,6 +43,7 @@ class Family(NamedTuple):
             tied_embeddings=config.tie_word_embeddings,
             quantization_config=config.quantization_config or None,
             num_mtp_layers=config.mtp_num_hidden_layers or 0,
+            **self.extras(config),
         )
 
     def _values(self, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,8 +59,10 @@ class Family(NamedTuple):
         return {**self.defaults, **stated, **self.fixed}
 
     def _refuse_unsupported(self, config: Config) -> None:
-        if config.hidden_act not in ("silu", "swish"):
-            raise ConfigError(f"The activation {config.hidden_act!r} is not supported. Serve a model that uses silu.")
+        if config.hidden_act not in self.activations:
+            raise ConfigError(
+                f"The activation {config.hidden_act!r} is not supported. Serve a model that uses {self.activations[0]}."
+            )
         if not config.is_causal:
             raise ConfigError("This model attends in both directions (is_causal is false). Serve a causal model.")
         if config.layer_types is not None and len(config.layer_types) != config.num_hidden_layers:
@@ -81,5 +87,7 @@ def _text_part(config: Mapping[str, Any]) -> dict[str, Any]:
     text["quantization_config"] = config.get("quantization_config") or text.get("quantization_config")
     # transformers reads the outer one for the whole model and the inner one for its text part. Either is safe to
     # believe, since a head that the checkpoint stores is used all the same.
-    text["tie_word_embeddings"] = config.get("tie_word_embeddings") or text.get("tie_word_embeddings") or False
+    ties = [each for each in (config.get(_TIED), text.pop(_TIED, None)) if each is not None]
+    if ties:
+        text[_TIED] = ties[0] or ties[-1]
     return text

@@ -44,6 +44,12 @@ def with_windows(config: Config, attention: Attention, windowed: Container[int] 
     return [sliding if windowed is None or index in windowed else attention for index in config.indices]
 
 
+def layer_types(config: Config, period: int) -> list[str]:
+    """Those that are stated, or else windows, with a full layer at the end of each period."""
+    usual = ["sliding_attention" if (index + 1) % period else "full_attention" for index in config.indices]
+    return list(config.layer_types or usual)
+
+
 def read_mlp(config: Config) -> MLP:
     return MLP(config.hidden_size, config.intermediate_size)
 

@@ -2,6 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
 
 from xpuray_worker.config import ConfigError
 from xpuray_worker.models.fields import Config, Count, Positive, checked
@@ -62,12 +65,21 @@ class LongScaling:
         return self.attention_factor or math.sqrt(1 + growth)
 
 
-RopeScaling = LinearScaling | Llama3Scaling | YarnScaling | LongScaling
+@dataclass(frozen=True)
+class ProportionalScaling:
+    """Only the first share of the pairs turns, at the frequencies that they have in the whole head."""
+
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
+    factor: Positive = 1.0
+
+
+RopeScaling = LinearScaling | Llama3Scaling | YarnScaling | LongScaling | ProportionalScaling
 _SCALINGS: dict[str, type[RopeScaling]] = {
     "linear": LinearScaling,
     "llama3": Llama3Scaling,
     "yarn": YarnScaling,
     "longrope": LongScaling,
+    "proportional": ProportionalScaling,
 }
 
 
@@ -98,7 +110,10 @@ def read_rope(fields: Config, head_size: int, *, may_be_partial: bool) -> Rope:
     if fields.original_max_position_embeddings:
         rope["original_max_position_embeddings"] = fields.original_max_position_embeddings
     rope.setdefault("original_max_position_embeddings", fields.max_position_embeddings)
-    size, kind = _rotary_size(fields, head_size, may_be_partial), rope.get("rope_type", rope.get("type"))
+    kind = rope.get("rope_type", rope.get("type"))
+    share = checked(_parameter(fields, "partial_rotary_factor"), float, "partial_rotary_factor")
+    rope["partial_rotary_factor"] = share
+    size = _rotary_size(1.0 if kind == "proportional" else share, head_size, may_be_partial)
     if kind is None and "factor" in rope:
         raise ConfigError("config.json scales RoPE by a factor but does not say how. Add a rope_type.")
     if kind in (None, "default"):
@@ -117,8 +132,7 @@ def read_rope(fields: Config, head_size: int, *, may_be_partial: bool) -> Rope:
     return Rope(size, theta, scaling)
 
 
-def _rotary_size(fields: Config, head_size: int, may_be_partial: bool) -> int:
-    share = checked(_parameter(fields, "partial_rotary_factor"), float, "partial_rotary_factor")
+def _rotary_size(share: float, head_size: int, may_be_partial: bool) -> int:
     if share != 1 and not may_be_partial:
         raise ConfigError("This family has no partial_rotary_factor. Serve a model that rotates whole heads.")
     size = int(head_size * share) if 0 < share <= 1 else 0
