@@ -157,7 +157,7 @@ def test_a_config_describes_the_model_that_transformers_builds(config):
     assert (ours.name, ours.num_layers) == (type(whole).__name__, len(layers))
     assert (ours.vocab_size, ours.hidden_size) == whole.lm_head.weight.shape
     kinds = getattr(theirs, "layer_types", None) or ["sliding_attention"] * len(layers)
-    for (mixer, feed_forward, _), layer, kind in zip(ours.layers.values(), layers, kinds, strict=True):
+    for (mixer, feed_forward, *_), layer, kind in zip(ours.layers.values(), layers, kinds, strict=True):
         assert feed_forward == feed_forward_of(layer.mlp)
         if hasattr(layer, "linear_attn"):
             assert mixer == delta_net_of(layer.linear_attn)
