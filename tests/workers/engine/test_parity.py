@@ -39,10 +39,14 @@ QUICK |= {(variant, 1) for variant in VARIANTS}
 MANY_REAL_RANKS = {("small", 3), ("small", 4)}
 WIDE = {(variant, 2) for variant in VARIANTS} | {("qwen2-yarn", 4), ("qwen3", 5), ("mistral", 6)}
 SPARSE_OR_HYBRID = [
-    name for name in VARIANTS if "moe" in name or name.startswith(("mixtral", "qwen3.5", "qwen3-next", "gemma", "gpt-oss"))
+    name
+    for name in VARIANTS
+    if "moe" in name or name.startswith(("mixtral", "qwen3.5", "qwen3-next", "gemma", "gpt-oss"))
 ]
 SPLIT = {(name, size) for name in SPARSE_OR_HYBRID if not name.endswith("published") for size in (2, 3)}
-ONLY_SLOW = {(name, 1) for name in VARIANTS if name.startswith(("qwen3-next", "gemma", "gpt-oss"))}  # their own files have a quick test
+ONLY_SLOW = {
+    (name, 1) for name in VARIANTS if name.startswith(("qwen3-next", "gemma", "gpt-oss"))
+}  # their own files have a quick test
 QUICK -= ONLY_SLOW
 SPLIT |= ONLY_SLOW
 WIDE |= SPLIT

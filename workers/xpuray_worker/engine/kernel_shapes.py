@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
-from xpuray_kernels.autotune.trial.records import ExpertShapes, Shapes
+from xpuray_kernels.autotune.trial.records import AttentionShapes, ExpertShapes, Shapes
 from xpuray_kernels.ops.delta import DeltaShape
 from xpuray_kernels.ops.quantized import Format
 from xpuray_worker.loading.weights.files import TensorFiles, scale_dtype
@@ -16,8 +16,10 @@ from xpuray_worker.models.quantization import Scheme
 from xpuray_worker.models.sharding import Shard
 
 
-def kernel_shapes(architecture: Architecture, own: Shard, dtype: torch.dtype, block_size: int, graphs: bool) -> Shapes:
-    """Of the first block of each kind."""
+def kernel_shapes(
+    architecture: Architecture, own: Shard, dtype: torch.dtype, block_size: int, graphs: bool, has_images: bool = True
+) -> Shapes:
+    """Of every kind of attention, and of the first block of each other kind."""
     attentions, nets = architecture.blocks_of(Attention), architecture.blocks_of(DeltaNet)
     mixtures = architecture.blocks_of(Mixture)
     heads, kv_heads = attentions[0].heads(own)
@@ -31,12 +33,17 @@ def kernel_shapes(architecture: Architecture, own: Shard, dtype: torch.dtype, bl
         mlp_width=len(mlp.columns(own)),
         vocab_size=architecture.vocab_size,
         block_size=block_size,
-        windows=tuple(dict.fromkeys(each.window for each in attentions)),
+        attentions=tuple(dict.fromkeys(_attention_shapes(each, own, has_images) for each in attentions)),
         graphs=graphs,
         is_sharded=own.world_size > 1,
         experts=next((ExpertShapes(each.count, each.per_token, len(each.columns(own))) for each in mixtures), None),
         delta=DeltaShape(*nets[0].cache(own)) if nets else None,
     )
+
+
+def _attention_shapes(block: Attention, own: Shard, has_images: bool) -> AttentionShapes:
+    extras = block.has_sinks, block.soft_cap, block.sees_whole_images and has_images
+    return AttentionShapes(len(block.heads(own)[0]), *block.cache(own), *extras)
 
 
 def with_drafter(shapes: Shapes, drafter: DrafterArchitecture | None) -> Shapes:

@@ -81,16 +81,17 @@ class ExpertsBesideMLP(MixtureOfExperts):
 
     def __init__(self, parts: Parts, mixture: MixtureBesideMLP, tensors: Tensors) -> None:
         super().__init__(parts, mixture, tensors)
-        plain, router = tensors.plain, self._router[0]
-        router.copy_(router * (parts.load(plain["router_scale"]).float() * mixture.hidden_size**-0.5))
-        self._before = torch.stack([parts.load_norm(plain[name]) for name in ("before_mlp", "before_experts")])[:, None]
+        plain = tensors.plain
+        before = [parts.load_norm(plain[name]) for name in ("before_router", "before_mlp", "before_experts")]
+        before[0] *= mixture.hidden_size**-0.5
+        self._before = torch.stack(before)[:, None]  # [3, 1, hidden]
         self._after = [parts.load_norm(plain[name]) for name in ("after_mlp", "after_experts")]
         self._eps = parts.architecture.norm_eps
 
     def share(self, x: Tensor, routing: Routing | None) -> Tensor:
         assert self._shared is not None
-        logits = self._kernels.linear.linear(x, self._router)
-        for_mlp, for_experts = x * self._before
+        for_router, for_mlp, for_experts = x * self._before
+        logits = self._kernels.linear.linear(for_router, self._router)
         mixed = self._kernels.experts.mix_experts(for_experts, logits[:, : self._count], self._experts)
         return torch.cat((self._shared.share(for_mlp, routing), mixed), dim=1)
 

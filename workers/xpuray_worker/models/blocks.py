@@ -254,7 +254,7 @@ class MixtureBesideMLP(Mixture):
         plain = {
             "router": Plain([Slice(f"{layer}.router.proj.weight", (self.count, hidden))], padding),
             "router_bias": Plain([], self.count + padding),
-            "router_scale": Plain([Slice(f"{layer}.router.scale", (hidden,))]),
+            "before_router": Plain([Slice(f"{layer}.router.scale", (hidden,))]),
             "expert_scales": Plain([Slice(f"{layer}.router.per_expert_scale", (self.count,))], is_float32=True),
             "before_mlp": vector(f"{layer}.pre_feedforward_layernorm", hidden),
             "before_experts": vector(f"{layer}.pre_feedforward_layernorm_2", hidden),
@@ -265,7 +265,7 @@ class MixtureBesideMLP(Mixture):
         return Tensors(self.shared.tensors(name, shard).matmuls, plain, [stack])
 
     def scratch(self, shard: Shard) -> int:
-        return super().scratch(shard) + 6 * self.hidden_size
+        return super().scratch(shard) + 8 * self.hidden_size
 
 
 Block = Attention | DeltaNet | MLP | Mixture
