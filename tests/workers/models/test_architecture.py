@@ -57,7 +57,7 @@ def test_a_published_config_means_what_it_means_to_transformers(config, max_cont
     ours, theirs = read_architecture(config), as_transformers_reads(config)
     assert ours.max_context == max_context
     assert (ours.num_layers, ours.hidden_size) == (theirs.num_hidden_layers, theirs.hidden_size)
-    attention, mlp, _ = ours.layers["model.layers.0"]
+    attention, mlp, *_ = ours.layers["model.layers.0"]
     assert (attention.num_heads, attention.num_kv_heads) == (theirs.num_attention_heads, theirs.num_key_value_heads)
     assert (mlp.width, ours.vocab_size) == (theirs.intermediate_size, theirs.vocab_size)
     assert (ours.norm_eps, ours.tied_embeddings) == (theirs.rms_norm_eps, theirs.tie_word_embeddings)
