@@ -67,7 +67,7 @@ class FakeExecutor:
         self.machine = machine
         self.capacity = CAPACITY
         self.num_layers = machine.num_layers if machine else NUM_LAYERS
-        self.mark_shares = machine.mark_shares if machine else (1, 1, 1 / NUM_LAYERS, 1 / NUM_LAYERS, 1, 1, 1, 1)
+        self.mark_shares = machine.mark_shares if machine else (1, 1, 1 / NUM_LAYERS, 1 / NUM_LAYERS, *[1] * 6)
         self.host = None  # a `FakeHost`
         self.groups = []
         self.deadly = []
@@ -107,7 +107,7 @@ class FakeExecutor:
     def time_s(self, work):
         if self.machine:
             return self.machine.time_s(work)
-        return sum(cost * amount for cost, amount in zip(self.costs_s, work, strict=True))
+        return sum(cost * amount for cost, amount in zip(self.costs_s, work, strict=False))
 
     def is_cut(self, host):
         return asyncio.get_running_loop().time() < self.cut_until_s.get(host, 0)

@@ -17,10 +17,12 @@ MARGIN = 2.0  # the predictor soon lowers a cost that is too high, and is slow t
 _FIRST_CHUNK, _FIRST_CONTEXT = 16, 512
 
 
-def measure_costs_s(capacity: Capacity, time_s: Callable[[StepPlan], float]) -> tuple[float, ...]:
+def measure_costs_s(
+    capacity: Capacity, time_s: Callable[[StepPlan], float], images_s: tuple[float, float] | None = None
+) -> tuple[float, ...]:
     """Seconds for one unit of each kind. The steps grow only until their size shows, so a slow device runs small ones.
 
-    Ranks whose `time_s` agree make the same steps.
+    Ranks whose `time_s` agree make the same steps. `images_s` are the vision tower's, which is timed by itself.
     """
 
     @cache
@@ -41,7 +43,8 @@ def measure_costs_s(capacity: Capacity, time_s: Callable[[StepPlan], float]) -> 
     step_s = max(decodes_s(1, 0), prompt_s(first, 0) - first * token_s)
     scored_s = decode_s + token_s  # each is a row of logits, as a decode is
     drafts_s = _draft_costs_s(capacity, capacity.speculation, time_s) if capacity.speculation else (decode_s, step_s)
-    costs_s = step_s, decode_s, token_s, position_s / chunk, context_s, scored_s, *drafts_s
+    prompts_s = token_s, position_s / chunk
+    costs_s = step_s, decode_s, *prompts_s, context_s, scored_s, *drafts_s, *(images_s or prompts_s)
     return tuple(MARGIN * cost for cost in costs_s)
 
 

@@ -4,7 +4,7 @@ Every rank connects to the supervisor and says `Hello`. In a group of several, r
 supervisor passes to the others. Each rank reports `Loading` as it goes, then `Ready` or `Failed`. From then on the
 supervisor sends `Submit` and `Abort` to rank 0, and gets one `StepReport` for each step. Before a step whose sequences
 are not those of the last, it gets `Planned`. Rank 0 asks for the adapters that it lacks with `Fetch`, and passes each
-`AdapterPart` on, so no rank needs their files.
+`AdapterPart` on, so no rank needs their files. It asks for pixels with `FetchImage`, and keeps them to itself.
 """
 
 from collections.abc import Iterator
@@ -47,10 +47,14 @@ class Constraint(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class ImageSpan(Struct, frozen=True, array_like=True):
     """The tokens of a prompt that stand for one image. Rank 0 fetches its pixels only if it must compute them."""
 
-    digest: bytes  # of what the image processor gave
+    digest: bytes  # of what the image processor gave, and of the grid
     start: int
     length: int
     grid: tuple[int, int]  # its rows and columns of tokens
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -221,6 +225,8 @@ class Work(NamedTuple):
     scored_tokens: int = 0  # whose prompt logprobs are wanted
     drafts: int = 0  # tokens that are verified beside the decodes' own
     draft_passes: int = 0
+    image_tokens: int = 0  # of the images that the vision tower encodes
+    image_pairs: int = 0  # of tokens within each of those
 
 
 class Timing(Struct, frozen=True, array_like=True):
@@ -326,6 +332,12 @@ class Capacity(Struct, frozen=True, kw_only=True):
     num_host_slabs: int = 0  # of the cache in host memory; 0 is none
     num_stages: int = 1
     max_image_tokens: int = 0  # of one image; 0 if the group has no vision tower
+    images_attend_both_ways: bool = False  # so no chunk ends inside one
+
+    @property
+    def max_step_tokens(self) -> int:
+        """A step goes beyond its budget to finish an image that attends both ways."""
+        return self.max_num_batched_tokens + self.max_image_tokens * self.images_attend_both_ways
 
     @property
     def num_slabs(self) -> int:
@@ -389,6 +401,7 @@ class Ready(Struct, frozen=True, tag=True, kw_only=True):
     overlap: Overlap | None = None  # None without a link
     handoff: Link | None = None  # from one stage of a pipeline to the next
     memory: tuple[int, int] | None = None  # the card's used and total bytes, at the end of start-up
+    images_off_reason: str | None = None  # one of the fallbacks, if the model's vision tower was left out
 
 
 class Failed(Struct, frozen=True, tag=True):
@@ -400,6 +413,6 @@ class Failed(Struct, frozen=True, tag=True):
     is_in_a_step: bool = True  # otherwise its cause may be a sequence that no step has held
 
 
-ToLeader = Submit | Abort | Canary | CanaryPassed | AdapterPart
+ToLeader = Submit | Abort | Canary | CanaryPassed | AdapterPart | ImageData
 ToRank = ToLeader | Shutdown | Rendezvous
-FromRank = Hello | Rendezvous | Loading | Ready | Failed | Planned | StepReport | Fetch
+FromRank = Hello | Rendezvous | Loading | Ready | Failed | Planned | StepReport | Fetch | FetchImage

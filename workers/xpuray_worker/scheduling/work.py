@@ -49,10 +49,10 @@ def layer_costs(costs_s: Sequence[float], shares: Sequence[float]) -> LayerCosts
     return LayerCosts(between_marks.get("prefill_tokens", 0.0), between_marks.get("attention_pairs", 0.0))
 
 
-def mark_shares(architecture: Architecture) -> tuple[float, ...]:
+def mark_shares(architecture: Architecture, tower_layers: int = 1) -> tuple[float, ...]:
     """For each kind of `Work`, the most of it that lies between two signs of progress.
 
-    Only prompts leave marks inside a step: one for each layer, and one for every few scored tokens.
+    Only prompts leave marks inside a step: one for each layer, the vision tower's too, and one for every few scored tokens.
     """
     layers, attending = architecture.num_layers, architecture.operations["attention"]
-    return 1.0, 1.0, 1 / layers, 1 / max(1, attending), 1.0, 1 / layers, 1.0, 1.0
+    return 1.0, 1.0, 1 / layers, 1 / max(1, attending), 1.0, 1 / layers, 1.0, 1.0, *[1 / tower_layers] * 2
