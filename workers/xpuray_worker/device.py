@@ -203,7 +203,11 @@ def open_device(kind: DeviceKind, index: int) -> Device:
     return Device() if kind == "cpu" else Card(kind, index)
 
 
-def choose_dtype(wanted: Literal["auto"] | DTypeName, checkpoint_dtype: str | None, device: Device) -> torch.dtype:
-    name = choose_dtype_name(wanted, checkpoint_dtype, device.kind, has_bfloat16=device.has_bfloat16)
+def choose_dtype(
+    wanted: Literal["auto"] | DTypeName, checkpoint_dtype: str | None, device: Device, overflows_float16: bool = False
+) -> torch.dtype:
+    name = choose_dtype_name(
+        wanted, checkpoint_dtype, device.kind, has_bfloat16=device.has_bfloat16, overflows_float16=overflows_float16
+    )
     dtype: torch.dtype = getattr(torch, name)
     return dtype

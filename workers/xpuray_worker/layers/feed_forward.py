@@ -44,8 +44,9 @@ class MixtureOfExperts:
             mixture.per_token,
             mixture.normalizes,
             mixture.activation,
-            expert_scales=parts.load(scales) if scales else None,
-            limit=mixture.limit,
+            *parts.weights.load_expert_biases(*tensors.stacks),
+            parts.load(scales) if scales else None,
+            mixture.limit,
         )
         self._experts = kernels.experts.pack_experts(experts)
         self._count = mixture.count

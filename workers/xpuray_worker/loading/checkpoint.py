@@ -21,6 +21,8 @@ VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "tokenizer.model", "vocab.j
 SMALL_FILES = (
     "config.json",
     "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     INDEX_FILE,
     *QUANTIZATION_FILES,
     MODELOPT_FILE,
@@ -39,7 +41,10 @@ PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
 # A file, or a repository and one of its widths as llama.cpp names them: OWNER/NAME-GGUF:Q4_K_M.
 _GGUF_NAME = re.compile(r"(\.gguf|gguf:[\w.-]+|:(ud-)?i?q\d\w*)$", re.IGNORECASE)
-_NEVER_READ = re.compile(r"(model\.)?(language_model\.)*visual\.")
+_NEVER_READ = re.compile(
+    r"(model\.)?(language_model\.)*"
+    r"(visual|(vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector)\."
+)
 _TOWER = re.compile(r"(model\.)?(language_model\.)*(visual|vision_tower|embed_vision)\.")
 _MTP = re.compile(r"(model\.|language_model\.)*mtp\.")
 _RENAMES = (
@@ -48,6 +53,7 @@ _RENAMES = (
     (re.compile(r"^(model\.(language_model\.)+|language_model\.model\.)"), "model."),
     (re.compile(r"^midlayer\."), "layers.0."),  # EAGLE-3's
     (re.compile(r"\.block_sparse_moe\."), ".mlp."),
+    (re.compile(r"(?<=\d)\.moe\.(experts\.)?(?=\d|gate_up_proj|down_proj)"), ".experts."),  # some quantizers' Gemma 4
     (re.compile(r"(?<=\d)\.w1\."), ".gate_proj."),
     (re.compile(r"(?<=\d)\.w3\."), ".up_proj."),
     (re.compile(r"(?<=\d)\.w2\."), ".down_proj."),
@@ -165,7 +171,7 @@ def tower_files(folder: Path) -> list[Path]:
 
 
 def canonical_name(stored_name: str) -> str | None:
-    """A tensor's name as a text-only Qwen model spells it. None for a vision tower's."""
+    """A tensor's name as a text-only Qwen model spells it. None for a tower's."""
     if _NEVER_READ.match(stored_name):
         return None
     for pattern, replacement in _RENAMES:

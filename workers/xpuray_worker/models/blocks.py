@@ -239,7 +239,8 @@ class BiasedMixture(Mixture):
             "router": Plain([Slice(f"{name}.router.weight", (self.count, hidden))], padding),
             "router_bias": Plain([Slice(f"{name}.router.bias", (self.count,))], padding),
         }
-        return Tensors((), plain, super().tensors(name, shard).stacks)
+        (stack,) = super().tensors(name, shard).stacks
+        return Tensors((), plain, [stack._replace(has_gate_up_bias=True, has_down_bias=shard.adds_bias)])
 
 
 @dataclass(frozen=True)

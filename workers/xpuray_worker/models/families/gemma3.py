@@ -52,9 +52,8 @@ def _layers(config: Config) -> Iterator[Layer]:
         yield Layer(replace(attention, scale=scale, soft_cap=stated.attn_logit_softcapping), mlp, NORMS, OUTPUT_NORMS)
 
 
-def _extras(config: Config) -> dict[str, Any]:
-    cap = config.more(_Logits).final_logit_softcapping
-    return {"embedding_scale": config.hidden_size**0.5, "logit_cap": cap, "overflows_float16": True}
+def read_extras(config: Config) -> dict[str, Any]:
+    return {"embedding_scale": config.hidden_size**0.5, "logit_cap": config.more(_Logits).final_logit_softcapping}
 
 
 GEMMA3 = Family(
@@ -79,6 +78,6 @@ GEMMA3 = Family(
     multimodal=("Gemma3ForConditionalGeneration", "gemma3"),
     norm_offset=1.0,
     activations=("gelu_pytorch_tanh",),
-    extras=_extras,
+    extras=lambda config: read_extras(config) | {"overflows_float16": True},
 )
 FAMILIES = [GEMMA3]

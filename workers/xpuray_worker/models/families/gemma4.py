@@ -9,7 +9,7 @@ from msgspec import structs
 
 from xpuray_worker.config import ConfigError
 from xpuray_worker.models.blocks import MLP, Attention, Layer, MixtureBesideMLP
-from xpuray_worker.models.families.gemma3 import GEMMA3, NORMS, OUTPUT_NORMS, read_attention_of, read_ropes
+from xpuray_worker.models.families.gemma3 import GEMMA3, NORMS, OUTPUT_NORMS, read_attention_of, read_extras, read_ropes
 from xpuray_worker.models.fields import Config, Count, NotNegative
 from xpuray_worker.models.reading import layer_types, read_mlp
 
@@ -100,7 +100,10 @@ GEMMA4 = GEMMA3._replace(
         "rope_parameters": _ROPES,
     },
     multimodal=("Gemma4ForConditionalGeneration", "gemma4"),
+    # Some quantizers write float16. It runs in that, but with little room, so a card that has bfloat16 takes it.
+    fixed={**GEMMA3.fixed, "dtype": "bfloat16"},
     norm_offset=0.0,
+    extras=read_extras,
 )
 _UNIFIED = GEMMA4._replace(
     name="Gemma4UnifiedForCausalLM",
