@@ -40,6 +40,10 @@ class Thinking:
     start: str
     end: str
     is_open: bool  # the prompt has already written `start`
+    before_end: str = ""  # what the model writes before `end`
+    # Where a reply is a series of messages: what opens the next one, and what then makes it the answer.
+    next_message: str = ""
+    answer_header: str = ""
 
 
 def merge(parts: Iterable[Part]) -> list[Part]:
