@@ -16,6 +16,7 @@ class DrafterArchitecture:
     extra: Tensors = field(default=Tensors(()), hash=False)  # what stands around them, whole on every rank
     has_vocabulary: bool = False  # otherwise it uses the target's embedding and head
     taps: tuple[int, ...] = ()  # what it reads of the target: the residual stream as it enters these layers
+    reads: tuple[int, ...] = ()  # if it has no cache: for each of its layers, the target's whose pages it reads
     max_drafts: int = 7  # where the length is adaptive
     max_fixed_drafts: int = MAX_DRAFTS
     reach: int = 0  # positions that it writes in its cache for any number of drafts, if it drafts a block at once

@@ -44,6 +44,7 @@ class Drafting:
     host_starts: list[int] | None
     input_batch: InputBatch
     is_random: bool
+    target_caches: Sequence[Any] = ()  # of this stage's layers, only to be read
 
     def batch(self, offset: int, width: int = 1) -> Batch:
         """Of `width` tokens for each sequence, from `offset` on."""
