@@ -54,7 +54,10 @@ def launch_everything(
         return
     backend.rms_norm(x, x[0], 1e-6)
     backend.norm_query_and_key(query, key, x[0], x[0], 1e-6)
+    backend.norm_query_key_and_value(query, key, value, x[0], x[0], x[0], 1e-6)
     backend.add_rms_norm(x, x, x[0], 1e-6)
+    for scale in (None, x[0]):
+        backend.sandwich_norm(empty(tokens, 5376), x[0], empty(tokens, 5376), x[0], 1e-6, scale)
     backend.gated_silu(x)
     backend.linear(x[:1], (empty(1000, hidden), empty(1000)))
     backend.linear(empty(5, 2048), (empty(257, 2048), empty(257)))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from xpuray_kernels.autotune.trial.records import ExpertShapes, Shapes
+from xpuray_kernels.autotune.trial.records import AttentionShapes, ExpertShapes, Shapes
 from xpuray_kernels.ops.delta import DeltaShape
 from xpuray_kernels.ops.quantized import Format
 
@@ -66,9 +66,14 @@ CHECKS = [
     Check("experts", "int4", _EXPERTS | {"weight_format": _INT4}),
     Check("attention", "head 256, planted wrong tile", plant=_halve_tile, spoils=("prompt",)),
     Check("lora", changes={"lora_rank": 16, "num_heads": 2, "num_kv_heads": 1, "head_size": 192, "mlp_width": 384}),
-    Check("attention", "head 256, no splits, window", {"windows": (100,)}, tiles={"decode_programs": 1}),
+    Check(
+        "attention",
+        "head 256, no splits, window",
+        {"attentions": (AttentionShapes(12, 2, 256, 100),)},
+        tiles={"decode_programs": 1},
+    ),
     Check("sample", changes={"is_sharded": True}),
-    Check("norm"),
+    Check("norm", changes={"has_sandwich_norms": True}),
     Check("linear"),
     Check("rope"),
     Check("activation"),

@@ -55,17 +55,32 @@ def has_other_scales(x, logits, packed):
     )
 
 
+def has_sinks(query, cache, batch, scale, window, sinks=None, soft_cap=None):
+    return sinks is not None
+
+
+CAPS_AND_IMAGES = {
+    "a soft cap": lambda query, cache, batch, scale, window, sinks=None, soft_cap=None: soft_cap is not None,
+    "images that attend both ways": lambda query, cache, batch, *_: batch.visible_ends is not None,
+}
+PLAIN_ATTENTION = {"sinks": has_sinks, **CAPS_AND_IMAGES}
 ADAPTERS = {
     "lora_shrink": {"float32": in_float32},
     "lora_expand": {"float32": lambda low, weights, *_: weights.a.dtype == torch.float32},
 }
 # backend: method: limit: whether a call's arguments are beyond it
 LIMITS = {
-    "packed": {"allocate_cache": {"not float32": lambda shape, *_: shape.dtype != torch.float32}},
+    "packed": {
+        "allocate_cache": {"not float32": lambda shape, *_: shape.dtype != torch.float32},
+        "attend": PLAIN_ATTENTION,
+    },
     "ipex on cpu": {
         **ADAPTERS,
         "allocate_cache": {"an FP8 cache": fp8_cache},
-        "attend": {"a window of one token": lambda query, cache, batch, scale, window, *_: window == 1},
+        "attend": {
+            "a window of one token": lambda query, cache, batch, scale, window, *_: window == 1,
+            **PLAIN_ATTENTION,
+        },
     },
     "ipex on xpu": {
         **ADAPTERS,
@@ -75,6 +90,7 @@ LIMITS = {
             "head size": lambda shape, *_: shape.head_size not in (64, 128, 192, 256),
             "block size": lambda shape, pages, size, device: size not in (16, 32, 64, 128),
         },
+        "attend": PLAIN_ATTENTION,
     },
     "vllm-xpu": {
         **ADAPTERS,
@@ -85,6 +101,7 @@ LIMITS = {
         },
         "attend": {
             "float32": in_float32,
+            **CAPS_AND_IMAGES,
             # The stand-in has every shape. The wheel has these for certain.
             "a shape that the wheel may lack": lambda query, cache, batch, scale, window, *_: (
                 query.is_xpu and (cache.block_size != 64 or query.shape[2] not in (64, 128, 256) or window is not None)

@@ -11,7 +11,7 @@ from xpuray_kernels.autotune.ranking import choose
 from xpuray_kernels.autotune.selection import BackendUnavailableError, Selection
 from xpuray_kernels.autotune.trial import memory, process
 from xpuray_kernels.autotune.trial.__main__ import run_trial
-from xpuray_kernels.autotune.trial.records import Findings, Loaded, Outcome, Request, Shapes
+from xpuray_kernels.autotune.trial.records import AttentionShapes, Findings, Loaded, Outcome, Request, Shapes
 from xpuray_kernels.backends.reference import ReferenceBackend
 from xpuray_kernels.backends.registry import BACKENDS, obstacle
 from xpuray_kernels.ops.interface import OPERATIONS
@@ -26,7 +26,7 @@ SHAPES = Shapes(
     mlp_width=96,
     vocab_size=500,
     block_size=16,
-    windows=(None, 40),
+    attentions=(AttentionShapes(4, 2, 16), AttentionShapes(4, 2, 16, window=40)),
 )
 ONCE = dict.fromkeys(OPERATIONS, 1)
 CHECKOUT = Path(__file__).parents[3]
@@ -212,7 +212,7 @@ def test_rounding_to_16_bits_does_not_fail_a_right_backend(dtype):
 
 
 def try_fp8_cache(backend, device, dtype):
-    shapes = msgspec.structs.replace(SHAPES, dtype=dtype, has_fp8_cache=True, windows=(None,))
+    shapes = msgspec.structs.replace(SHAPES, dtype=dtype, has_fp8_cache=True, attentions=())
     _, outcome = run_trial(Request(backend, str(device), shapes, tuple(set(OPERATIONS) - {"attention"})))
     return outcome
 

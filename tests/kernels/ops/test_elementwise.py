@@ -37,6 +37,30 @@ def test_queries_and_keys_are_normed_by_their_own_weights(backend, device, dtype
     assert torch.equal(fused, before)
 
 
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(5, 3, 512), (3, 1, 80)])
+@pytest.mark.operation("norm")
+def test_values_are_normed_with_queries_and_keys(backend, device, dtype, assert_close, heads, kv_heads, size):
+    fused = torch.randn(2, heads + 2 * kv_heads, size).to(device, dtype)
+    (query, key, value), before = fused.split([heads, kv_heads, kv_heads], dim=1), fused.clone()
+    inputs, weights = (query, key, key if size == 512 else value), torch.randn(3, size).to(fused)
+    outputs = backend.norm_query_key_and_value(*inputs, *weights, 0.01)
+    for output, x, weight in zip(outputs, inputs, weights, strict=True):
+        assert_close(output, normed(exact(x), weight, 0.01))
+    assert torch.equal(fused, before)
+
+
+@pytest.mark.parametrize("factor", [None, 0.375])
+@pytest.mark.operation("norm")
+def test_a_sandwich_norm_adds_a_norm_and_norms_the_scaled_sum(backend, device, dtype, assert_close, factor):
+    (x, whole), (residual, _) = view(device, dtype, 2, 5376), view(device, dtype, 2, 5376)
+    (x_weight, weight), before = torch.rand(2, 5376).to(x), whole.clone()
+    total = (normed(exact(x), x_weight, 0.01) + exact(residual)) * (factor or 1)
+    output = backend.sandwich_norm(x, x_weight, residual, weight, 0.01, factor and torch.tensor([factor]).to(x))
+    assert_close(residual, total)
+    assert_close(output, normed(exact(residual), weight, 0.01))
+    assert torch.equal(whole, before)
+
+
 @pytest.mark.operation("norm")
 def test_rms_norm_takes_values_whose_squares_overflow_float16(backend, device, assert_close):
     x = (torch.randn(2, 64) * 5000).to(device, torch.float16)

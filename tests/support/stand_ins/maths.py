@@ -92,7 +92,9 @@ def store(key, value, key_cache, value_cache, slots):
             key_cache[place], value_cache[place] = key[token], value[token]
 
 
-def attend(out, query, keys, values, starts, lengths, max_query, max_context, tables, scale, causal, left, right):
+def attend(
+    out, query, keys, values, starts, lengths, max_query, max_context, tables, scale, causal, left, right, sinks=None
+):
     """Reads every page of a context whole, as a tiled kernel does, so a NaN in a masked value spoils the result."""
     require(query.dtype in HALVES, "attention takes only fp16 and bf16")
     dense(query.dtype, out=out, key_cache=keys, value_cache=values)
@@ -103,6 +105,9 @@ def attend(out, query, keys, values, starts, lengths, max_query, max_context, ta
     require(len(tables) == len(lengths) == len(starts) - 1, "there must be a table and a length for each sequence")
     require(starts[0] == 0 and starts[-1] == len(query), "cu_seqlens_q must cover the query")
     require(starts.diff().max() <= max_query and lengths.max() <= max_context, "a sequence is longer than its maximum")
+    if sinks is not None:
+        dense(query.dtype, sinks=sinks)
+        require(sinks.shape == query.shape[1:2], "there must be a sink for each head")
     block_size, group = keys.shape[1], query.shape[1] // keys.shape[2]
     for start, stop, length, table in zip(starts[:-1], starts[1:], lengths.tolist(), tables, strict=True):
         require(length <= len(table) * block_size, "a context is longer than its table")
@@ -114,4 +119,6 @@ def attend(out, query, keys, values, starts, lengths, max_query, max_context, ta
         own_keys, own_values = (x[pages].flatten(0, 1).double() for x in (keys, values))
         for head in range(query.shape[1]):
             scores = query[start:stop, head].double() @ own_keys[:, head // group].T * scale
-            out[start:stop, head] = scores.where(seen, -torch.inf).softmax(-1) @ own_values[:, head // group]
+            sink = scores.new_full((len(scores), 1), -torch.inf if sinks is None else float(sinks[head]))
+            weights = torch.cat((scores.where(seen, -torch.inf), sink), dim=1).softmax(-1)[:, :-1]
+            out[start:stop, head] = weights @ own_values[:, head // group]

@@ -75,7 +75,7 @@ def flash_attn_varlen_func(
     is_mix_batch=True, host_kv_lens=None,
 ):  # fmt: skip
     require((q_v, dropout_p, softcap, alibi_slopes) == (None, 0, 0, None), "not in the stand-in")
-    require((scheduler_metadata, q_descale, s_aux, num_splits_kv, host_kv_lens) == (None,) * 5, "not in the stand-in")
+    require((scheduler_metadata, q_descale, num_splits_kv, host_kv_lens) == (None,) * 4, "not in the stand-in")
     require(num_splits <= 1 and fa_version == 2, "only FA2 is there, without num_splits")
     require(block_table is not None and seqused_k is not None, "a block table needs seqused_k")
     require(cu_seqlens_k is None, "cu_seqlens_k cannot go with seqused_k")
@@ -95,8 +95,9 @@ def flash_attn_varlen_func(
     scale = head_size**-0.5 if softmax_scale is None else softmax_scale
     left, right = window_size or (-1, -1)
     maths.attend(
-        out, q, k, v, cu_seqlens_q, seqused_k, max_seqlen_q, max_seqlen_k, block_table, scale, causal, left, right
-    )
+        out, q, k, v, cu_seqlens_q, seqused_k, max_seqlen_q, max_seqlen_k, block_table, scale, causal, left, right,
+        s_aux,
+    )  # fmt: skip
     return out
 
 

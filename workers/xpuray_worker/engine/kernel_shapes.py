@@ -34,6 +34,7 @@ def kernel_shapes(
         vocab_size=architecture.vocab_size,
         block_size=block_size,
         attentions=tuple(dict.fromkeys(_attention_shapes(each, own, has_images) for each in attentions)),
+        has_sandwich_norms=any(layer.output_norms for layer in architecture.layers.values()),
         graphs=graphs,
         is_sharded=own.world_size > 1,
         experts=next((ExpertShapes(each.count, each.per_token, len(each.columns(own))) for each in mixtures), None),

@@ -67,6 +67,8 @@ class Cases:
         for kind in self._distinct_heads():
             (query, key, _), weights = self._qkv(kind, 3), (self.random(kind.head_size), self.random(kind.head_size))
             yield Case("heads", partial(backend.norm_query_and_key, query, key, *weights, _EPS), False)
+        if self.shapes.has_sandwich_norms:
+            yield from self._sandwich_cases()
 
     def activation(self) -> Iterator[Case]:
         for name, rows in self.row_counts.items():
@@ -218,6 +220,20 @@ class Cases:
             yield Case("greedy shard", _one(self._pick_from_shard, logits, None, 2))
             for size in (2, MAX_CANDIDATES):
                 yield Case(f"{size} candidates", _one(self._pick_from_shard, logits, inputs, size))
+
+    def _sandwich_cases(self) -> Iterator[Case]:
+        backend, size = self.kernels.norm, self.shapes.hidden_size
+        x_weight, weight, half = self.random(size), self.random(size), self.random(1).fill_(0.5)
+
+        def norm_twice(x: Tensor, residual: Tensor, scale: Tensor | None) -> tuple[Tensor, ...]:
+            return backend.sandwich_norm(x, x_weight, residual, weight, _EPS, scale), residual
+
+        for name, rows in self.row_counts.items():
+            for scale in (None, half):
+                yield Case(name, partial(norm_twice, self.random(rows, size), self.random(rows, size), scale))
+        for kind in self._distinct_heads():
+            weights = [self.random(kind.head_size) for _ in range(3)]
+            yield Case("heads", partial(backend.norm_query_key_and_value, *self._qkv(kind, 3), *weights, _EPS), False)
 
     def _pick_from_shard(self, logits: Tensor, inputs: SamplingInputs | None, size: int) -> Tensor:
         kernels = self.kernels.sample

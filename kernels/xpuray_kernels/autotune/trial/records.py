@@ -34,9 +34,9 @@ class Shapes(Struct, frozen=True, kw_only=True):
     mlp_width: int
     vocab_size: int
     block_size: int
-    windows: tuple[int | None, ...] = (None,)
     attentions: tuple[AttentionShapes, ...] = ()  # each distinct kind; by default, plain with the heads above
     block_windows: tuple[int | None, ...] = (None,)  # of a drafter that drafts a block at once
+    has_sandwich_norms: bool = False  # a block's output has a norm too, and so may the values
     graphs: bool = False
     lora_rank: int = 0  # 0 without adapters
     weight_format: Format | None = None  # of dense layers and experts alike
@@ -47,8 +47,7 @@ class Shapes(Struct, frozen=True, kw_only=True):
 
     @property
     def attention_kinds(self) -> tuple[AttentionShapes, ...]:
-        heads = self.num_heads, self.num_kv_heads, self.head_size
-        return self.attentions or tuple(AttentionShapes(*heads, window) for window in self.windows)
+        return self.attentions or (AttentionShapes(self.num_heads, self.num_kv_heads, self.head_size),)
 
     @property
     def operations(self) -> tuple[str, ...]:

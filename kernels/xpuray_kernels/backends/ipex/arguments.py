@@ -32,13 +32,13 @@ def written_back(original: Tensor, stand_in: Tensor) -> Iterator[Tensor]:
         original.copy_(stand_in)
 
 
-def rounded_table(cos_sin: Tensor, dtype: torch.dtype) -> Tensor:
-    """The rotation table in `dtype`. It is made once and lasts as long as `cos_sin`, so a graph may read it."""
-    if dtype == cos_sin.dtype:
-        return cos_sin.contiguous()
-    tables: dict[torch.dtype, Tensor] = _ROUNDED_TABLES.setdefault(cos_sin, {})
+def rounded_table(table: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rotations or sinks in `dtype`. The copy is made once and lasts as long as `table`, so a graph may read it."""
+    if dtype == table.dtype:
+        return table.contiguous()
+    tables: dict[torch.dtype, Tensor] = _ROUNDED_TABLES.setdefault(table, {})
     if dtype not in tables:
-        tables[dtype] = cos_sin.to(dtype).contiguous()
+        tables[dtype] = table.to(dtype).contiguous()
     return tables[dtype]
 
 

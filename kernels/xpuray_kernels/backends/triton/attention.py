@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,30 +27,47 @@ _MAX_PROMPT_SPLITS, _MERGED_PROMPT_SPLITS = 32, 4  # in all, and at a time
 PROMPT_PARTIALS_BYTES = 96 << 20
 
 
+class _Scoring(NamedTuple):
+    """In the order of the kernels' arguments."""
+
+    sinks: Tensor | None
+    cap: float | None  # of scores that are not yet scaled
+    scale: float  # with log2(e)
+    window: int
+
+
 def attend(
     query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None, tiles: Tiles,
-    *, descriptors: bool = False,
+    sinks: Tensor | None = None, soft_cap: float | None = None, *, descriptors: bool = False,
 ) -> Tensor:  # fmt: skip
     output = query.new_empty(query.shape)
-    window = min(window or _NO_WINDOW, _NO_WINDOW)
+    cap = soft_cap / scale if soft_cap else None
+    scoring = _Scoring(sinks, cap, scale * _LOG2_E, min(window or _NO_WINDOW, _NO_WINDOW))
     if batch.num_decodes < len(batch.host_query_lens):
-        tile = _tile_for(query, tiles.narrow_prefill, tiles.prefill, tiles.broad_prefill, tiles.wide_prefill)
+        tile = _tile_for(
+            query, tiles.narrow_prefill, tiles.prefill, tiles.broad_prefill, tiles.widest_prefill, tiles.wide_prefill
+        )
         tile = _with_descriptors(tile, cache, tiles) if descriptors else tile
-        _prefill(query, cache, batch, scale * _LOG2_E, window, tiles, tile, output)
+        _prefill(query, cache, batch, scoring, tiles, tile, output)
     if batch.num_decodes:
-        tile = _tile_for(query, tiles.narrow_decode, tiles.decode, tiles.broad_decode, tiles.wide_decode)
+        tile = _tile_for(
+            query, tiles.narrow_decode, tiles.decode, tiles.broad_decode, tiles.widest_decode, tiles.wide_decode
+        )
         tile = _tall_enough(tile, batch.decode_width, query.shape[1] // cache.keys.shape[1], tiles)
         tile = _with_descriptors(tile, cache, tiles) if descriptors else tile
-        _decode(query, cache, batch, scale * _LOG2_E, window, tiles, tile, output)
+        _decode(query, cache, batch, scoring, tiles, tile, output)
     return output
 
 
 def _tile_for(
-    query: Tensor, narrow: AttentionTile | None, usual: AttentionTile, broad: AttentionTile | None, wide: AttentionTile
-) -> AttentionTile:
-    """By dtype and head size. The fields of `Tiles` say what each of the four is for."""
-    if query.itemsize > 2 or query.shape[2] > 256:
+    query: Tensor, narrow: AttentionTile | None, usual: AttentionTile, broad: AttentionTile | None,
+    widest: AttentionTile | None, wide: AttentionTile,
+) -> AttentionTile:  # fmt: skip
+    """By dtype and head size. The fields of `Tiles` say what each of the five is for."""
+    if query.itemsize > 2 or query.shape[2] > 512:
         return wide
+    if query.shape[2] > 256:
+        return widest or wide
     if query.shape[2] > 128:
         return broad or wide
     return narrow if narrow and query.shape[2] <= 64 else usual
@@ -76,14 +94,14 @@ def _with_descriptors(tile: AttentionTile, cache: KVCache, tiles: Tiles) -> Atte
 
 
 def _prefill(
-    query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int, tiles: Tiles, tile: AttentionTile,
-    output: Tensor,
-) -> None:  # fmt: skip
+    query: Tensor, cache: KVCache, batch: Batch, scoring: _Scoring, tiles: Tiles, tile: AttentionTile, output: Tensor
+) -> None:
     tokens, heads, head_size = query.shape
     kv_heads, sequences, decodes = cache.keys.shape[1], len(batch.host_query_lens), batch.num_decodes
     group, width = heads // kv_heads, max(MIN_DOT_SIZE, padded(head_size))
     row_tiles = (tokens - decodes) * group // tile.rows + sequences - decodes
     starts, lengths = batch.query_starts.contiguous(), batch.context_lens.contiguous()
+    window, ends = scoring.window, None if batch.visible_ends is None else batch.visible_ends.int().contiguous()
     splits, partial, target, choice = _most_splits(query, batch, window, tiles), 0, output, output
     if splits > 1:
         partial = head_size + _PARTIAL_EXTRA
@@ -98,7 +116,7 @@ def _prefill(
         choice = scratch[entry]
     kernels.prefill[(row_tiles * kv_heads, splits)](
         query, cache.keys, cache.values, target, choice, *_row_descriptors(cache, tile), batch.page_tables,
-        starts, lengths, scale, window, decodes, sequences, batch.page_tables.stride(0), *query.stride()[:2],
+        starts, lengths, ends, *scoring, decodes, sequences, batch.page_tables.stride(0), *query.stride()[:2],
         kv_heads, group, cache.block_size, head_size, width,
         tile.rows, tile.keys, tile.depth or width, tile.lean, tiles.has_fp8,
         partial, splits > 1 and _as_float16(query, cache, tiles), DESCRIPTORS=tile.descriptors,
@@ -126,6 +144,10 @@ def _row_descriptors(cache: KVCache, tile: AttentionTile) -> list[object]:
 def _most_splits(query: Tensor, batch: Batch, window: int, tiles: Tiles) -> int:
     """Of a prompt's context, as memory allows. The device chooses how many it uses."""
     tokens, heads, head_size = query.shape
+    if (
+        batch.visible_ends is not None
+    ):  # an image has rows enough, and so needs only the variant that the trial compiled
+        return 1
     if (lengths := batch.host_context_lens) is not None:
         prompts = zip(lengths[batch.num_decodes :], batch.host_query_lens[batch.num_decodes :], strict=True)
         if min(window, max(length - count for length, count in prompts)) < tiles.long_context:
@@ -140,9 +162,8 @@ def _as_float16(query: Tensor, cache: KVCache, tiles: Tiles) -> bool:
 
 
 def _decode(
-    query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int, tiles: Tiles, tile: AttentionTile,
-    output: Tensor,
-) -> None:  # fmt: skip
+    query: Tensor, cache: KVCache, batch: Batch, scoring: _Scoring, tiles: Tiles, tile: AttentionTile, output: Tensor
+) -> None:
     """The lengths on the host play no part: a graph replays this for any. `decode_width` is only an upper bound."""
     _, heads, head_size = query.shape
     kv_heads, decodes, has_several = cache.keys.shape[1], batch.num_decodes, batch.decode_width > 1
@@ -158,7 +179,7 @@ def _decode(
     kernels.decode[(programs, splits)](
         query, cache.keys, cache.values, output, partials,
         batch.page_tables, batch.query_starts.contiguous(), batch.context_lens.contiguous(),
-        scale, window, 0 if batch.is_causal else batch.decode_width, row_tiles,
+        *scoring, 0 if batch.is_causal else batch.decode_width, row_tiles,
         short_splits, count_tiles(tiles.split_keys, tile.keys),
         batch.page_tables.stride(0), query.stride(0), query.stride(1),
         kv_heads, group, cache.block_size, head_size, width,

@@ -21,7 +21,6 @@ from xpuray_kernels.ops.interface import (
     EveryOperation,
     KVCache,
     SamplingInputs,
-    require_plain_attention,
 )
 from xpuray_kernels.ops.lora import RUN_TOKENS, LoraWeights, Routing
 
@@ -71,6 +70,30 @@ class TritonBackend(EveryOperation):
             heads, kv_heads, width, tile, padded(width), num_warps=self.tiles.warps(tile * padded(width)),
         )  # fmt: skip
         return outputs
+
+    def norm_query_key_and_value(
+        self, query: Tensor, key: Tensor, value: Tensor, query_weight: Tensor, key_weight: Tensor,
+        value_weight: Tensor, eps: float,
+    ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+        (tokens, heads, width), kv_heads = query.shape, key.shape[1]
+        tile = min(padded(heads), max(1, _NORM_TILE_ELEMENTS // padded(width)))
+        outputs = query.new_empty(query.shape), key.new_empty(key.shape), value.new_empty(value.shape)
+        elementwise.norm_query_key_and_value[(tokens, count_tiles(heads, tile) + 2 * count_tiles(kv_heads, tile))](
+            query, key, value, query_weight, key_weight, value_weight, *outputs, eps,
+            *query.stride()[:2], *key.stride()[:2], *value.stride()[:2],
+            heads, kv_heads, width, tile, padded(width), num_warps=self.tiles.warps(tile * padded(width)),
+        )  # fmt: skip
+        return outputs
+
+    def sandwich_norm(
+        self, x: Tensor, x_weight: Tensor, residual: Tensor, weight: Tensor, eps: float, scale: Tensor | None = None
+    ) -> Tensor:
+        (tokens, width), output = x.shape, x.new_empty(x.shape)
+        elementwise.sandwich_norm[(tokens,)](
+            x, x_weight, residual, weight, scale, output, eps, x.stride(0), residual.stride(0), width, padded(width),
+            num_warps=self.tiles.warps(padded(width)),
+        )  # fmt: skip
+        return output
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         tokens, width = x.shape
@@ -127,9 +150,10 @@ class TritonBackend(EveryOperation):
         self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None,
         sinks: Tensor | None = None, soft_cap: float | None = None,
     ) -> Tensor:  # fmt: skip
-        require_plain_attention(batch, sinks, soft_cap)
         self._prepare_product(query)
-        return attention.attend(query, cache, batch, scale, window, self.tiles, descriptors=self.descriptors)
+        return attention.attend(
+            query, cache, batch, scale, window, self.tiles, sinks, soft_cap, descriptors=self.descriptors
+        )
 
     def linear(self, x: Tensor, packed: tuple[Tensor, Tensor | None]) -> Tensor:
         """For more than one row, the vendor's matmul is not to be beaten, except on a matrix as small as a router."""

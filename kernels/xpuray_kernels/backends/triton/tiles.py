@@ -37,7 +37,7 @@ class Tiles:
     kind: str  # its key here, and in the tables of the launchers that have their own
     prefill: AttentionTile
     decode: AttentionTile
-    # For float32, and for heads over 128 with no broad tile: these would overflow the tiles above.
+    # For float32, and for heads over 128 with no tile of their own: these would overflow the tiles above.
     wide_prefill: AttentionTile
     wide_decode: AttentionTile
     decode_programs: int  # contexts are split until a step has about this many programs,
@@ -54,6 +54,8 @@ class Tiles:
     narrow_decode: AttentionTile | None = None  # likewise
     broad_prefill: AttentionTile | None = None  # for 16-bit heads over 128 and up to 256, in place of the wide tiles
     broad_decode: AttentionTile | None = None  # likewise
+    widest_prefill: AttentionTile | None = None  # the same for heads over 256 and up to 512
+    widest_decode: AttentionTile | None = None  # likewise
     has_fp8: bool = False  # whether the device converts float8_e4m3fn itself
     shrink: LoraTile = LoraTile(columns=32, depth=128, warps=4, stages=4, parts=4)
     expand: LoraTile = LoraTile(columns=256, depth=16, warps=4)
@@ -92,6 +94,11 @@ _CUDA = Tiles(
         AttentionTile(rows=64, keys=32, warps=4, stages=3),
         AttentionTile(rows=128, keys=32, warps=8, stages=5),
     ),
+    widest_prefill=AttentionTile(rows=64, keys=32, warps=8, stages=3),
+    # The first has the bytes of the first broad tile, so two programs share a multiprocessor.
+    widest_decode=growing(
+        AttentionTile(rows=16, keys=32, warps=4, stages=3), AttentionTile(rows=32, keys=32, warps=8, stages=5)
+    ),
     has_fp8=True,
     decode_programs=1056,
     max_splits=132,
@@ -111,6 +118,10 @@ _BATTLEMAGE = Tiles(
         _arc_tile(rows=8, keys=64, warps=8, depth=128),
         _arc_tile(rows=32, keys=32, warps=16, depth=128),
         _arc_tile(rows=64, keys=32, warps=16, depth=128),
+    ),
+    widest_prefill=_arc_tile(rows=32, keys=32, warps=16, depth=128),
+    widest_decode=growing(
+        _arc_tile(rows=8, keys=64, warps=16, depth=128), _arc_tile(rows=32, keys=32, warps=16, depth=128)
     ),
     wide_prefill=_arc_tile(rows=16, keys=16, warps=16),
     wide_decode=growing(_arc_tile(rows=8, keys=16, warps=16), _arc_tile(rows=16, keys=16, warps=16)),
@@ -137,6 +148,8 @@ _A770 = replace(
     narrow_decode=None,
     broad_prefill=None,
     broad_decode=None,
+    widest_prefill=None,
+    widest_decode=None,
     decode_programs=256,
     shrink=LoraTile(columns=32, depth=16, warps=16, parts=8, large_registers=True),
     expand=LoraTile(columns=32, depth=16, warps=16, large_registers=True),
@@ -151,6 +164,8 @@ TILES = {
         decode=growing(_CUDA.decode, AttentionTile(rows=64, keys=64, warps=4, stages=2)),
         broad_prefill=None,
         broad_decode=None,
+        widest_prefill=AttentionTile(rows=16, keys=32, warps=4, stages=1),
+        widest_decode=None,
         has_fp8=False,
     ),
     "battlemage": _BATTLEMAGE,

@@ -36,8 +36,13 @@ def write(key: Tensor, value: Tensor, cache: KVCache, slots: Tensor) -> None:
     )
 
 
-def attend(flash: ModuleType, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+def attend(
+    flash: ModuleType, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None,
+    sinks: Tensor | None,
+) -> Tensor:  # fmt: skip
     arguments.require_16_bit_attention(query.dtype)
+    if sinks is not None:  # it reads them as the query's dtype, whatever they are
+        sinks = arguments.rounded_table(sinks, query.dtype)
     tables = pages.clean(cache, batch, window, query.dtype, write).contiguous()
     # Its prefill kernel gives a whole context to one work-group. The library itself sends causal decodes of up to 16
     # tokens to the split kernel, a token at a time, and this does the same for the others.
@@ -65,6 +70,7 @@ def attend(flash: ModuleType, query: Tensor, cache: KVCache, batch: Batch, scale
             out=output[part.tokens],
             k_descale=descale,
             v_descale=descale,
+            s_aux=sinks,
             is_mix_batch=False,
         )
     # For a shape that its build left out it falls back to slow torch code, and this set is the only sign.

@@ -73,8 +73,8 @@ class VllmXpuBackend(
         self, query: Tensor, cache: KVCache, batch: Batch, scale: float, window: int | None,
         sinks: Tensor | None = None, soft_cap: float | None = None,
     ) -> Tensor:  # fmt: skip
-        require_plain_attention(batch, sinks, soft_cap)
-        return attention.attend(self._flash, query, cache, batch, scale, window)
+        require_plain_attention(batch, None, soft_cap)  # the library takes a cap, and ignores it
+        return attention.attend(self._flash, query, cache, batch, scale, window, sinks)
 
     def quantized_linear(self, x: Tensor, packed: quantized.Packed) -> Tensor:
         return quantized.linear(x, packed, self._scale_dtypes)

@@ -95,6 +95,23 @@ def _empty_softmax(ROWS: tl.constexpr, HEAD_PAD: tl.constexpr):
 
 
 @triton.jit
+def _sink_softmax(sinks, heads):
+    """The peak and total after a sink, which is one more key, with no value. Only the first split has it."""
+    is_first = tl.program_id(1) == 0
+    peak = tl.maximum(tl.load(sinks + heads).to(tl.float32) * 1.4426950408889634, -1e30)  # log2(e)
+    return tl.where(is_first, peak, -1e30), tl.zeros(heads.shape, tl.float32) + is_first.to(tl.float32)
+
+
+@triton.jit
+def _capped(scores, cap):
+    """cap * tanh(scores / cap), or as they are if `cap` is None. Like the scores, `cap` is not yet scaled."""
+    if cap is not None:
+        decay = tl.exp(tl.abs(scores) * (-2.0 / cap))
+        scores = tl.where(scores < 0, -cap, cap) * ((1.0 - decay) / (1.0 + decay))
+    return scores
+
+
+@triton.jit
 def _accumulate(scores, values, scale, peak, total, weighted, end, APART: tl.constexpr):
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
     weights = tl.exp2(scores * scale - new_peak[:, None])
@@ -124,11 +141,11 @@ def _decode_rows(
 @triton.jit(
     do_not_specialize=[
         "page_tables", "query_starts", "context_lens", "window", "ahead", "row_tiles", "short_splits", "split_tiles",
-        "table_stride",
+        "table_stride", "sinks",
     ]
 )  # fmt: skip
 def decode(
-    query, key_cache, value_cache, output, partials, page_tables, query_starts, context_lens,
+    query, key_cache, value_cache, output, partials, page_tables, query_starts, context_lens, sinks, cap,
     scale, window, ahead, row_tiles, short_splits, split_tiles, table_stride, query_stride, query_head_stride,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, HEAD: tl.constexpr, HEAD_PAD: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, DEPTH: tl.constexpr, PARTIAL: tl.constexpr, SEVERAL: tl.constexpr,
@@ -169,6 +186,8 @@ def decode(
     first_tile = first // KEYS + split * share
     table = page_tables + sequence * table_stride
     peak, total, weighted = _empty_softmax(ROWS, HEAD_PAD)
+    if sinks is not None:
+        peak, total = _sink_softmax(sinks, kv_head * GROUP + (first_row + tl.arange(0, ROWS)) % GROUP)
     for tile in range(first_tile, tl.minimum(first_tile + share, tl.cdiv(end, KEYS))):
         scores, values = _scores_and_values(
             queries, key_cache, value_cache, table, kv_head, tile * KEYS, first, end,
@@ -183,7 +202,7 @@ def decode(
             seen = (rows >= run_start) & (rows < own_row + tl.minimum(window, end) * GROUP)
         else:
             seen = (positions >= first) & (positions < end)
-        scores = tl.where(seen, scores, float("-inf"))
+        scores = tl.where(seen, _capped(scores, cap), float("-inf"))
         peak, total, weighted = _accumulate(scores, values, scale, peak, total, weighted, end, DEPTH < HEAD_PAD)
 
     if SEVERAL:
@@ -266,11 +285,12 @@ def choose_splits(
 @triton.jit(
     do_not_specialize=[
         "page_tables", "query_starts", "context_lens", "window", "num_decodes", "num_sequences", "table_stride",
+        "sinks", "visible_ends",
     ]
 )  # fmt: skip
 def prefill(
     query, key_cache, value_cache, output, choice, key_rows, value_rows, page_tables, query_starts, context_lens,
-    scale, window, num_decodes, num_sequences, table_stride, query_stride, query_head_stride,
+    visible_ends, sinks, cap, scale, window, num_decodes, num_sequences, table_stride, query_stride, query_head_stride,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, HEAD: tl.constexpr, HEAD_PAD: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, DEPTH: tl.constexpr, LEAN: tl.constexpr, HAS_FP8: tl.constexpr,
     PARTIAL: tl.constexpr, AS_FLOAT16: tl.constexpr, DESCRIPTORS: tl.constexpr,
@@ -280,6 +300,7 @@ def prefill(
     LEAN spends arithmetic to save registers: every tile of keys takes the masked loop, and little is kept through it.
     With a PARTIAL size, a program takes one split of the `choice`, and `output` gets partials as those of `decode`.
     `key_rows` and `value_rows` are None, or descriptors of the caches as matrices of [rows, HEAD].
+    `sinks`, `cap` and `visible_ends` may each be None, and then leave no trace in the code.
     """
     if PARTIAL:
         splits = tl.load(choice)
@@ -319,6 +340,8 @@ def prefill(
     first = tl.maximum(earliest + 1 - window, 0)
     first_full = tl.cdiv(tl.maximum(end - window, 0), KEYS)
     end_full = tl.maximum((earliest + 1) // KEYS, first_full)
+    if visible_ends is not None:  # they never fall, so the last row's is the furthest
+        end = tl.load(visible_ends + first_token + (end - cached - 1))
     first_tile, end_tile = first // KEYS, tl.cdiv(end, KEYS)
     if PARTIAL:
         share = tl.maximum(tl.load(choice + 1), tl.cdiv(end_tile - first_tile, splits))
@@ -332,12 +355,14 @@ def prefill(
 
     table = page_tables + sequence.to(tl.int64) * table_stride
     peak, total, weighted = _empty_softmax(ROWS, HEAD_PAD)
+    if sinks is not None:
+        peak, total = _sink_softmax(sinks, kv_head * GROUP + (first_row + tl.arange(0, ROWS)) % GROUP)
     if LEAN:
         end_full = first_full
     elif key_rows is not None:
         for tile in range(first_full, end_full):
             row = (tl.load(table + tile * KEYS // BLOCK) * KV_HEADS + kv_head) * BLOCK + tile * KEYS % BLOCK
-            scores = tl.dot(queries, tl.trans(key_rows.load([row, 0])))
+            scores = _capped(tl.dot(queries, tl.trans(key_rows.load([row, 0]))), cap)
             values = value_rows.load([row, 0])
             peak, total, weighted = _accumulate(scores, values, scale, peak, total, weighted, end, False)
     else:
@@ -346,9 +371,12 @@ def prefill(
                 queries, key_cache, value_cache, table, kv_head, tile * KEYS, first, end,
                 KV_HEADS, BLOCK, HEAD, HEAD_PAD, KEYS, DEPTH, HAS_FP8, False, DESCRIPTORS,
             )  # fmt: skip
+            scores = _capped(scores, cap)
             peak, total, weighted = _accumulate(scores, values, scale, peak, total, weighted, end, DEPTH < HEAD_PAD)
 
     own = tl.minimum(cached + rows // GROUP, end - 1)
+    if visible_ends is not None:
+        own_end = tl.load(visible_ends + first_token + tl.minimum(rows // GROUP, count - 1))
     num_full = end_full - first_full
     for edge in range(first_tile, end_tile - num_full):
         start = tl.where(edge < first_full, edge, edge + num_full) * KEYS
@@ -357,14 +385,16 @@ def prefill(
             KV_HEADS, BLOCK, HEAD, HEAD_PAD, KEYS, DEPTH, HAS_FP8, True, DESCRIPTORS,
         )  # fmt: skip
         positions = _positions(start, first, end, KEYS, DESCRIPTORS)
-        if LEAN:
+        if visible_ends is not None:
+            seen = (positions < own_end) & (positions > own - window)
+        elif LEAN:
             # The rows that see a key are a run, so the bounds go with the keys and no row has to keep its own.
             run_start = (positions - cached) * GROUP - first_row
             tile_rows = tl.arange(0, ROWS)[:, None]
             seen = (tile_rows >= run_start) & (tile_rows < run_start + tl.minimum(window, end) * GROUP)
         else:
             seen = (positions <= own) & (positions > own - window)
-        scores = tl.where(seen, scores, float("-inf"))
+        scores = tl.where(seen, _capped(scores, cap), float("-inf"))
         peak, total, weighted = _accumulate(scores, values, scale, peak, total, weighted, end, DEPTH < HEAD_PAD)
 
     if LEAN:
