@@ -28,3 +28,8 @@ def check_text(name: str, text: str) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         raise RequestError(f"{name} has a lone surrogate at character {error.start}. Send valid text.", name) from None
+
+
+def image_error(cause: str, code: str = "invalid_image") -> RequestError:
+    """On its first words Claude Code drops the image from its history, and goes on."""
+    return RequestError(f"Could not process image. {cause}", "messages", code=code)

@@ -13,8 +13,9 @@ import uvicorn
 from xpuray.api.app import build_api
 from xpuray.lora.spool import Spool
 from xpuray.metrics import Snapshot
+from xpuray.supervision.open_images import OpenImages
 from xpuray_worker.engine.loop import start_engine
-from xpuray_worker.protocol.messages import Abort, Output, Submit
+from xpuray_worker.protocol.messages import Abort, FetchImage, Output, Submit
 
 
 def wait_until(condition, wait_s=30):
@@ -61,6 +62,7 @@ class LocalService:
         self.engine = start_engine(settings.engine_config("cpu"))
         self.capacity = self.engine.capacity
         self.spool = Spool()
+        self.images = OpenImages()
         self._model_name = settings.model_names[0]
         self.live = True
         self.refusal = None
@@ -130,7 +132,7 @@ class LocalService:
             if self._paused:
                 time.sleep(0.005)
             elif fetch := self.engine.next_fetch():
-                self.engine.receive(self.spool.answer(fetch))
+                self.engine.receive((self.images if isinstance(fetch, FetchImage) else self.spool).answer(fetch))
             elif report := self.engine.step():
                 for output in report.outputs:
                     self.num_tokens += len(output.token_ids)

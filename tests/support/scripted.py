@@ -12,7 +12,8 @@ import tokenizers
 from tests.support.local_server import serve
 from xpuray.config.settings import Settings
 from xpuray.lora.spool import Spool
-from xpuray_worker.protocol.messages import Capacity, Output
+from xpuray.supervision.open_images import OpenImages
+from xpuray_worker.protocol.messages import Capacity, FetchImage, Output
 
 # ChatML with tools and reasoning, in the formats that the hermes and qwen3 parsers read.
 TEMPLATE = """\
@@ -63,6 +64,8 @@ class ScriptedService:
         self.error = None
         self.opened = []  # the last request's prompts, each with its `Sampling`
         self.spool = Spool()
+        self.images = OpenImages()
+        self.tensors = {}  # of the last request's images, by digest
         self.capacity = Capacity(
             max_model_len=4096,
             max_num_seqs=16,
@@ -85,6 +88,9 @@ class ScriptedService:
 
     def open(self, sequences):
         self.opened = list(sequences)
+        self.tensors = {
+            span.digest: self.images.answer(FetchImage(span.digest)).data for span in sequences[0][1].images
+        }
         return ScriptedStream([self._script(sampling) for _, sampling in sequences])
 
     def _script(self, sampling):

@@ -24,6 +24,7 @@ from xpuray.api.responses import request as responses
 from xpuray.api.responses.body import ResponsesBody
 from xpuray.api.trace import trace_of
 from xpuray.config.settings import Settings
+from xpuray.images.loader import RequestImages
 from xpuray.lora.registry import AdapterRegistry
 from xpuray.requests.chatting import Chat
 from xpuray.requests.input_processor import InputProcessor
@@ -70,10 +71,13 @@ def build_api(
         async def handle(request: Request) -> Response:
             trace_of(request.scope).fields = route.body.known_fields()
             capacity, request_id = service.capacity, request.headers.get("x-request-id")
+            found: list[RequestImages] = []
 
             def off_the_loop(data: bytearray) -> Response:
                 body = parse_body(data, route.body)
-                context = Context(registry.find(body.model), chatting, capacity, request_id, caller_of(request.scope))
+                context = Context(
+                    registry.find(body.model), chatting, capacity, request_id, caller_of(request.scope), found
+                )
                 result = route.translate(body, context)
                 if not isinstance(result, Generation):
                     return json_response(result)

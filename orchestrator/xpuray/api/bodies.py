@@ -1,5 +1,6 @@
 """Reads a request's JSON, and the fields that the OpenAI protocols have in common."""
 
+import dataclasses
 import re
 import uuid
 from collections.abc import Iterator
@@ -12,8 +13,11 @@ from msgspec import Struct, field
 
 from xpuray.api.aliases import resolve_aliases
 from xpuray.api.limits import check_json_limits
+from xpuray.api.reading import NotReadyError
 from xpuray.api.unsupported import refuse_unsupported
 from xpuray.errors import RequestError
+from xpuray.images.image import Image
+from xpuray.images.loader import RequestImages
 from xpuray.lora.registry import Served
 from xpuray.requests.chatting import Answer, Chat
 from xpuray.requests.sampling_params import FIELD_TYPES, SamplingParams, StructuredOutputsParams, check_field
@@ -32,6 +36,7 @@ class Context:
     capacity: Capacity
     request_id: str | None = None  # from the X-Request-Id header
     caller: bytes = b""  # the digest of its API key
+    found: list[RequestImages] = dataclasses.field(default_factory=list)  # at most one; a second translation shares it
 
     def reply_id(self, from_body: str | None) -> str:
         """The body's comes first, because Serve's proxy makes up a header for a request that has none."""
@@ -41,16 +46,29 @@ class Context:
         return request_id
 
     def admit(self, conversation: Conversation, params: SamplingParams, *, cap: bool = False) -> list[Answer]:
-        adapter = self.model.adapter
-        return self.chat.admit(conversation, params, self.capacity, adapter, cap_max_tokens=cap, caller=self.caller)
+        adapter, images = self.model.adapter, self._images(conversation, params)
+        return self.chat.admit(
+            conversation, params, self.capacity, adapter, cap_max_tokens=cap, caller=self.caller, images=images
+        )
 
     def prompt(self, conversation: Conversation) -> memoryview:
-        return self.chat.prompt(conversation, self.capacity, self.caller)
+        return self.chat.prompt(conversation, self.capacity, self.caller, self._images(conversation, None))
 
     def encode(self, text: str, params: SamplingParams | None, *, add_special_tokens: bool) -> memoryview:
         return self.chat.input_processor.encode(
             text, self.capacity, params, add_special_tokens=add_special_tokens, caller=self.caller
         )
+
+    def _images(self, conversation: Conversation, params: SamplingParams | None) -> list[Image]:
+        if not conversation.images:
+            return []
+        if not self.found:
+            self.found.append(
+                self.chat.input_processor.find_images(conversation.images, self.capacity, params, self.caller)
+            )
+        if not self.found[0].is_loaded:
+            raise NotReadyError(self.found[0].load)
+        return self.found[0].images
 
 
 class Body(Struct, kw_only=True):

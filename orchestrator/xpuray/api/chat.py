@@ -91,8 +91,10 @@ def _conversation(body: ChatBody) -> Conversation:
         if not allowed <= {tool.name for tool in tools}:
             raise RequestError("tool_choice allows a function that is not among the tools.", "tool_choice")
         tools, choice = tuple(tool for tool in tools if tool.name in allowed), choice.allowed_tools.mode
+    images: list[Any] = []
     return Conversation(
-        turns=read_turns(body.messages),
+        turns=read_turns(body.messages, images),
+        images=tuple(images),
         tools=tools,
         tool_choice=choice,
         named_tool=named,

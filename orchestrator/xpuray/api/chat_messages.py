@@ -5,20 +5,30 @@ from typing import Any, Literal, cast, get_args
 
 import msgspec
 from msgspec import Struct
+from PIL.Image import Image
 
 from xpuray.api.custom_tools import CustomCall, CustomTool, as_function, custom_arguments
 from xpuray.api.unsupported import unsupported_type
-from xpuray.errors import RequestError
+from xpuray.errors import RequestError, image_error
 from xpuray.text.conversation import Role, Tool, ToolCall, Turn
+from xpuray.text.image_marks import add_image, join_parts
 
 _ROLES = get_args(Role)
 _TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+IMAGE_PARTS = ("image_url", "input_image", "image_pil")
+TEXT_AND_IMAGES = "the server takes only text, and images by URL or in base64"
+
+
+class ImageUrl(Struct):
+    url: str
 
 
 class ContentPart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: str | ImageUrl | None = None
+    image_pil: Any = None  # for `LLM`
 
 
 class CalledFunction(Struct):
@@ -65,8 +75,19 @@ def read_tools(tools: list[OfferedTool]) -> tuple[Tool, ...]:
     return tuple(map(_tool, tools))
 
 
-def read_turns(messages: list[Message]) -> tuple[Turn, ...]:
-    return tuple(map(_turn, messages))
+def read_turns(messages: list[Message], images: list[Any]) -> tuple[Turn, ...]:
+    """Adds their images to `images`."""
+    return tuple(_turn(message, images) for message in messages)
+
+
+def read_image(part: ContentPart, images: list[Any]) -> str:
+    if part.type == "image_pil":
+        if not isinstance(part.image_pil, Image):
+            raise image_error("A part of type 'image_pil' needs a PIL image, in LLM.chat. Otherwise use image_url.")
+        return add_image(images, part.image_pil)
+    if part.image_url is None:
+        raise image_error(f"A part of type {part.type!r} needs an image_url. The server stores no files.")
+    return add_image(images, part.image_url if isinstance(part.image_url, str) else part.image_url.url)
 
 
 def _tool(tool: OfferedTool) -> Tool:
@@ -82,17 +103,18 @@ def _tool(tool: OfferedTool) -> Tool:
     return Tool(function.name, function.description or "", function.parameters, bool(function.strict))
 
 
-def _turn(message: Message) -> Turn:
+def _turn(message: Message, images: list[Any]) -> Turn:
     if message.function_call or message.role == "function":
         text = "function_call and the role 'function' are not supported. Use tool_calls and the role 'tool'."
         raise RequestError(text, "messages", code="unsupported_parameter")
     if message.audio:
-        raise unsupported_type("Content", "audio", "every model is served as text only", "messages")
+        raise unsupported_type("Content", "audio", TEXT_AND_IMAGES, "messages")
     if message.role not in _ROLES:
         raise RequestError(f"The role {reprlib.repr(message.role)} is not among {', '.join(_ROLES)}.", "messages")
     if message.tool_calls and message.role != "assistant":
         raise RequestError(f"A {message.role} message has tool_calls. Put them in the assistant's.", "messages")
-    content = "\n".join(map(_text_of, message.content)) if isinstance(message.content, list) else message.content
+    if isinstance(content := message.content, list):
+        content = join_parts(_text_of(part, images) for part in content)
     return Turn(
         cast(Role, message.role),
         content or message.refusal or "",
@@ -113,9 +135,11 @@ def _call(call: MessageCall) -> ToolCall:
     return ToolCall(call.id or "", call.function.name, text)
 
 
-def _text_of(part: ContentPart) -> str:
+def _text_of(part: ContentPart, images: list[Any]) -> str:
+    if part.type in IMAGE_PARTS:
+        return read_image(part, images)
     if part.type not in _TEXT_FIELDS:
-        raise unsupported_type("Content", part.type, "every model is served as text only", "messages")
+        raise unsupported_type("Content", part.type, TEXT_AND_IMAGES, "messages")
     text: str | None = getattr(part, _TEXT_FIELDS[part.type])
     if text is None:
         raise RequestError(f"A content part of type {part.type!r} needs a {_TEXT_FIELDS[part.type]}.", "messages")

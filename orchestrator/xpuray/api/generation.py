@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -65,7 +65,11 @@ class GenerationResponse(Response):
         sequences = [(choice.prompt, choice.sampling) for choice in self._generation.choices]
         self._trace = trace_of(scope)
         self._trace.usage = self._usage()
-        with closing(self._service.open(sequences)) as stream:
+        images = self._generation.choices[0].images
+        with (
+            self._service.images.holding(images) if images else nullcontext(),
+            closing(self._service.open(sequences)) as stream,
+        ):
             streamed = self._generation.streamed
             answer = asyncio.create_task(self._stream(stream, scope, send) if streamed else self._gather(stream))
             gone = asyncio.create_task(_wait_for_disconnect(receive))

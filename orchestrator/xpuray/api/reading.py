@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -26,6 +26,13 @@ LEAST_CHARGE_BYTES = 2**15  # a request takes memory however short its body is
 _SIZE_CLASSES = ((2**13, 1), (2**16, 1), (2**20, 2), (MAX_BODY_BYTES, 1))
 
 Result = TypeVar("Result")
+
+
+class NotReadyError(Exception):
+    """Raised by work that must not wait on its thread. It is done again once `prepare` has returned."""
+
+    def __init__(self, prepare: Callable[[], Awaitable[None]]) -> None:
+        self.prepare = prepare
 
 
 @dataclass(eq=False)
@@ -84,7 +91,12 @@ class BodyReader:
             data, pool = await self._take_in(request, upload)
             job = pool.threads.submit(_without_waiting, work, data, caller_of(request.scope))
             result: Result
-            result, checks = await asyncio.wrap_future(job)
+            try:
+                result, checks = await asyncio.wrap_future(job)
+            except NotReadyError as wait:
+                await wait.with_traceback(None).prepare()
+                job = pool.threads.submit(_without_waiting, work, data, caller_of(request.scope))
+                result, checks = await asyncio.wrap_future(job)
             if any([await asyncio.shield(asyncio.wrap_future(check)) for check in checks]):
                 job = pool.threads.submit(work, data)
                 result = await asyncio.wrap_future(job)

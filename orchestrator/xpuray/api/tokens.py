@@ -55,8 +55,10 @@ def detokenize(body: DetokenizeBody, context: Context) -> dict[str, Any]:
 
 
 def _conversation(body: TokenizeBody) -> Conversation:
+    images: list[Any] = []
     return Conversation(
-        turns=read_turns(body.messages or []),
+        turns=read_turns(body.messages or [], images),
+        images=tuple(images),
         tools=read_tools(body.tools),
         template_variables=body.chat_template_kwargs,
         add_generation_prompt=body.add_generation_prompt,

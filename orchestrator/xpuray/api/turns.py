@@ -7,6 +7,7 @@ from itertools import groupby
 
 from xpuray.errors import RequestError
 from xpuray.text.conversation import Turn
+from xpuray.text.image_marks import join_parts
 
 MAX_BLOCKS = 65_536
 
@@ -33,7 +34,7 @@ def join_turns(pieces: Iterable[Turn]) -> tuple[Turn, ...]:
 def _joined(run: list[Turn]) -> Turn:
     return Turn(
         run[0].role,
-        "\n".join(piece.content for piece in run if piece.content),
+        join_parts(piece.content for piece in run if piece.content),
         "\n".join(piece.reasoning for piece in run if piece.reasoning) or None,
         tuple(call for piece in run for call in piece.tool_calls),
     )

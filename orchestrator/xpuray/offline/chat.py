@@ -1,8 +1,10 @@
 """The arguments of `LLM.chat`, read as the server reads a chat request."""
 
+import asyncio
 import copy
 import logging
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import msgspec
@@ -10,6 +12,8 @@ import msgspec
 from xpuray.api.chat_messages import Message, OfferedTool, read_tools, read_turns
 from xpuray.config.settings import Settings
 from xpuray.errors import RequestError
+from xpuray.images.image import Image
+from xpuray.images.loader import RequestImages
 from xpuray.requests.chatting import Chat
 from xpuray.requests.input_processor import InputProcessor
 from xpuray.text.conversation import Conversation
@@ -46,8 +50,10 @@ def read_conversations(
     def read(given: object) -> Conversation:
         parsed = _convert("messages", given, list[Message])
         is_partial = any(last.partial or last.prefix for last in parsed[-1:])
+        images: list[Any] = []
         return Conversation(
-            turns=read_turns(parsed),
+            turns=read_turns(parsed, images),
+            images=tuple(images),
             tools=offered,
             template_variables=template_variables,
             add_generation_prompt=add_generation_prompt and not is_partial,
@@ -55,6 +61,13 @@ def read_conversations(
         )
 
     return list(map(read, batch))
+
+
+def load_images(found: RequestImages) -> list[Image]:
+    """On a thread, since this one may run an event loop already, as in a notebook."""
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(asyncio.run, found.load()).result()
+    return found.images
 
 
 def _convert(name: str, value: object, kind: type[Value]) -> Value:

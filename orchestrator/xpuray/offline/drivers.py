@@ -16,9 +16,10 @@ from xpuray.hardware.host_segments import own_segment
 from xpuray.lora.spool import Spool
 from xpuray.requests.output_processor import OutputProcessor
 from xpuray.supervision.drafter_watch import DrafterWatch
+from xpuray.supervision.open_images import OpenImages
 from xpuray.supervision.queue_limit import MAX_QUEUED_TOKENS, count_tokens
 from xpuray.supervision.service import TokenService
-from xpuray_worker.protocol.messages import Capacity, Submit
+from xpuray_worker.protocol.messages import Capacity, FetchImage, Submit
 
 if TYPE_CHECKING:
     from xpuray_worker.engine.loop import Engine
@@ -75,10 +76,15 @@ class _EngineDriver:
         self._engine = engine
         self._next_id = 0
         self._drafter_watch = DrafterWatch()
+        self._images = OpenImages()
         self.capacity = engine.capacity
         self.spool = Spool()
 
     def run(self, choices: list[OutputProcessor], on_finish: OnFinish) -> None:
+        with self._images.holding([image for choice in choices for image in choice.images]):
+            self._run(choices, on_finish)
+
+    def _run(self, choices: list[OutputProcessor], on_finish: OnFinish) -> None:
         engine = self._engine
         unfinished = dict(enumerate(choices, self._next_id))
         self._next_id += len(choices)
@@ -87,8 +93,10 @@ class _EngineDriver:
                 engine.submit(Submit(key, choice.prompt, choice.sampling))
             while engine.busy:
                 report = engine.step()
-                if (fetch := engine.next_fetch()) is not None:
-                    engine.receive(self.spool.answer(fetch))
+                while (fetch := engine.next_fetch()) is not None:
+                    engine.receive(
+                        self._images.answer(fetch) if isinstance(fetch, FetchImage) else self.spool.answer(fetch)
+                    )
                 if report is None:
                     continue
                 self._drafter_watch.note(report.load)
@@ -138,12 +146,13 @@ class _ServiceDriver:
         waiting = iter(choices)
         largest = sorted((count_tokens([(choice.prompt, choice.sampling)]) for choice in choices), reverse=True)
         num_tasks = max(1, sum(total <= MAX_QUEUED_TOKENS for total in accumulate(largest[: self._max_open])))
-        tasks = [asyncio.create_task(self._work_through(waiting, on_finish)) for _ in range(num_tasks)]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+        with self._service.images.holding([image for choice in choices for image in choice.images]):
+            tasks = [asyncio.create_task(self._work_through(waiting, on_finish)) for _ in range(num_tasks)]
+            try:
+                await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
 
     async def _work_through(self, waiting: Iterator[OutputProcessor], on_finish: OnFinish) -> None:
         for choice in waiting:

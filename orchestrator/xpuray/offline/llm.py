@@ -17,7 +17,7 @@ from xpuray.errors import RequestError
 from xpuray.lora.registry import AdapterRegistry, find_modules
 from xpuray.lora.spool import Adapter
 from xpuray.offline.batch_progress import show_progress
-from xpuray.offline.chat import open_chat, read_conversations
+from xpuray.offline.chat import load_images, open_chat, read_conversations
 from xpuray.offline.drivers import open_driver
 from xpuray.requests.checking import check_token_ids
 from xpuray.requests.constraining import ReplyForm
@@ -118,7 +118,6 @@ class LLM:
         """One result for each conversation, whose prompt is the one that the server would make.
 
         As in vLLM, the text is what the model wrote, with its reasoning and tool calls left in it.
-        `mm_processor_kwargs` changes nothing, since a message with an image is refused.
         """
         judge_option("chat_template_content_format", chat_template_content_format)
         if tokenization_kwargs:
@@ -131,10 +130,14 @@ class LLM:
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
         )
-        chat = self._chat_with(chat_template)
+        if mm_processor_kwargs and any(conversation.images for conversation in conversations):
+            raise RequestError("mm_processor_kwargs cannot differ by call. Give it to LLM(...).", "mm_processor_kwargs")
+        chat, capacity = self._chat_with(chat_template), self._driver.capacity
 
         def admit(conversation: Conversation, params: SamplingParams, adapter: Adapter | None) -> _Admitted:
-            choices = [answer.choice for answer in chat.admit(conversation, params, self._driver.capacity, adapter)]
+            sources = conversation.images
+            images = load_images(chat.input_processor.find_images(sources, capacity, params)) if sources else []
+            choices = [answer.choice for answer in chat.admit(conversation, params, capacity, adapter, images=images)]
             return chat.input_processor.require_tokenizer("messages").decode(list(choices[0].prompt)), choices
 
         return self._run(conversations, admit, sampling_params, lora_request, with_bar=use_tqdm)

@@ -11,22 +11,27 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
+import msgspec
+
 from xpuray.config.settings import Settings
-from xpuray.errors import RequestError
+from xpuray.errors import RequestError, image_error
+from xpuray.images.image import Image
 from xpuray.lora.spool import Adapter
 from xpuray.requests.checking import check_count
 from xpuray.requests.constraining import ReplyForm
+from xpuray.requests.image_prompts import Rendered, after_truncation, expand, render_with_images
 from xpuray.requests.input_processor import InputProcessor
 from xpuray.requests.output_processor import Delta, OutputProcessor
 from xpuray.requests.sampling_params import SamplingParams
 from xpuray.text.conversation import Conversation, Tool
 from xpuray.text.dialect import find_dialect
+from xpuray.text.image_marks import marked
 from xpuray.text.parts import Arguments, CallStart, Part, Reasoning, Thinking, merge
 from xpuray.text.prompting import Prompter
 from xpuray.text.reply import ReplyParser
 from xpuray.text.tools.call_format import CallFormat
 from xpuray_worker.config import ConfigError
-from xpuray_worker.protocol.messages import Capacity
+from xpuray_worker.protocol.messages import Capacity, ImageSpan
 
 MAX_TURNS = 16_384
 MAX_TOOLS = 1024
@@ -136,12 +141,11 @@ class Chat:
                     "the whole conversation."
                 )
 
-    def prompt(self, conversation: Conversation, capacity: Capacity, caller: bytes = b"") -> memoryview:
-        """May be longer than the context."""
-        text = self._render(conversation)
-        return self.input_processor.encode(
-            text, capacity, add_special_tokens=conversation.add_special_tokens, caller=caller
-        )
+    def prompt(
+        self, conversation: Conversation, capacity: Capacity, caller: bytes = b"", images: Sequence[Image] = ()
+    ) -> memoryview:
+        """May be longer than the context. `images` are the conversation's, loaded."""
+        return self._encode(conversation, self._render(conversation, images), capacity, None, caller)[0]
 
     def admit(
         self,
@@ -152,23 +156,22 @@ class Chat:
         *,
         cap_max_tokens: bool = False,
         caller: bytes = b"",
+        images: Sequence[Image] = (),
     ) -> list[Answer]:
         """The `n` answers of one conversation. Raises `RequestError`.
 
         With `cap_max_tokens`, a limit beyond the end of the context is lowered to it and not refused.
         """
         tools = _callable_tools(conversation)
-        text = self._render(conversation)
-        thinking = self._dialect.thinking(text)
+        rendered = self._render(conversation, images)
+        thinking = self._dialect.thinking(rendered.text)
         if thinking and _wants_thinking(conversation) is False:  # and the template has no switch for it
             params = replace(params, thinking_token_budget=0)
         if conversation.named_tool is not None:
             conversation = replace(conversation, parallel_tool_calls=False)
         has_format = params.structured_outputs is not None
         calls = self._calls_grammar(conversation, tools, has_format=has_format)
-        prompt = self.input_processor.encode(
-            text, capacity, params, add_special_tokens=conversation.add_special_tokens, caller=caller
-        )
+        prompt, spans = self._encode(conversation, rendered, capacity, params, caller)
         if cap_max_tokens and params.max_tokens is not None:
             params = replace(params, max_tokens=min(params.max_tokens, max(capacity.max_model_len - len(prompt), 1)))
         are_optional = has_format and conversation.tool_choice == "auto"
@@ -176,6 +179,10 @@ class Chat:
         choices = self.input_processor.admit(
             prompt, params, capacity, adapter, form=form, markers=self._markers(tools, thinking)
         )
+        if spans:
+            spans = after_truncation(spans, len(prompt) - len(choices[0].prompt))
+            for choice in choices:
+                choice.sampling, choice.images = msgspec.structs.replace(choice.sampling, images=spans), images
         only_strict = conversation.tool_choice == "auto" and not has_format
         new_parser = partial(self._dialect.parser, tools, thinking, forced=calls is not None, only_strict=only_strict)
         return [Answer(choice, conversation, self._dialect.calls, new_parser()) for choice in choices]
@@ -200,20 +207,38 @@ class Chat:
             return self._dialect.markers
         return frozenset((thinking.start, thinking.end) if thinking else ())
 
-    def _render(self, conversation: Conversation) -> str:
+    def _encode(
+        self,
+        conversation: Conversation,
+        rendered: Rendered,
+        capacity: Capacity,
+        params: SamplingParams | None,
+        caller: bytes,
+    ) -> tuple[memoryview, tuple[ImageSpan, ...]]:
+        prompt = self.input_processor.encode(
+            rendered.text, capacity, params, add_special_tokens=conversation.add_special_tokens, caller=caller
+        )
+        if not rendered.placeholders:
+            return prompt, ()
+        return expand(prompt, rendered.placeholders, self.input_processor.image_loader.processor)
+
+    def _render(self, conversation: Conversation, images: Sequence[Image]) -> Rendered:
         tokenizer = self.input_processor.require_tokenizer("messages")
         _check(conversation)
         tokenizer.require_template()
         assert self._prompter is not None
         messages, tools = self._prompter.for_template(conversation.turns, conversation.tools)
         opens_turn, continues = conversation.add_generation_prompt, conversation.continue_final_message
-        return tokenizer.render_chat(
-            messages,
-            self._prompter.with_taken_effort(self._variables(conversation)),
+        render = partial(
+            tokenizer.render_chat,
+            variables=self._prompter.with_taken_effort(self._variables(conversation)),
             add_generation_prompt=not continues if opens_turn is None else opens_turn,
             continue_final_message=continues,
             tools=tools,
         )
+        if not conversation.images:
+            return Rendered(render(messages))
+        return render_with_images(messages, images, render, tokenizer, self.input_processor.image_loader.processor)
 
     def _render_probe(
         self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None, variables: Mapping[str, Any]
@@ -246,6 +271,9 @@ def _check(conversation: Conversation) -> None:
         raise RequestError("messages is empty. Give at least one.", "messages")
     check_count("messages", len(conversation.turns), MAX_TURNS)
     check_count("tools", len(conversation.tools), MAX_TOOLS)
+    shown = (turn.content for turn in conversation.turns if turn.role in ("user", "tool"))
+    if conversation.images and len(marked(shown)) < len(conversation.images):
+        raise image_error("Only a user's message or a tool's result may hold one. Move it there.")
     if conversation.add_generation_prompt and conversation.continue_final_message:
         message = "Set only one of add_generation_prompt and continue_final_message."
         raise RequestError(message, "continue_final_message")

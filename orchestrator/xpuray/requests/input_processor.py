@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from xpuray.config.settings import Settings
 from xpuray.errors import RequestError, check_text
+from xpuray.images.loader import ImageLoader, RequestImages, Source
 from xpuray.lora.spool import Adapter
 from xpuray.requests import checking
 from xpuray.requests.constraining import PLAIN_REPLY, Constrainer, ReplyForm
@@ -39,6 +40,7 @@ class InputProcessor:
             settings.enable_prefix_caching
         )  # which also promises that time tells nothing of earlier prompts
         self._token_cache = TokenCache(self.tokenizer.backend, self.tokenizer.template_text) if self.tokenizer else None
+        self.image_loader = ImageLoader(settings, folder)
         self._seeds = random.Random(settings.seed)
 
     @property
@@ -73,12 +75,16 @@ class InputProcessor:
             if must_fit and _has_more_tokens(tokenizer, unknown, most):
                 raise _too_long(text, most)
 
-        owner = hashlib.blake2b(
-            ascii((caller, params.cache_salt if params else None)).encode(), digest_size=16
-        ).digest()
-        keeps = self._remembers and params is not None
+        owner, keeps = _owner(caller, params), self._remembers and params is not None
         assert self._token_cache is not None
         return self._token_cache.encode(text, owner, add_special_tokens=add_special_tokens, keeps=keeps, check=check)
+
+    def find_images(
+        self, sources: Sequence[Source], capacity: Capacity, params: SamplingParams | None, caller: bytes = b""
+    ) -> RequestImages:
+        """They are remembered as the ids of a text are."""
+        owner, keeps = _owner(caller, params), self._remembers and params is not None
+        return RequestImages(self.image_loader, sources, capacity.max_image_tokens, owner, keeps=keeps)
 
     def admit(
         self,
@@ -123,6 +129,10 @@ class InputProcessor:
             )
             for index in range(params.n)
         ]
+
+
+def _owner(caller: bytes, params: SamplingParams | None) -> bytes:
+    return hashlib.blake2b(ascii((caller, params.cache_salt if params else None)).encode(), digest_size=16).digest()
 
 
 def _too_long(text: str, most: int) -> RequestError:

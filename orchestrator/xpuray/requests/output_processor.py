@@ -1,9 +1,11 @@
 """One sequence as its caller sees it: tokens come in, and text, logprobs and a finish reason come out."""
 
 from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from xpuray.errors import RequestError, UnavailableError
+from xpuray.images.image import Image
 from xpuray.lora.spool import Adapter
 from xpuray.requests.sampling_params import SamplingParams
 from xpuray.text.detokenizer import Detokenizer
@@ -38,6 +40,7 @@ class OutputProcessor:
     ) -> None:
         self.prompt = prompt
         self.sampling = sampling
+        self.images: Sequence[Image] = ()  # those that `sampling` names
         self.token_ids = array("i")
         self.logprobs: list[Logprobs] = []
         self.text_offsets = array("i")  # where each token's text begins

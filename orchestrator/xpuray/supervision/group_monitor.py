@@ -13,6 +13,7 @@ from xpuray.supervision.executor import Executor
 from xpuray.supervision.journal import Entry
 from xpuray.supervision.link_use import LinkUse
 from xpuray.supervision.observations import Diagnostics, RankStatus
+from xpuray.supervision.open_images import OpenImages
 from xpuray.supervision.pace import Pace
 from xpuray.supervision.pipeline import Pipeline
 from xpuray.supervision.planned_steps import PlannedSteps
@@ -26,6 +27,7 @@ from xpuray_worker.protocol.messages import (
     CanaryPassed,
     Failed,
     Fetch,
+    FetchImage,
     FromRank,
     Load,
     Loading,
@@ -60,12 +62,14 @@ class GroupMonitor:
         self,
         executor: Executor,
         spool: Spool,
+        images: OpenImages,
         previous: "GroupMonitor | None",
         streams: Streams,
         on_slowness: Callable[[Verdict], None],
     ) -> None:
         self._placements = executor.placements
         self._spool = spool
+        self._images = images
         self._streams = streams
         self._on_slowness = on_slowness
         self._clock = asyncio.get_running_loop().time
@@ -226,6 +230,8 @@ class GroupMonitor:
         elif isinstance(message, Fetch):
             self._watchdog.adapter_fetched()
             self.group.send(self._spool.answer(message))
+        elif isinstance(message, FetchImage):
+            self._images.answer_soon(message).add_done_callback(lambda answer: self.group.send(answer.result()))
         elif isinstance(message, Rendezvous):
             self.collective = message.collective
         elif isinstance(message, Ready):

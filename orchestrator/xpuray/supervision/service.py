@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from xpuray.lora.spool import Spool
 from xpuray.metrics import Snapshot
+from xpuray.supervision.open_images import OpenImages
 from xpuray_worker.protocol.messages import Capacity, Output, Sampling
 from xpuray_worker.protocol.tokens import Tokens
 
@@ -31,6 +32,7 @@ class TokenService(Protocol):
     """Used from one event loop."""
 
     spool: Spool  # where it finds the adapters that sequences name
+    images: OpenImages  # likewise
 
     @property
     def capacity(self) -> Capacity:

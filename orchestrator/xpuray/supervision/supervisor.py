@@ -19,6 +19,7 @@ from xpuray.supervision.group_monitor import FaultError, GroupMonitor
 from xpuray.supervision.incident import Incident, IncidentBook, make_incident
 from xpuray.supervision.journal import fit_to_context
 from xpuray.supervision.observations import RankPlacement
+from xpuray.supervision.open_images import OpenImages
 from xpuray.supervision.recovery import LONGEST_DELAY_ON_THE_CPU_S, Recovery
 from xpuray.supervision.replica_status import (
     describe_adapters,
@@ -53,6 +54,7 @@ class Supervisor:
         self._settings = settings
         self._executor = executor
         self.spool = Spool()
+        self.images = OpenImages()
         self._state: State = "starting"
         self._cause = LOADING
         self._draining = False
@@ -221,7 +223,7 @@ class Supervisor:
             self._recovery.fallbacks.recall()
             while True:
                 self._monitor = GroupMonitor(
-                    self._executor, self.spool, self._monitor, self._streams, self._on_slowness
+                    self._executor, self.spool, self.images, self._monitor, self._streams, self._on_slowness
                 )
                 try:
                     await self._serve(self._monitor)

@@ -36,6 +36,7 @@ class Turn:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Conversation:
     turns: tuple[Turn, ...]
+    images: tuple[Any, ...] = ()  # URLs, or PIL's images; each has a mark in the content of a turn
     tools: tuple[Tool, ...] = ()
     tool_choice: Literal["none", "auto", "required"] = "auto"
     named_tool: str | None = None  # with "required", the one that must be called

@@ -79,21 +79,23 @@ class Tokenizer:
         add_generation_prompt: bool,
         continue_final_message: bool,
         tools: list[dict[str, Any]] | None = None,
+        swap: tuple[str, str] | None = None,
     ) -> str:
+        """With `swap`, the template writes the second text wherever it would write the first."""
         self.require_template()
         if reserved := self.reserved_among(variables):
             raise RequestError(f"chat_template_kwargs cannot set {reserved}.", "chat_template_kwargs")
         try:
             given = {**variables, "tools": tools, "add_generation_prompt": add_generation_prompt}
+            source = self._loaded.get_chat_template(None, tools)
+            source = source.replace(*swap) if swap else source
             if continue_final_message:
                 return str(
                     self._loaded.apply_chat_template(
-                        list(messages), tokenize=False, continue_final_message=True, **given
+                        list(messages), chat_template=source, tokenize=False, continue_final_message=True, **given
                     )
                 )
-            return render(
-                self._loaded.get_chat_template(None, tools), messages, self._loaded.special_tokens_map | given
-            )
+            return render(source, messages, self._loaded.special_tokens_map | given)
         except Exception as error:  # a template is a program, and may fail in any way on input it did not expect
             raise RequestError(f"The model's chat template refused the messages: {error}", "messages") from None
 

@@ -30,6 +30,7 @@ class ToolChange(Struct):
 class DocumentSource(Struct):
     type: str
     data: str | None = None
+    url: str | None = None
     content: "str | list[ContentBlock] | None" = None
 
 

@@ -14,8 +14,9 @@ from xpuray.api.generation import Generation
 from xpuray.api.structure import read_format
 from xpuray.api.turns import join_turns, unpack_reasoning
 from xpuray.api.unsupported import unsupported, unsupported_type
-from xpuray.errors import RequestError
+from xpuray.errors import RequestError, image_error
 from xpuray.text.conversation import Conversation, Role, ToolCall, Turn
+from xpuray.text.image_marks import add_image, join_parts
 
 _NEEDS_STATE = ("container", "mcp_servers", "compaction", "thread", "resumption")
 # Claude Code's first system block. It varies, and would leave no prefix to reuse.
@@ -50,7 +51,8 @@ def _in_anthropics_words() -> Iterator[None]:
 
 def _conversation(body: CountBody) -> Conversation:
     _refuse_unsupported(body)
-    turns = join_turns(_pieces(body))
+    images: list[Any] = []
+    turns = join_turns(_pieces(body, images))
     if turns and turns[-1] == Turn("assistant"):
         turns = turns[:-1]
     if all(turn.role == "system" for turn in turns):
@@ -61,6 +63,7 @@ def _conversation(body: CountBody) -> Conversation:
     configs = [body.output_config, *(message.output_config for message in body.messages)]
     return Conversation(
         turns=turns,
+        images=tuple(images),
         tools=shown_tools(body),
         tool_choice="auto" if choice.type == "auto" else "none" if choice.type == "none" else "required",
         named_tool=given(choice.name, "A tool_choice of type 'tool'", "name") if choice.type == "tool" else None,
@@ -83,9 +86,9 @@ def _refuse_unsupported(body: CountBody) -> None:
             )
 
 
-def _pieces(body: CountBody) -> Iterator[Turn]:
+def _pieces(body: CountBody, images: list[Any]) -> Iterator[Turn]:
     for block in _blocks(body.system):
-        text = _text(block)
+        text = _text(block, images)
         yield Turn("system", text.partition("\n")[2] if text.startswith(_BILLING_BLOCK) else text)
     last_of_user = max((index for index, message in enumerate(body.messages) if message.role == "user"), default=0)
     for index, message in enumerate(body.messages):
@@ -93,14 +96,14 @@ def _pieces(body: CountBody) -> Iterator[Turn]:
             continue
         for block in _blocks(message.content or ""):
             if block.type not in TOOL_CHANGES:
-                yield _piece(message.role, block)
+                yield _piece(message.role, block, images)
 
 
 def _blocks(content: str | list[ContentBlock]) -> list[ContentBlock]:
     return [ContentBlock("text", content)] if isinstance(content, str) else content
 
 
-def _piece(role: Role, block: ContentBlock) -> Turn:
+def _piece(role: Role, block: ContentBlock, images: list[Any]) -> Turn:
     what = f"A {block.type} block"
     match block.type, role:
         case "thinking", "assistant":
@@ -119,25 +122,32 @@ def _piece(role: Role, block: ContentBlock) -> Turn:
             if block.status == "running":
                 raise unsupported("A tool_result's status 'running'", "messages")
             has_failed = block.is_error or block.status == "failed"
-            text = "\n".join(map(_text, _blocks(block.content or "")))
+            text = join_parts(_text(each, images) for each in _blocks(block.content or ""))
             call_id = given(block.tool_use_id, what, "tool_use_id")
             return Turn("tool", f"Error: {text}" if has_failed else text, tool_call_id=call_id)
         case (("thinking" | "redacted_thinking" | "tool_use" | "tool_result"), _):
             raise RequestError(f"{what} cannot be in a message with the role '{role}'.", "messages")
-    return Turn(role, _text(block))
+    return Turn(role, _text(block, images))
 
 
-def _text(block: ContentBlock) -> str:
+def _text(block: ContentBlock, images: list[Any]) -> str:
     match block:
         case ContentBlock(type="text"):
             return given(block.text, "A text block", "text")
+        case ContentBlock(type="image", source=DocumentSource(type="base64", data=str(data))):
+            return add_image(images, f"data:;base64,{data}")
+        case ContentBlock(type="image", source=DocumentSource(type="url", url=str(url))):
+            return add_image(images, url)
+        case ContentBlock(type="image"):
+            raise image_error("A block of type 'image' needs a source with base64 data or a url. No files are stored.")
         case ContentBlock(type="tool_reference"):
             return f"The tool {given(block.tool_name, 'A tool_reference block', 'tool_name')} is available."
         case ContentBlock(type="document", source=DocumentSource(type="text" | "content") as source):
             if isinstance(block.citations, dict) and block.citations.get("enabled"):
                 raise unsupported("citations", "messages")
-            parts = map(
-                _text, _blocks(given(source.content if source.data is None else source.data, "A source", "data"))
-            )
-            return "\n".join(text for text in (block.title, block.context, *parts) if text)
-    raise unsupported_type("A block", block.type, "the server takes only plain text, and runs no tools", "messages")
+            blocks = _blocks(given(source.content if source.data is None else source.data, "A source", "data"))
+            parts = (_text(each, images) for each in blocks)
+            return join_parts(text for text in (block.title, block.context, *parts) if text)
+    raise unsupported_type(
+        "A block", block.type, "the server takes only plain text and images, and runs no tools", "messages"
+    )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from xpuray.api.bodies import Context, renaming
-from xpuray.api.chat_messages import ContentPart
+from xpuray.api.chat_messages import IMAGE_PARTS, TEXT_AND_IMAGES, ContentPart, read_image
 from xpuray.api.custom_tools import custom_arguments
 from xpuray.api.generation import Generation
 from xpuray.api.responses.body import InputItem, ResponsesBody, TextFormat
@@ -17,6 +17,7 @@ from xpuray.api.turns import join_turns, unpack_reasoning
 from xpuray.api.unsupported import unsupported, unsupported_type
 from xpuray.errors import RequestError
 from xpuray.text.conversation import Conversation, Tool, ToolCall, Turn
+from xpuray.text.image_marks import join_parts
 
 _NEEDS_STATE = ("background", "previous_response_id", "conversation", "prompt")
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
@@ -34,8 +35,10 @@ def translate(body: ResponsesBody, context: Context) -> Generation:
     added = [tool for item in items if item.type == "additional_tools" for tool in item.tools or ()]
     offers = read_offers([*body.tools, *added])
     tools, tool_choice, named_tool = _choose_tools(body, offers)
+    images: list[Any] = []
     conversation = Conversation(
-        turns=join_turns(_pieces(body, items)),
+        turns=join_turns(_pieces(body, items, images)),
+        images=tuple(images),
         tools=tools,
         tool_choice=tool_choice,
         named_tool=named_tool,
@@ -102,24 +105,26 @@ def _constraint(form: TextFormat | None) -> tuple[str, object]:
     return "json", form.schema
 
 
-def _pieces(body: ResponsesBody, items: list[InputItem]) -> Iterator[Turn]:
+def _pieces(body: ResponsesBody, items: list[InputItem], images: list[Any]) -> Iterator[Turn]:
     yield Turn("system", body.instructions or "")
     reasons_from = 0
     if body.reasoning.context == "current_turn":
         reasons_from = max((index for index, item in enumerate(items) if item.role == "user"), default=0)
     for index, item in enumerate(items):
         if item.type != "additional_tools" and (item.type != "reasoning" or index >= reasons_from):
-            yield _piece(item)
+            yield _piece(item, images)
 
 
-def _piece(item: InputItem) -> Turn:
+def _piece(item: InputItem, images: list[Any]) -> Turn:
     match item.type:
         case "message" | None:
             if item.role is None:
                 raise RequestError("A message in input needs a role. An id alone names nothing here.", "input")
-            return Turn(item.role, _text(item.content))
+            return Turn(item.role, _text(item.content, images))
         case "reasoning":
-            text = _text(item.content) or unpack_reasoning(item.encrypted_content) or _text(item.summary)
+            text = (
+                _text(item.content, images) or unpack_reasoning(item.encrypted_content) or _text(item.summary, images)
+            )
             return Turn("assistant", reasoning=text)
         case "function_call" | "custom_tool_call":
             is_custom = item.type == "custom_tool_call"
@@ -127,7 +132,7 @@ def _piece(item: InputItem) -> Turn:
             call = ToolCall(_string(item, "call_id"), flat_name(item.namespace, _string(item, "name")), arguments)
             return Turn("assistant", tool_calls=(call,))
         case "function_call_output" | "custom_tool_call_output":
-            return Turn("tool", _text(item.output), tool_call_id=_string(item, "call_id"))
+            return Turn("tool", _text(item.output, images), tool_call_id=_string(item, "call_id"))
     raise unsupported_type("An item", item.type, "the server stores nothing and runs no tools", "input")
 
 
@@ -138,17 +143,19 @@ def _string(item: InputItem, name: str) -> str:
     return value
 
 
-def _text(content: str | list[ContentPart] | dict[str, Any] | None) -> str:
+def _text(content: str | list[ContentPart] | dict[str, Any] | None, images: list[Any]) -> str:
     if isinstance(content, dict):
         raise RequestError("A call's output must be a string, or a list of parts.", "input")
-    return "\n".join(map(_text_of_part, content)) if isinstance(content, list) else content or ""
+    return join_parts(_text_of_part(part, images) for part in content) if isinstance(content, list) else content or ""
 
 
-def _text_of_part(part: ContentPart) -> str:
+def _text_of_part(part: ContentPart, images: list[Any]) -> str:
+    if part.type in IMAGE_PARTS:
+        return read_image(part, images)
     if part.type == "refusal":
         return part.refusal or ""
     if part.type not in _TEXT_PARTS:
-        raise unsupported_type("Content", part.type, "every model is served as text only", "input")
+        raise unsupported_type("Content", part.type, TEXT_AND_IMAGES, "input")
     if part.text is None:
         raise RequestError(f"A part of type '{part.type}' needs a text.", "input")
     return part.text

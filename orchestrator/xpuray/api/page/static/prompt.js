@@ -1,5 +1,6 @@
 // The box that sends a prompt and streams its reply.
 
+import { clearImages, hasImages, imageParts, setUpImages } from "./attachments.js";
 import { byId } from "./elements.js";
 import { Refusal, stream } from "./server.js";
 import { duration, plural } from "./wording.js";
@@ -10,6 +11,7 @@ const STOPPED = new Error("Stopped.");
 let running = null;
 
 export function setUpPrompt() {
+  setUpImages((message) => report(message, "error"));
   byId("try").addEventListener("submit", (event) => {
     event.preventDefault();
     if (!running) ask();
@@ -28,14 +30,19 @@ export function clearPrompt() {
   running?.abort(STOPPED);
   for (const id of ["asked", "reasoning", "reply", "outcome"]) byId(id).textContent = "";
   byId("prompt").value = "";
+  clearImages();
   byId("exchange").hidden = true;
 }
 
-function request(prompt) {
+async function request(prompt) {
   const body = { stream: true, stream_options: { include_usage: true }, max_tokens: byId("max-tokens").valueAsNumber };
   if (byId("greedy").checked) body.temperature = 0;
-  if (byId("mode").value === "text") return ["v1/completions", { ...body, prompt }];
-  return ["v1/chat/completions", { ...body, messages: [{ role: "user", content: prompt }] }];
+  if (byId("mode").value === "text") {
+    if (hasImages()) throw new Error("Plain text cannot hold images. Choose Chat, or remove them.");
+    return ["v1/completions", { ...body, prompt }];
+  }
+  const content = hasImages() ? [...(await imageParts()), { type: "text", text: prompt }] : prompt;
+  return ["v1/chat/completions", { ...body, messages: [{ role: "user", content }] }];
 }
 
 async function ask() {
@@ -47,7 +54,7 @@ async function ask() {
   byId("send").textContent = "Stop";
   report("Waiting for the first token…", "quiet");
   try {
-    report(await receive(...request(prompt), running), "quiet");
+    report(await receive(...(await request(prompt)), running), "quiet");
   } catch (error) {
     const cause = running.signal.reason ?? error;
     const message = cause instanceof TypeError ? `The connection failed (${cause.message}).` : cause.message;
