@@ -22,8 +22,8 @@ _KEY = re.compile(
 _WRAPPERS = {"model.language_model.": "model.", "language_model.": ""}
 # VeLoRA and MonteCLoRA save state that only training uses.
 _TRAINING_STATE = re.compile(r"\.lora_(velora_embed|monteclora_sampler)(\.|$)")
-# The vision tower and the MTP head, which are not served, and play no part in answering text.
-_NOT_SERVED = re.compile(r"(^|\.)(visual|mtp)\.")
+# The towers and the MTP head, which take no adapters, and play no part in answering text.
+_NOT_SERVED = re.compile(r"(^|\.)(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector|mtp)\.")
 _OTHER_BASE = "Serve the base model that the adapter was trained on."
 
 
@@ -79,7 +79,7 @@ def _understand(key: str, targets: Targets) -> tuple[str, str, str]:
             return name, module, "whole"
         raise _not_understood(key)
     if module not in targets:
-        if ".experts" in module or module.endswith("gate"):
+        if ".experts" in module or module.endswith(("gate", "router", "router.proj")):
             raise AdapterError(f"The adapter has {quoted(key)}, and routers and routed experts take none. {MERGE}")
         raise AdapterError(
             f"The adapter has {quoted(key)}, and the served model has no projection, embedding or head of that name. "

@@ -33,6 +33,7 @@ from xpuray_worker.scheduling.host.saving import Intervals
 
 PAGE, CONTEXT, HISTORY = 8, 256, 150
 VARIANTS = {"dense": "qwen3", "window": "mistral", "mixed": "qwen2", "hybrid": "qwen3.5-published"}
+VARIANTS |= {name: name for name in ("gemma3", "gemma4-moe", "gpt-oss")}
 LORA = {"enable_lora": True, "max_loras": 1, "max_lora_rank": 8}
 SCORED = Sampling(max_tokens=12, logprobs=2, temperature=1.0, seed=3)
 HISTORIES = [random_prompt(HISTORY + number, number) for number in range(4)]
@@ -199,6 +200,7 @@ def test_with_no_help_a_history_that_left_the_device_comes_back(config_of):
         *((kind, size, 1) for kind in ("dense", "hybrid") for size in (1, 2, 3)),
         *(("window", 3, 1), ("window", 1, 1), ("mixed", 2, 1)),
         *(("hybrid", 2, 2), ("hybrid", 3, 3), ("hybrid", 4, 2), ("mixed", 3, 3)),
+        *(("gemma3", 1, 1), ("gemma4-moe", 2, 1), ("gpt-oss", 1, 1)),
     ],
 )
 def test_after_eviction_a_new_group_a_kill_in_mid_copy_and_damage_all_is_as_if_computed(

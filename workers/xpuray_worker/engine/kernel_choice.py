@@ -80,7 +80,8 @@ def choose_kernels(
         weights = open_weights(architecture, folder, device.torch_device, dtype, scheme)
         cache_dtype = torch.float8_e4m3fn if shapes.has_fp8_cache else dtype
         parts = Parts(architecture, own, weights, selection.load(selection.names), Alone(), cache_dtype)
-        return LayerCheck(parts, limits, lambda: report(Loading("self-check")))
+        has_visible_ends = any(each.has_visible_ends for each in shapes.attentions)
+        return LayerCheck(parts, limits, lambda: report(Loading("self-check")), has_visible_ends)
 
     try:
         return _settle(selection, layer_check, shapes.dtype, config.kernels, device, collective)

@@ -12,10 +12,12 @@ from xpuray_kernels.ops.delta import Accepted, States
 from xpuray_kernels.ops.interface import Batch, CacheShape, Kernels
 from xpuray_worker.layers.delta_net import GatedDeltaNet
 from xpuray_worker.layers.model import LoadedLayer, load_layer
-from xpuray_worker.layers.parts import Parts
+from xpuray_worker.layers.parts import Parts, RMSNorm
 from xpuray_worker.layers.rotary import rotation_table
+from xpuray_worker.layers.sandwich import norm_after
 from xpuray_worker.models import Architecture
-from xpuray_worker.models.blocks import Layer
+from xpuray_worker.models.blocks import Attention, Layer
+from xpuray_worker.models.tensors import Plain
 from xpuray_worker.scheduling.pages import pages_for
 from xpuray_worker.scheduling.sizing import Limits
 
@@ -39,11 +41,14 @@ def layers_of_each_kind(architecture: Architecture) -> dict[str, Layer]:
 class LayerCheck:
     """Sequence 0 is a prompt from its start. Sequence 1 has a long context of made-up keys, and 2 is short."""
 
-    def __init__(self, parts: Parts, limits: Limits, on_progress: Callable[[], None]) -> None:
+    def __init__(
+        self, parts: Parts, limits: Limits, on_progress: Callable[[], None], has_visible_ends: bool = False
+    ) -> None:
         self._parts = parts
         self._device = parts.weights.device
         self._block_size = limits.block_size
         self._on_progress = on_progress
+        self._has_visible_ends = has_visible_ends
         prompt, context = _CPU_SIZES if self._device.type == "cpu" else _CARD_SIZES
         self.context = min(context, limits.max_model_len)
         self._prompt = max(1, min(prompt, limits.max_num_batched_tokens, self.context - 2))
@@ -57,7 +62,9 @@ class LayerCheck:
         backend = ComparingBackend(kernels)
         parts = replace(self._parts, kernels=backend.kernels)
         for name, layer in layers_of_each_kind(parts.architecture).items():
-            self._run(load_layer(parts, name, layer, self._tables), backend)
+            loaded = load_layer(parts, name, layer, self._tables)
+            next_norm = norm_after(loaded.ending, parts, Plain([], parts.architecture.hidden_size))
+            self._run(layer, loaded, next_norm, backend)
             self._on_progress()
         return backend.errors
 
@@ -70,7 +77,7 @@ class LayerCheck:
             yield [(0, prompt + 1, 1), (1, past + short, 1), (2, min(3, end - 1), 1)]
             yield [(1, past + short + 1, 1)]
 
-    def _run(self, layer: LoadedLayer, backend: ComparingBackend) -> None:
+    def _run(self, described: Layer, layer: LoadedLayer, next_norm: RMSNorm, backend: ComparingBackend) -> None:
         shape, dtype, size = layer.attention.cache_shape, self._parts.weights.dtype, self._block_size
         generator = torch.Generator(self._device).manual_seed(0)
 
@@ -84,6 +91,8 @@ class LayerCheck:
             cache = backend.allocate_cache(shape, int(tables.max()) + 1, size, self._device)
             if past:
                 keys, values = random(2, past, shape.num_kv_heads, shape.head_size)
+                if isinstance(mixer := described.mixer, Attention) and mixer.scale:  # real keys are small to match
+                    keys *= mixer.head_size**-0.5 / mixer.scale
                 backend.write_cache(keys, values, cache, self._batch([(1, 0, past)], tables).slots)
             steps, storage = list(self._steps()), cache
         else:  # a state cannot be made up, as each backend may lay it out in its own way
@@ -92,10 +101,14 @@ class LayerCheck:
         batches = [self._batch(step, tables) for step in steps]
         if isinstance(shape, CacheShape) and len(steps) > 1:
             batches.append(self._wide_decodes(tables))
+        if self._has_visible_ends:
+            batches.append(self._with_an_image(batches[0]))
         for batch in batches:
             residual = random(len(batch.positions), self._parts.architecture.hidden_size)
             update = layer.attention.forward(layer.attention_norm.forward(residual), batch, storage)
-            layer.mlp.forward(layer.mlp_norm.add_and_forward(update, residual), None)
+            update = layer.mlp.forward(layer.mlp_norm.add_and_forward(update, residual), None)
+            if layer.ending:
+                next_norm.add_and_forward(update, residual)
         if isinstance(layer.attention, GatedDeltaNet):
             x = layer.attention_norm.forward(random(_TENTATIVE + 2, self._parts.architecture.hidden_size))
             self._roll_back(layer.attention, x, storage, tables)
@@ -116,6 +129,12 @@ class LayerCheck:
         width = min(_TENTATIVE, self._prompt + 2)
         step = [(0, self._prompt + 2 - width, width), (1, self.context - width, width)]
         return replace(self._batch(step, tables), num_decodes=len(step), decode_width=width)
+
+    def _with_an_image(self, prompt: Batch) -> Batch:
+        """In the second quarter of sequence 0."""
+        ends, start, stop = prompt.positions + 1, self._prompt // 4, self._prompt // 2
+        ends[start:stop] = stop
+        return replace(prompt, visible_ends=ends, scratch={})
 
     def _page_tables(self) -> Tensor:
         """On the host. The pages are shuffled, and page 0 stays the spare."""
