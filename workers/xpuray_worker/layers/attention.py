@@ -35,13 +35,17 @@ class PagedAttention:
     def mix(self, projected: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         """All that lies between the two projections."""
         query, gate = self._write(projected, batch, cache)
-        batch = batch.of_group(cache.group)
-        if batch.visible_ends is not None and not self._sees_whole_images:
-            batch = batch.without_visible_ends()
-        attended = self._kernels.attention.attend(query, cache, batch, self._scale, self._window, *self._extras)
+        attended = self.attend(query, batch, cache)
         if gate is not None:
             attended *= gate.sigmoid()
         return attended.flatten(1)
+
+    def attend(self, query: Tensor, batch: Batch, cache: KVCache) -> Tensor:
+        """Only reads the cache. A drafter may bring queries of its own, already rotated."""
+        batch = batch.of_group(cache.group)
+        if batch.visible_ends is not None and not self._sees_whole_images:
+            batch = batch.without_visible_ends()
+        return self._kernels.attention.attend(query, cache, batch, self._scale, self._window, *self._extras)
 
     def write(self, x: Tensor, batch: Batch, cache: KVCache) -> None:
         """Only fills the batch's slots."""
@@ -55,8 +59,9 @@ class PagedAttention:
         if self._is_gated:
             query, gate = query[:, 0::2], query[:, 1::2]
         if self._value_norm is not None:
-            value = kernels.norm.rms_norm(value, self._value_norm, self._eps)
-        if self._qk_norms:
+            (query_norm, key_norm), norm = self._qk_norms, kernels.norm.norm_query_key_and_value
+            query, key, value = norm(query, key, value, query_norm, key_norm, self._value_norm, self._eps)
+        elif self._qk_norms:
             query_norm, key_norm = self._qk_norms
             query, key = kernels.norm.norm_query_and_key(query, key, query_norm, key_norm, self._eps)
         if (turned := self._cos_sin.shape[1]) == query.shape[2] and batch.rope_rows is None:

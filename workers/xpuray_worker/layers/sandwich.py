@@ -29,10 +29,7 @@ class SandwichNorm(RMSNorm):
 
     def add_and_forward(self, x: Tensor, residual: Tensor) -> Tensor:
         weight, scale, merge = self._ending
-        x = self._backend.rms_norm(merge(x) if merge else x, weight, self._eps)
-        if scale is None:
-            return super().add_and_forward(x, residual)
-        return self.forward(residual.add_(x).mul_(scale))
+        return self._backend.sandwich_norm(merge(x) if merge else x, weight, residual, self.weight, self._eps, scale)
 
 
 def norm_after(ending: Ending | None, parts: Parts, weight: Plain) -> RMSNorm:
