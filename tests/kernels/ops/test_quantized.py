@@ -25,6 +25,7 @@ pytestmark = pytest.mark.operation("quantized")
 FP8 = [
     (1 - code // 128 * 2) * (code % 8 / 8 + bool(e := code // 8 % 16)) * 2.0 ** (max(e, 1) - 7) for code in range(256)
 ]
+FP4 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 # format, outputs, inputs
 MATRICES = {
     "int4": (Format("int4", 128), 72, 1152),
@@ -36,17 +37,29 @@ MATRICES = {
     "fp8": (Format("fp8", None), 67, 1056),
     "fp8-blocks": (Format("fp8", 128), 128, 256),
     "fp8-small-blocks": (Format("fp8", 32, has_columns=True), 64, 96),
+    "mxfp4": (Format("mxfp4", 32), 67, 1056),
+    "nvfp4": (Format("nvfp4", 16, has_columns=True), 72, 608),
+    "nvfp4-short-rows": (Format("nvfp4", 16), 3, 32),
 }
 
 
 class Layer:
     def __init__(self, format, outputs, inputs, dtype, device, biased=True):
         scale_dtype = getattr(torch, format.scale_dtype) if format.scale_dtype else dtype
-        kind, size, levels = format.kind, format.group_size or inputs, 16 if format.kind == "int4" else 256
+        kind, size, levels = format.kind, format.group_size or inputs, 16 if "4" in format.kind else 256
         codes, groups = torch.randint(levels, (outputs, inputs)), (outputs, inputs // size)
         scales = (0.5 + torch.rand(groups)) * 2 / levels / inputs**0.5
         zeros = torch.randint(levels, groups, dtype=torch.uint8) if format.has_zeros else None
-        if kind == "fp8":
+        stored_scales = row_scales = None
+        if "fp4" in kind:
+            numbers = torch.tensor(FP4, dtype=torch.float64)[codes]
+            if kind == "mxfp4":
+                stored_scales = torch.randint(116, 122, groups, dtype=torch.uint8)
+                scales = 2.0 ** (stored_scales.double() - 127)
+            else:
+                stored_scales, row_scales = torch.randint(127, groups, dtype=torch.uint8), scales[:, 0] / 32
+                scales = torch.tensor(FP8, dtype=torch.float64)[stored_scales.long()] * row_scales[:, None]
+        elif kind == "fp8":
             codes[codes % 128 == 127] = 0
             numbers = torch.tensor(FP8, dtype=torch.float64)[codes]
             scales = scales[torch.arange(outputs) // size * size] if format.group_size else scales
@@ -59,8 +72,9 @@ class Layer:
         self.exact = numbers * scales.double().repeat_interleave(size, 1)
         if columns is not None:
             self.exact = self.exact[:, columns.argsort()]
-        values = (codes[:, ::2] + 16 * codes[:, 1::2] if kind == "int4" else codes).byte()
-        tensors = values, scales, zeros, columns, torch.randn(outputs).to(dtype) if biased else None
+        values = (codes[:, ::2] + 16 * codes[:, 1::2] if levels == 16 else codes).byte()
+        scales = scales if stored_scales is None else stored_scales
+        tensors = values, scales, zeros, columns, row_scales, torch.randn(outputs).to(dtype) if biased else None
         *tensors, self.bias = (None if tensor is None else tensor.to(device) for tensor in tensors)
         self.weight, self.dtype, self.device = QuantizedWeight(kind, *tensors), dtype, device
 
@@ -103,7 +117,7 @@ def test_the_product_matches_float64(backend, device, half, assert_close, matrix
     check_backend(backend, layer, assert_close, 1, 3, 19, 40 if device.type == "cpu" else 600)
 
 
-@pytest.mark.parametrize("matrix", ["int4-act-order", "int8", "fp8-blocks"])
+@pytest.mark.parametrize("matrix", ["int4-act-order", "int8", "fp8-blocks", "nvfp4"])
 def test_every_dtype_is_served(backend, device, dtype, assert_close, matrix):
     check_backend(backend, Layer(*MATRICES[matrix], dtype, device), assert_close, 1, 3)
 
@@ -115,6 +129,17 @@ def test_every_fp8_number_is_read_exactly(backend, device, half, tokens):
     packed = backend.pack_quantized(QuantizedWeight("fp8", values, torch.ones(len(codes), 1, device=device)), None)
     x = torch.eye(32, dtype=half, device=device)[torch.arange(tokens) * 17 % 32]
     assert backend.quantized_linear(x, packed).tolist() == [[FP8[code] for code in codes]] * tokens
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 300])
+def test_every_nvfp4_number_is_read_exactly_under_the_least_and_greatest_scales(backend, device, half, tokens):
+    pairs = list(itertools.product(range(16), (0, 1, 7, 8, 9, 63, 125, 126)))
+    codes, scales = torch.tensor(pairs, dtype=torch.uint8, device=device).T[..., None]
+    ones = torch.ones(len(pairs), device=device)
+    weight = QuantizedWeight("nvfp4", (17 * codes).repeat(1, 16), scales.repeat(1, 2), row_scales=ones)
+    x = torch.eye(32, dtype=half, device=device)[torch.arange(tokens) * 17 % 32]
+    output = backend.quantized_linear(x, backend.pack_quantized(weight, None))
+    assert output.tolist() == [[FP4[code] * FP8[scale] for code, scale in pairs]] * tokens
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 300])
@@ -172,7 +197,7 @@ def emulated_ptx(monkeypatch, launcher, device):
 
 
 @pytest.mark.parametrize("card", ["cuda", pytest.param("battlemage", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("matrix", ["int4", "int4-act-order", "int4-odd-group", "int8", "fp8", "fp8-blocks"])
+@pytest.mark.parametrize("matrix", ["int4", "int4-act-order", "int4-odd-group", "int8", "fp8", "fp8-blocks", "nvfp4"])
 def test_the_tiles_of_cards_match_float64(launcher, emulated_ptx, device, assert_close, card, matrix):
     format, outputs, inputs = MATRICES[matrix]
     layer, tiles = Layer(format, min(outputs, 19), inputs, torch.float16, device), TILES[card]
@@ -202,7 +227,7 @@ def test_parts_of_unequal_length_cover_every_input_once(launcher, device, assert
     layer.check(lambda x: launcher.linear(x, packed, tiles), assert_close, 5)
 
 
-@pytest.mark.parametrize("kind", ["int4", "fp8"])
+@pytest.mark.parametrize("kind", ["int4", "fp8", "fp4"])
 def test_the_ptx_for_bfloat16_places_every_field(emulated_ptx, kind):
     import triton
     import triton.language as tl
@@ -215,8 +240,9 @@ def test_the_ptx_for_bfloat16_places_every_field(emulated_ptx, kind):
         placed = PLACE_PAIRS(tl.load(halves + places), PLANE, KIND, tl.bfloat16)
         tl.store(output + places, placed.to(tl.int16, bitcast=True))
 
-    halves, bits = torch.randperm(1 << 16), 4 if kind == "int4" else 8
-    meanings = torch.arange(128, 144).double() if kind == "int4" else torch.tensor(FP8).double() * 2.0**-120
+    halves, bits = torch.randperm(1 << 16), 8 if kind == "fp8" else 4
+    numbers, exponent = {"int4": (range(128, 144), 0), "fp8": (FP8, -120), "fp4": (FP4, -126)}[kind]
+    meanings = torch.tensor(numbers).double() * 2.0**exponent
     for plane in range(16 // bits):
         place[(1,)](halves.short(), output := torch.empty(1 << 16, dtype=torch.int16), _place_pairs, plane, kind)
         assert torch.equal(output.view(torch.bfloat16).double(), meanings[halves >> bits * plane & (1 << bits) - 1])
@@ -231,6 +257,7 @@ def test_the_ptx_for_bfloat16_places_every_field(emulated_ptx, kind):
         (Format("fp8", 64), 128, torch.float16, None),
         (Format("int4", 64), 64, torch.float32, "float16 or bfloat16"),
         (Format("int8", 64), 64, torch.float16, "int8"),
+        (Format("nvfp4", 16), 64, torch.float16, "nvfp4"),
         (Format("int4", 64, True), 67, torch.float16, "67 outputs"),
         (Format("fp8", 64), 96, torch.float16, "whole blocks"),
     ],
@@ -254,7 +281,9 @@ def subject(backend, format, device, dtype):
     return Cases(backend, shapes, device, dtype)
 
 
-@pytest.mark.parametrize("format", [Format("int4", 64, True, True), Format("fp8", 64)], ids=["int4", "fp8"])
+@pytest.mark.parametrize(
+    "format", [Format("int4", 64, True, True), Format("fp8", 64), Format("nvfp4", 16)], ids=lambda each: each.kind
+)
 def test_the_trial_gives_a_backend_and_the_reference_the_same_numbers(backend, device, format):
     standards = subject(load_backend("reference", device), format, device, torch.float32).quantized()
     for case, standard in zip(subject(backend, format, device, torch.float16).quantized(), standards, strict=True):
@@ -271,7 +300,7 @@ def test_a_random_stack_fills_up_its_last_group_with_nothing(device, format):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("matrix", ["int4", "fp8-small-blocks"])
+@pytest.mark.parametrize("matrix", ["int4", "fp8-small-blocks", "nvfp4"])
 def test_a_graph_replays_the_product_on_new_inputs(backend, gpu, record, assert_close, matrix):
     layer = Layer(*MATRICES[matrix], torch.bfloat16, gpu)
     packed = backend.pack_quantized(layer.weight, layer.bias)
@@ -283,7 +312,9 @@ def test_a_graph_replays_the_product_on_new_inputs(backend, gpu, record, assert_
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", [Format("int4", 128), Format("fp8", None)], ids=["int4", "fp8"])
+@pytest.mark.parametrize(
+    "format", [Format("int4", 128), Format("fp8", None), Format("nvfp4", 16)], ids=lambda each: each.kind
+)
 def test_a_real_layer_matches_float64_and_repeats_itself(backend, gpu, assert_close, format):
     layer = Layer(format, 8192, 5120, torch.bfloat16, gpu)
     packed = backend.pack_quantized(layer.weight, layer.bias)

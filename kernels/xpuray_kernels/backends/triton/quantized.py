@@ -11,7 +11,7 @@ from xpuray_kernels.backends.triton.jit import quantized as kernels
 from xpuray_kernels.backends.triton.jit.quantized_matvec import quantized_matvec
 from xpuray_kernels.backends.triton.quantized_tiles import MatmulTile, MatvecTile, QuantizedTiles
 from xpuray_kernels.backends.triton.tiles import count_tiles, padded, register_options
-from xpuray_kernels.ops.quantized import Kind, QuantizedWeight
+from xpuray_kernels.ops.quantized import FOUR_BIT_KINDS, Kind, QuantizedWeight
 
 _PACKED_AT_ONCE_BYTES = 1 << 22
 _WIDEST_PLANE = 32
@@ -31,36 +31,41 @@ class Packed:
     bias: Tensor | None
     group_size: int
     chunk: int
+    row_scales: Tensor | None
 
 
 def pack(weight: QuantizedWeight, bias: Tensor | None) -> Packed:
     """Reorders the values in place, within each chunk."""
-    values, is_int4 = _aligned(weight.values), weight.kind == "int4"
-    chunk = math.gcd(weight.group_size, _WIDEST_PLANE * (4 if is_int4 else 2))
-    chunk_bytes = chunk // 2 if is_int4 else chunk
+    values, is_narrow = _aligned(weight.values), weight.kind in FOUR_BIT_KINDS
+    scales, zeros = _aligned(weight.scales), None if weight.zeros is None else _aligned(weight.zeros)
+    if weight.kind == "nvfp4":
+        scales = scales.view(torch.int16)
+    group_size = weight.num_columns // scales.shape[-1]
+    chunk = math.gcd(group_size, _WIDEST_PLANE * (4 if is_narrow else 2))
+    chunk_bytes = chunk // 2 if is_narrow else chunk
     for piece in values.view(-1, chunk_bytes).split(_PACKED_AT_ONCE_BYTES // chunk_bytes):
         planes = piece.unflatten(1, (2, -1))  # those for the low byte of each half, and those for the high byte
-        if is_int4:
+        if is_narrow:
             low, high = planes.unflatten(2, (2, -1)).unbind(2)
             planes = torch.stack(((low & 15) | (high << 4), (low >> 4) | (high & 240)), dim=-1).flatten(2)
         piece.copy_(torch.stack(planes.unbind(1), dim=-1).flatten(1))
-    scales, zeros = _aligned(weight.scales), None if weight.zeros is None else _aligned(weight.zeros)
-    return Packed(weight.kind, values.view(torch.int16), scales, zeros, weight.columns, bias, weight.group_size, chunk)
+    halves = values.view(torch.int16)
+    return Packed(weight.kind, halves, scales, zeros, weight.columns, bias, group_size, chunk, weight.row_scales)
 
 
 def linear(x: Tensor, weight: Packed, tiles: QuantizedTiles, *, descriptors: bool = False) -> Tensor:
     if weight.columns is not None:
         x = x.index_select(1, weight.columns)
-    tokens, outputs, is_int4 = x.shape[0], weight.halves.shape[0], weight.kind == "int4"
+    tokens, outputs, is_narrow = x.shape[0], weight.halves.shape[0], weight.kind in FOUR_BIT_KINDS
     output = x.new_empty((tokens, outputs))
-    for tile in () if x.dtype == torch.float32 else tiles.matmuls if is_int4 else tiles.byte_matmuls:
+    for tile in () if x.dtype == torch.float32 else tiles.matmuls if is_narrow else tiles.byte_matmuls:
         is_for_the_matrix = outputs >= tile.least_outputs and x.shape[1] >= tile.least_inputs
         if is_for_the_matrix and tokens <= tile.most_tokens and (tokens != 1 or tile.most_tokens == 1):
             fits = descriptors and tile.fold == 1 and fits_descriptor(x) and fits_descriptor(weight.halves)
             _matmul(x, weight, output, tiles, tile, descriptors=fits)
             return output
     if tokens == 1:
-        _matvec(x, weight, output, tiles, tiles.matvec if is_int4 else tiles.byte_matvec)
+        _matvec(x, weight, output, tiles, tiles.matvec if is_narrow else tiles.byte_matvec)
     else:
         _matmul_in_pieces(x, weight, output, tiles)
     return output
@@ -125,7 +130,8 @@ def _aligned(tensor: Tensor) -> Tensor:
 
 
 def _tensors(weight: Packed) -> tuple[Tensor, Tensor, Tensor]:
-    return weight.halves, weight.scales, weight.scales if weight.zeros is None else weight.zeros
+    third = weight.row_scales if weight.zeros is None else weight.zeros
+    return weight.halves, weight.scales, weight.scales if third is None else third
 
 
 def _format(weight: Packed) -> tuple[Kind, int, int, bool]:

@@ -17,7 +17,7 @@ class MatmulTile:
     most_tokens: int  # of the products that it is for
     tokens: int
     rows: int
-    depth: int  # inputs at a time, for each fold: at least 128 for int4, and otherwise 64
+    depth: int  # inputs at a time, for each fold: at least 128 for 4 bits, and otherwise 64
     warps: int
     stages: int = 1
     fold: int = 1  # see the kernel

@@ -5,6 +5,8 @@ A row of the matrix is cut into chunks of CHUNK columns, each within one group, 
 or two of 8. Bit field p of a chunk's 16-bit halves holds plane p. So a plane comes out by elementwise work alone, is
 multiplied by a run of neighbouring inputs, and nothing has to move between threads.
 
+For fp4, CHUNK and GROUP are 32, so nvfp4's two scales pass for one of 16 bits. Its `zeros` are its row scales.
+
 IS_NVIDIA allows PTX, and arithmetic on denormal numbers, which is exact and fast there.
 """
 
@@ -21,17 +23,45 @@ def _decode_fp8(fields):
 
 
 @triton.jit
-def _decode_e2m1(fields):
-    """The float32 of the lowest four bits of each int32, in the same way."""
-    as_normal = (((fields & 7) << 22) + (126 << 23)).to(tl.float32, bitcast=True)
-    size = tl.minimum(as_normal, 2 * as_normal - 1.0)
-    return (size.to(tl.int32, bitcast=True) | ((fields >> 3) << 31)).to(tl.float32, bitcast=True)
+def _decode_fp4_scale(fields, KIND: tl.constexpr):
+    """The float32 of the lowest byte of each int32. Its product with an E2M1 number is exact in 16 bits for nvfp4."""
+    if KIND == "mxfp4":
+        scales = ((fields & 255) << 23).to(tl.float32, bitcast=True)
+    else:
+        scales = _widen_half(((fields.to(tl.int32) << 24) >> 17) & 0xBF80) * 256.0
+    return scales
 
 
 @triton.jit
-def _decode_fp4_scale(fields, KIND: tl.constexpr):
-    """The float32 of the lowest byte of each int32. Its product with an E2M1 number is exact in 16 bits for nvfp4."""
-    return ((fields & 255) << 23).to(tl.float32, bitcast=True) if KIND == "mxfp4" else _decode_fp8(fields)
+def _widen_half(words):
+    """The float32 of the float16 in the low half of each word. Every card converts denormal ones too."""
+    return words.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def _place_e2m1(words, PLANE: tl.constexpr):
+    """Makes each half of an int32 the float16 of its field's value * 2**-14. The sum carries the sign up."""
+    PLACE: tl.constexpr = PLANE % 2 * 4
+    fields = (words >> (PLANE * 4 - PLACE)).to(tl.uint32) & (0x000F000F << PLACE)
+    return (fields * (512 >> PLACE) + 0x70007000) & 0x8E008E00
+
+
+@triton.jit
+def _scale_of_plane(scales, PLANE: tl.constexpr, KIND: tl.constexpr):
+    """Of fp4, in float32. An nvfp4 chunk has two bytes, of which the first is for its first two planes."""
+    return _decode_fp4_scale(scales.to(tl.int32) >> (PLANE // 2 * 8 if KIND == "nvfp4" else 0), KIND)
+
+
+@triton.jit
+def _unpack_fp4(halves, scale, PLANE: tl.constexpr, dtype: tl.constexpr, IS_NVIDIA: tl.constexpr):
+    """value * scale of one plane, where [rows, runs] of float32 scales stand for equal runs."""
+    if IS_NVIDIA and dtype != tl.float32:
+        numbers = _place_pairs(halves, PLANE, "fp4", dtype)
+        numbers *= tl.full([], 2.0**126 if dtype == tl.bfloat16 else 2.0**14, dtype)
+        weights = numbers * _spread(scale.to(dtype), halves.shape[1])
+    else:
+        weights = _widen_half(_place_e2m1(halves.to(tl.int32), PLANE)) * _spread(scale * 2.0**14, halves.shape[1])
+    return weights.to(dtype)
 
 
 @triton.jit
@@ -39,6 +69,7 @@ def _place_pairs(halves, PLANE: tl.constexpr, KIND: tl.constexpr, dtype: tl.cons
     """Moves a field to where a 16-bit float reads it, for two halves at once, which the compiler would not do.
 
     An int4 becomes 128 + value in bfloat16, or 1024 + value. An fp8 becomes value * 2**-120, or value * 2**-8.
+    An fp4 becomes value * 2**-126, or value * 2**-14.
     """
     IS_BFLOAT16: tl.constexpr = dtype == tl.bfloat16
     if KIND == "int4":
@@ -46,6 +77,14 @@ def _place_pairs(halves, PLANE: tl.constexpr, KIND: tl.constexpr, dtype: tl.cons
         BASE: tl.constexpr = "0x43004300" if IS_BFLOAT16 else "0x64006400"
         INT4: tl.constexpr = "shr.u32 $0, $1, " + SHIFT + "; lop3.b32 $0, $0, 0x000F000F, " + BASE + ", 0xEA;"
         placed = tl.inline_asm_elementwise(INT4, "=r,r", [halves], tl.int16, True, 2)
+    elif KIND == "fp4":
+        FIELD: tl.constexpr = "0x000F000F" if PLANE % 2 == 0 else "0x00F000F0"
+        TAKE: tl.constexpr = "shr.u32 $0, $1, " + ("0" if PLANE < 2 else "8") + "; and.b32 $0, $0, " + FIELD
+        FACTOR: tl.constexpr = ("64" if IS_BFLOAT16 else "512") if PLANE % 2 == 0 else ("4" if IS_BFLOAT16 else "32")
+        CARRY: tl.constexpr = "0x7E007E00" if IS_BFLOAT16 else "0x70007000"
+        MASK: tl.constexpr = "0x81C081C0" if IS_BFLOAT16 else "0x8E008E00"
+        FP4: tl.constexpr = TAKE + "; mad.lo.u32 $0, $0, " + FACTOR + ", " + CARRY + "; and.b32 $0, $0, " + MASK + ";"
+        placed = tl.inline_asm_elementwise(FP4, "=r,r", [halves], tl.int16, True, 2)
     else:
         BYTES: tl.constexpr = "0x4240" if PLANE == 0 else "0x4341"
         MOVE: tl.constexpr = "16, 0x78007800" if IS_BFLOAT16 else "128, 0x40004000"  # the sum carries the sign up
@@ -181,7 +220,8 @@ def quantized_matmul(
     DESCRIPTORS needs FOLD = 1. The inputs of a plane are one block only where a step is one chunk, so otherwise just
     the weights are loaded that way.
     """
-    PLANES: tl.constexpr = 4 if KIND == "int4" else 2
+    IS_FP4: tl.constexpr = KIND == "mxfp4" or KIND == "nvfp4"
+    PLANES: tl.constexpr = 4 if KIND == "int4" or IS_FP4 else 2
     WIDTH: tl.constexpr = DEPTH // PLANES
     GROUPS: tl.constexpr = INPUTS // GROUP
     ALL_STEPS: tl.constexpr = (INPUTS + FOLD * DEPTH - 1) // (FOLD * DEPTH)
@@ -225,7 +265,7 @@ def quantized_matmul(
         if not IS_EVEN:
             has_input = has_input & (inputs < INPUTS - done)
         group_zero = zero
-        if GROUPS > 1:
+        if GROUPS > 1 or IS_FP4:
             groups = (runs + done).to(tl.uint32) // GROUP
             groups = rows * GROUPS + (groups if IS_EVEN else tl.minimum(groups, GROUPS - 1)).to(tl.int32)
             scale = _load_ahead(scales, groups, not SCALES_SUMS, IS_NVIDIA)
@@ -241,6 +281,8 @@ def quantized_matmul(
             if SHIFTS_SUMS:
                 weights = _place_pairs(packed, plane, KIND, dtype)
                 input_sums = tl.dot(tl.full(packed.shape, 1.0, dtype), activations, input_sums)
+            elif IS_FP4:
+                weights = _unpack_fp4(packed, _scale_of_plane(scale, plane, KIND), plane, dtype, IS_NVIDIA)
             elif GROUPS > 1 and not SCALES_SUMS:
                 weights = _unpack_scaled(packed, group_zero, _spread(scale, WIDTH), plane, KIND, dtype, IS_NVIDIA)
             else:
@@ -259,7 +301,9 @@ def quantized_matmul(
         total = tl.where(lines % FOLD == places % FOLD, total, 0.0)
         total = tl.sum(tl.sum(total.reshape(ROWS, FOLD, TOKENS, FOLD), 3), 1)
     rows, tokens = first_row + tl.arange(0, ROWS)[:, None], first_token + tl.arange(0, TOKENS)[None, :]
-    if GROUPS == 1:
+    if KIND == "nvfp4":
+        total *= tl.load(zeros + rows, rows < OUTPUTS, 0.0)
+    elif GROUPS == 1 and not IS_FP4:
         total *= tl.load(scales + rows, rows < OUTPUTS, 0.0).to(tl.float32)
     if HAS_BIAS:
         total += tl.load(bias + rows, rows < tl.where(start == 0, OUTPUTS, 0), 0.0).to(tl.float32)
@@ -283,7 +327,8 @@ def dequantize(
     IS_NVIDIA: tl.constexpr, CHUNKS: tl.constexpr,
 ):  # fmt: skip
     """Writes some rows of the matrix. They follow each other in all tensors, so they pass for one row."""
-    PLANES: tl.constexpr = 4 if KIND == "int4" else 2
+    IS_FP4: tl.constexpr = KIND == "mxfp4" or KIND == "nvfp4"
+    PLANES: tl.constexpr = 4 if KIND == "int4" or IS_FP4 else 2
     WIDTH: tl.constexpr = CHUNK // PLANES
     chunks, places = tl.program_id(0) * CHUNKS + tl.arange(0, CHUNKS)[:, None], tl.arange(0, WIDTH)[None, :]
     inside, first_row = chunks < num_rows * (INPUTS // CHUNK), first_row.to(tl.int64)
@@ -292,6 +337,11 @@ def dequantize(
     scale, zero = tl.load(scales + groups, inside, 0.0), tl.full([1, 1], 8 if KIND == "int4" else 128, tl.int32)
     if HAS_ZEROS:
         zero = tl.load(zeros + groups, inside, 0).to(tl.int32)
+    if IS_FP4:
+        row_scale = tl.load(zeros + first_row + chunks // (INPUTS // CHUNK), inside, 0.0) if KIND == "nvfp4" else 1.0
     for plane in tl.static_range(PLANES):
-        weights = _unpack_scaled(packed, zero, scale, plane, KIND, output.dtype.element_ty, IS_NVIDIA)
+        if IS_FP4:
+            weights = _unpack_fp4(packed, _scale_of_plane(scale, plane, KIND) * row_scale, plane, tl.float32, IS_NVIDIA)
+        else:
+            weights = _unpack_scaled(packed, zero, scale, plane, KIND, output.dtype.element_ty, IS_NVIDIA)
         tl.store(output + chunks * CHUNK + plane * WIDTH + places, weights, inside)
