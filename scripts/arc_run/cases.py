@@ -62,6 +62,8 @@ CHECKS = [
     Check("attention", "head 256", context=2100),
     Check("attention", "head 256, FP8 cache", {"has_fp8_cache": True}),
     Check("quantized", "int4", _LAYER | {"weight_format": _INT4}, prompt=130),
+    Check("quantized", "NVFP4", _LAYER | {"weight_format": Format("nvfp4", 16)}, prompt=130),
+    Check("quantized", "MXFP4", _HALF | _LAYER | {"weight_format": Format("mxfp4", 32)}, prompt=130),
     Check("quantized", "FP8", _LAYER | {"weight_format": _FP8}, prompt=130),
     Check("experts", "int4", _EXPERTS | {"weight_format": _INT4}),
     Check("attention", "head 256, planted wrong tile", plant=_halve_tile, spoils=("prompt",)),

@@ -109,6 +109,7 @@ LIMITS = {
         },
         "pack_quantized": {
             "int8": lambda weight, bias: weight.kind == "int8",
+            "fp4, which it multiplies only by fp4 inputs": lambda weight, bias: "fp4" in weight.kind,
             "zero points for outputs not in eights": lambda weight, bias: has_zeros(weight) and len(weight.zeros) % 8,
             "a zero point of 16": lambda weight, bias: has_zeros(weight) and (weight.zeros == 16).any(),
             "FP8 groups that form no blocks": lambda weight, bias: lacks_blocks(weight, weight.group_size),
