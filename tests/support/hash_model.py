@@ -23,13 +23,21 @@ def adapted(token, adapter):
     return token if adapter is None or token == POISON else token + 100 * (1 + zlib.crc32(adapter.encode()) % 10_000)
 
 
+def seen(prompt, images):
+    """What the cache holds for a prompt: an image's tokens depend on its pixels."""
+    tokens = list(prompt)
+    for span in images:
+        tokens[span.start : span.end] = [50 + zlib.crc32(span.digest) % 10**6 + place for place in range(span.length)]
+    return tokens
+
+
 def score(context):
     return Logprobs(float(next_token(context, 0)), [], [])
 
 
 def expected_output(prompt, sampling):
     """The oracle: one sequence alone, with no cache. Gives the tokens and the finish reason."""
-    output = []
+    prompt, output = seen(prompt, sampling.images), []
     while len(output) < sampling.max_tokens:
         token = next_token([adapted(each, sampling.adapter) for each in prompt + output], sampling.seed)
         if token < 0:
@@ -85,6 +93,7 @@ class HashModel:
         self.rows = {}
         self.slots = {0: None}
         self.parts_missing = {}  # of each adapter on the host
+        self.images = {}  # whether each has been encoded
 
     def stage(self, staging):
         part = staging.part
@@ -105,11 +114,12 @@ class HashModel:
 
     def open(self, plan):
         """What a pipeline does before earlier steps have run. Gives the function that does the rest."""
-        assert sum(plan.counts) <= self.capacity.max_num_batched_tokens
+        assert sum(plan.counts) <= self.capacity.max_step_tokens
         if plan.rows == [self.capacity.max_num_seqs]:
             return lambda _: self._run_canary(plan)
         self._prepare(plan)
         work = list(zip(plan.rows, self._starts(plan), plan.counts, strict=True))
+        self._embed_images(plan, work)
         num_drafts = [self._draft(plan, index, row, start) for index, (row, start, _) in enumerate(work)]
         assert all(start + count <= len(self.rows[row].tokens) for row, start, count in work)  # to embed them
         return partial(self._compute, plan, work, num_drafts)
@@ -149,7 +159,9 @@ class HashModel:
             assert plan.num_decodes < len(plan.rows) <= MAX_TURN_SEQS and not plan.scoring
         for admission in plan.admissions:
             tables = [{} for _ in self.capacity.groups]
-            self.rows[admission.row] = Row(admission, [*admission.prompt, *admission.output], tables, [])
+            self.rows[admission.row] = Row(
+                admission, seen(admission.prompt, admission.sampling.images) + admission.output, tables, []
+            )
         for new in plan.new_pages:
             assert (new.first + len(new.pages) - 1) * self.capacity.block_size < self.capacity.max_model_len
             self.rows[new.row].tables[new.group].update(enumerate(new.pages, new.first))
@@ -164,6 +176,22 @@ class HashModel:
             assert all(len(guess.token_ids) <= 2 * speculation.widths[-1] for guess in plan.guesses)
         else:
             assert not (plan.draft_passes or plan.guesses or plan.save_slots)
+
+    def _embed_images(self, plan, work):
+        """Each token of an image, and no other, gets its own embedding."""
+        wanted, given, offset = {}, {}, 0
+        for row, start, count in work:
+            for span in self.rows[row].admission.sampling.images:
+                assert start >= span.end or not (plan.bucket or plan.token_bucket)
+                assert not (self.capacity.images_attend_both_ways and span.start < start + count < span.end)
+                own = range(max(start, span.start), min(start + count, span.end))
+                wanted |= {offset + position - start: (span, position - span.start) for position in own}
+            offset += count
+        for part in plan.images:
+            assert self.images[part.span.digest] != part.is_new
+            self.images[part.span.digest] = True
+            given |= {part.offset + place: (part.span, part.first + place) for place in range(part.count)}
+        assert given == wanted
 
     def _starts(self, plan):
         """Where drafts are in flight, only the device knows. A late mask can leave it one short of the plan."""

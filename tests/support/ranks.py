@@ -18,8 +18,10 @@ from xpuray_worker.protocol.channel import SECRET_BYTES, Channel, accept, listen
 from xpuray_worker.protocol.messages import (
     Failed,
     Fetch,
+    FetchImage,
     FromRank,
     Hello,
+    ImageData,
     Load,
     Ready,
     Rendezvous,
@@ -56,6 +58,20 @@ class Completion:
     num_cached_tokens: int = 0
 
 
+class Answers(Spool):
+    """To rank 0's fetches. `images` has the data of each by its digest."""
+
+    def __init__(self):
+        super().__init__()
+        self.images, self.fetched_images = {}, []
+
+    def answer(self, fetch):
+        if isinstance(fetch, Fetch):
+            return super().answer(fetch)
+        self.fetched_images.append(fetch.digest)
+        return ImageData(fetch.digest, self.images.get(fetch.digest, b""))
+
+
 class Group:
     """`submit` takes a request, and `poll` returns the step reports that have come since it was last called."""
 
@@ -67,13 +83,13 @@ class Group:
         self._poll = poll
         self._num_requests = 0
 
-    def generate(self, prompts, sampling):
+    def generate(self, prompts, sampling, output=()):
         """Runs the prompts together to their end. `sampling` is one for all, or a list of one for each."""
         completions = {}
         settings = sampling if isinstance(sampling, list) else [sampling] * len(prompts)
         for prompt, each in zip(prompts, settings, strict=True):
             self._num_requests += 1
-            request = Submit(self._num_requests, prompt, each)
+            request = Submit(self._num_requests, prompt, each, list(output))
             completions[request.id] = Completion(request)
             self._submit(request)
         unfinished = set(completions)
@@ -120,10 +136,10 @@ def _in_process(config):
     from xpuray_worker.engine.loop import start_engine
 
     with one_thread(), closing(start_engine(config)) as engine:
-        spool = Spool()
+        spool = Answers()
 
         def poll():
-            if fetch := engine.next_fetch():
+            while fetch := engine.next_fetch():
                 engine.receive(spool.answer(fetch))
             return filter(None, [engine.step()])
 
@@ -149,11 +165,11 @@ def _in_subprocesses(config, world_size, prepare, segments):
             for _ in range(world_size)
         ]
         leader, ready = _bring_up(channels)
-        spool = Spool()
+        spool = Answers()
 
         def poll():
             messages = [each for channel in channels for each in _receive(channel, POLL_S if channel is leader else 0)]
-            for fetch in (message for message in messages if isinstance(message, Fetch)):
+            for fetch in (message for message in messages if isinstance(message, Fetch | FetchImage)):
                 leader.send(spool.answer(fetch))
             return [message for message in messages if isinstance(message, StepReport)]
 

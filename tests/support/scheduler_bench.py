@@ -7,12 +7,23 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from tests.support.hash_model import POISON, VOCAB_SIZE, HashModel, expected_output
-from xpuray_worker.protocol.messages import AdapterPart, CacheGroup, Capacity, Sampling, Speculation, Submit
+from xpuray_worker.protocol.messages import (
+    AdapterPart,
+    CacheGroup,
+    Capacity,
+    FetchImage,
+    ImageSpan,
+    Sampling,
+    Speculation,
+    Submit,
+)
 from xpuray_worker.scheduling.cache import most_pages_held
+from xpuray_worker.scheduling.images.places import held_tokens
 from xpuray_worker.scheduling.plan import StepPlan
 from xpuray_worker.scheduling.scheduler import Scheduler
 
 PARTS_OF_AN_ADAPTER = 2
+LOST = b"lost"  # an image whose digest begins so is never given
 
 
 def capacity_of(*, rows=4, tokens=16, block_size=4, pages=64, context=None, chunk=0, groups=None, states=0):
@@ -78,6 +89,7 @@ class Bench:
         self.restart()
         self.limits = lambda plan: None  # of the masks that are late
         self.time_s = lambda plan: 0.0
+        self.has_arrived = lambda: True  # an image that was asked for
         self.depth = depth
         self.plans = []
         self.fetches = []
@@ -100,9 +112,23 @@ class Bench:
         outputs = self.scheduler.take_refusals()
         for output in outputs + self._plan_and_retire():
             self.outputs[output.id].append(output)
-        if fetch := self.scheduler.next_fetch():
+        while isinstance(fetch := self.scheduler.next_fetch(), FetchImage):
+            self.fetches.append(fetch)
+        if fetch:
             self.fetches.append(fetch)
             self.model.stage(self.scheduler.receive(AdapterPart(fetch.adapter, fetch.index, PARTS_OF_AN_ADAPTER)))
+        if self.scheduler.images.asked:
+            self._give_images()
+
+    def _give_images(self):
+        places = self.scheduler.images
+        assert sum(each.length for each in (places.held | places.asked).values()) <= held_tokens(self.model.capacity)
+        self.model.images = {digest: self.model.images[digest] for digest in places.held}
+        for digest in [each for each in places.asked if self.has_arrived()]:
+            self.model.images[digest] = False
+            self.scheduler.receive_image(digest, is_usable=not digest.startswith(LOST))
+        for output in self.scheduler.take_refusals():
+            self.outputs[output.id].append(output)
 
     def _plan_and_retire(self):
         if (plan := self.scheduler.plan()) is not None:
@@ -167,7 +193,22 @@ class PipelineBench(Bench):
         return outputs
 
 
-def random_request(rng, number, capacity, stems, adapter=None):
+def random_places(rng, capacity):
+    """For images, as starts and lengths. Prompts that share them can also share a prefix."""
+    places, end = [], 0
+    while end < capacity.max_model_len:
+        places.append((end + rng.choice([0, 1, 2, 9]), rng.randint(1, capacity.max_image_tokens)))
+        end = sum(places[-1])
+    return places
+
+
+def random_images(rng, prompt, places):
+    names = rng.choice([[b"a"], [b"a"] * 9 + [b"b"], [b"a"] * 9 + [LOST], [b"%d" % each for each in range(30)]])
+    fitting = [place for place in places if sum(place) < len(prompt)] if rng.random() < 0.8 else []
+    return tuple(ImageSpan(rng.choice(names) + bytes([size]), start, size, (1, size)) for start, size in fitting)
+
+
+def random_request(rng, number, capacity, stems, adapter=None, image_places=()):
     room = capacity.max_model_len
     prompt = rng.choice(stems)[: rng.randrange(room - 1)] + rng.choices(range(VOCAB_SIZE), k=rng.randint(1, 6))
     prompt = prompt[: room - 1]
@@ -179,6 +220,7 @@ def random_request(rng, number, capacity, stems, adapter=None):
         stop_token_ids=tuple(rng.sample(range(VOCAB_SIZE), rng.randrange(2))),
         prompt_logprobs=0 if rng.random() < 0.2 else None,
         adapter=adapter,
+        images=random_images(rng, prompt, image_places) if image_places else (),
     )
     whole, _ = expected_output(prompt, sampling)
     resumed = whole[: rng.randrange(len(whole))] if whole and rng.random() < 0.2 else []

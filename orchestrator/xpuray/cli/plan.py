@@ -25,6 +25,8 @@ from xpuray_worker.host_memory import read_host_memory
 from xpuray_worker.loading.checkpoint import locate, read_config
 from xpuray_worker.loading.drafters import search_drafter
 from xpuray_worker.models import read_architecture
+from xpuray_worker.models.vision import read_tower
+from xpuray_worker.scheduling.images.fitting import left_out
 
 # Those of `xpuray serve` that bear on memory, on speed, or on where the model's files are.
 SETTINGS = (
@@ -84,7 +86,12 @@ def run(arguments: argparse.Namespace) -> int:
     search = search_drafter(config.replace(load_format="dummy"), architecture, folder, 1)
     drafter = search.found.architecture if search.found else None
     planned = settings.replace(speculative_config=search.asked)
-    plan = make_plan(planned, architecture, hardware, request_len, drafter, interconnect)
+    tower = None
+    try:
+        tower = read_tower(read_config(folder, settings.hf_overrides)) if config.max_images else None
+    except ConfigError as error:
+        notes.append(left_out(error))
+    plan = make_plan(planned, architecture, hardware, request_len, drafter, interconnect, tower)
     notes += [*settings.fallbacks, *search.fallbacks, *caveats(plan), *_tokenizer_notes(settings)]
     command = launch_line(plan, settings.model, given, config.layer_partition)
     host = estimate_host_cache(plan, settings, read_host_memory())

@@ -4,11 +4,13 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.fake_host import FakeHost, random_intervals
-from tests.support.hash_model import POISON, VOCAB_SIZE, expected_output, score
+from tests.support.hash_model import POISON, VOCAB_SIZE, expected_output, score, seen
 from tests.support.scheduler_bench import (
+    LOST,
     Bench,
     PipelineBench,
     capacity_of,
+    random_places,
     random_request,
     random_speculation,
     with_slabs,
@@ -45,7 +47,7 @@ def random_groups(rng):
     return tuple(CacheGroup(window, rng.choice([1, 1, 2, 5])) for window in windows)
 
 
-def random_capacity(rng, has_states, has_drafts):
+def random_capacity(rng, has_states, has_drafts, has_images=False):
     rows, block_size = rng.randint(1, 6), rng.choice([1, 2, 4, 8])
     context = rng.randint(3, min(60, rng.randint(3, 20) * block_size))
     limits = {"rows": rows, "block_size": block_size, "context": context, "chunk": rng.choice([0, 1, 5])}
@@ -53,6 +55,9 @@ def random_capacity(rng, has_states, has_drafts):
     if has_drafts:
         speculation, loras = random_speculation(rng, capacity.max_num_batched_tokens), rng.choice([0, 0, 2])
         capacity = replace(capacity, speculation=speculation, max_loras=loras, max_cpu_loras=2 * loras)
+    if has_images:  # no model with states has images that attend both ways
+        are_whole = not has_states and rng.random() < 0.6
+        capacity = replace(capacity, max_image_tokens=rng.choice([1, 4, 13]), images_attend_both_ways=are_whole)
     return with_slabs(capacity, rng.choice([0, 0, 1, 3, 8, 30]), has_states=has_states)
 
 
@@ -81,9 +86,9 @@ def random_pipeline(rng, capacity, stages, options):
     return bench
 
 
-def run_random_workload(seed, has_states, has_drafts, has_host=False, stages=1):
+def run_random_workload(seed, has_states, has_drafts, has_host=False, stages=1, has_images=False):
     rng = random.Random(seed)
-    capacity = random_capacity(rng, has_states, has_drafts)
+    capacity = random_capacity(rng, has_states, has_drafts, has_images)
     capacity, host = random_host(rng, capacity) if has_host else (capacity, None)
     depth, prefix_caching, lookahead = rng.choice([1, 2, 2]), rng.random() < 0.8 or has_host, rng.choice([0, 0, 3, 128])
     options = {"host": host, "prefix_caching": prefix_caching, "lookahead_tokens": lookahead}
@@ -93,10 +98,11 @@ def run_random_workload(seed, has_states, has_drafts, has_host=False, stages=1):
     if has_masks := has_drafts and rng.random() < 0.4:
         make_masks_late(bench, rng)
     stems = [rng.choices(range(VOCAB_SIZE), k=60)]
-    requests, aborted = [], {}
+    requests, aborted, places = [], {}, random_places(rng, capacity) if has_images else ()
+    bench.has_arrived = lambda: rng.random() < 0.5
     for number in range(rng.randint(1, 25)):
         request = random_request(
-            rng, number, capacity, stems, rng.choice([None, *"abc"]) if capacity.max_loras else None
+            rng, number, capacity, stems, rng.choice([None, *"abc"]) if capacity.max_loras else None, places
         )
         if has_masks and rng.random() < 0.5:
             request = replace(request, sampling=replace(request.sampling, constraint=Constraint()))
@@ -116,6 +122,7 @@ def run_random_workload(seed, has_states, has_drafts, has_host=False, stages=1):
         if has_faults and rng.random() < 0.2:
             strike(bench, rng, [each for each in requests if each.id not in aborted])
     bench.finish()
+    assert not bench.scheduler.images.wanting
     if has_host and not has_faults:
         assert not bench.scheduler.load.host.num_damaged_entries
         assert set(host.entries()) == set(bench.scheduler.host.index.entries())
@@ -126,6 +133,9 @@ def run_random_workload(seed, has_states, has_drafts, has_host=False, stages=1):
         if request.id in aborted:
             assert len(outputs) == aborted[request.id] and got == whole[: len(got)]
             continue
+        if outputs[-1].error_kind == "unavailable":
+            assert got == request.output and any(span.digest.startswith(LOST) for span in request.sampling.images)
+            continue
         assert got == whole
         assert [output.finish_reason for output in outputs] == [None] * (len(outputs) - 1) + [reason]
         if (
@@ -134,7 +144,8 @@ def run_random_workload(seed, has_states, has_drafts, has_host=False, stages=1):
             and whole
             and not request.sampling.adapter
         ):
-            assert outputs[0].prompt_logprobs == [score(request.prompt[:end]) for end in range(1, len(request.prompt))]
+            prompt = seen(request.prompt, request.sampling.images)
+            assert outputs[0].prompt_logprobs == [score(prompt[:end]) for end in range(1, len(prompt))]
 
     for number in range(capacity.max_num_seqs):  # no row or state slot has leaked either
         bench.scheduler.submit(Submit(100 + number, [1], Sampling(max_tokens=1)))
@@ -172,6 +183,18 @@ def test_random_workloads_with_host_memory_kills_and_damage_end_the_same(seeds, 
     loads = [run_random_workload(seed, has_states, has_drafts=seed % 7 < 3, has_host=True).host for seed in seeds]
     assert sum(load.num_restored_tokens > 0 for load in loads) > len(seeds) / 5
     assert any(load.num_damaged_entries for load in loads)
+
+
+@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 4000), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("has_states", [False, True])
+def test_random_workloads_with_images_that_come_late_or_never_end_the_same(seeds, has_states):
+    loads = [
+        run_random_workload(seed, has_states, seed % 7 < 3, seed % 11 < 4, max(1, seed // 2 % 4), has_images=True)
+        for seed in seeds
+    ]
+    assert sum(load.num_preemptions > 0 for load in loads) > len(seeds) / 20
+    assert sum(load.num_prefix_hits > 0 for load in loads) > len(seeds) / 4
+    assert sum(load.host.num_restored_tokens > 0 for load in loads) > len(seeds) / 20
 
 
 @pytest.mark.parametrize("seeds", [range(120), pytest.param(range(120, 3000), marks=pytest.mark.slow)])

@@ -54,11 +54,13 @@ def measure_room(
     device: Device,
     group: Collective,
     split: Split,
+    *,
+    has_tower: bool = False,
 ) -> Room:
     """Call it with the model's weights loaded."""
     # This also waits for the ranks that share the card, whose weights must be in the measurement.
     card_bytes = min(gather_numbers(device.memory_bytes, device, group))
-    is_settled = config.kv_cache_memory_bytes and config.speculative_config.method == "none"
+    is_settled = config.kv_cache_memory_bytes and config.speculative_config.method == "none" and not has_tower
     memory = None if is_settled else device.free_and_total_bytes()
     free, total = (gather_numbers(own, device, group) for own in memory or (0, host_memory_bytes()))
     layouts = cache_layouts(config, [architecture], limits, model.dtype.itemsize, split, max(total))

@@ -16,7 +16,9 @@ from xpuray_worker.protocol.messages import (
     AdapterPart,
     Canary,
     Fetch,
+    FetchImage,
     HostSegment,
+    ImageData,
     Load,
     Output,
     Planned,
@@ -65,7 +67,7 @@ class Engine:
         self._depth = self.capacity.num_stages + config.async_scheduling
         self._prefix_caching = config.enable_prefix_caching
         self._copier = copier
-        self._polled_s = time.monotonic()
+        self._polled_s = self._asked_s = time.monotonic()
         self._scheduler = self._new_scheduler(copier.store.entries if copier else [])
         self._vocabulary = vocabulary
         self._masks: Masks | None = None  # only while some sequence may be guided
@@ -104,14 +106,24 @@ class Engine:
     def abort(self, sequence_id: int) -> None:
         self._scheduler.abort(sequence_id)
 
-    def next_fetch(self) -> Fetch | None:
+    def next_fetch(self) -> Fetch | FetchImage | None:
         """Whoever drives the engine asks after each step, and hands the answer to `receive`, however much later."""
-        return self._scheduler.next_fetch()
+        places = self._scheduler.images
+        if places.asked:
+            before_s, self._asked_s = self._asked_s, time.monotonic()
+            for digest in places.overdue(self._asked_s - before_s):
+                self._scheduler.receive_image(digest, is_usable=False)
+        if isinstance(fetch := self._scheduler.next_fetch(), FetchImage) and self._runner.images:
+            self._runner.images.keep(places.held)
+        return fetch
 
-    def receive(self, part: AdapterPart) -> None:
-        staging = self._scheduler.receive(part)
-        self._share(staging)
-        self._runner.stage(staging)
+    def receive(self, answer: AdapterPart | ImageData) -> None:
+        if isinstance(answer, AdapterPart):
+            staging = self._scheduler.receive(answer)
+            self._share(staging)
+            self._runner.stage(staging)
+        elif (span := self._scheduler.images.asked.get(answer.digest)) and self._runner.images:  # or it came too late
+            self._scheduler.receive_image(span.digest, is_usable=self._runner.images.stage(span, answer.data))
 
     def step(self) -> StepReport | None:
         """Launches at most one step and retires at most one. None when it has no news."""
@@ -177,12 +189,14 @@ class Engine:
         return launched
 
     def _rest(self, refusals: list[Output], *, has_copied: bool) -> StepReport | None:
-        """With no step in flight, it waits a moment for a mask or a copy."""
+        """With no step in flight, it waits a moment for a mask or a copy. Those and images have deadlines."""
         if self._masks and self._masks.are_computing:
             self._masks.wait_for_one()
             self._runner.progress.waited_for_masks()
         elif self.is_copying:
             time.sleep(POLL_S)
+            self._runner.progress.waited_for_masks()
+        elif self._scheduler.images.asked:
             self._runner.progress.waited_for_masks()
         return StepReport(refusals, self.load) if refusals or has_copied else None
 

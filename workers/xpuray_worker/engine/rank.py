@@ -34,6 +34,7 @@ from xpuray_worker.protocol.messages import (
     CanaryPassed,
     Failed,
     Hello,
+    ImageData,
     Loading,
     Ready,
     Rendezvous,
@@ -133,7 +134,8 @@ def _with_timings(
         runner.run(plan)
         return max(gather_numbers(time.perf_counter_ns() - began_ns, device, group)) / 1e9
 
-    ready = replace(ready, costs_s=measure_costs_s(ready.capacity, time_s), memory=device.used_and_total_bytes())
+    costs_s = measure_costs_s(ready.capacity, time_s, runner.images.costs_s if runner.images else None)
+    ready = replace(ready, costs_s=costs_s, memory=device.used_and_total_bytes())
     if not isinstance(runner, StageRunner):
         return ready
     time_s(timed_plan(ready.capacity, [0], 1))
@@ -197,7 +199,7 @@ def _find_leader(wiring: Wiring, supervisor: Channel[ToRank], peers: Peers) -> t
 
 def _lead(engine: Engine, supervisor: Channel[ToRank], progress: ProgressPage) -> None:
     """Returns when the supervisor says so or goes away."""
-    is_held_up = False  # by an adapter that is on its way
+    is_held_up = False  # by an adapter or an image that is on its way
     while True:
         if not engine.busy:
             progress.beat()
@@ -214,7 +216,7 @@ def _lead(engine: Engine, supervisor: Channel[ToRank], progress: ProgressPage) -
                 engine.ask_canary(message)
             elif isinstance(message, CanaryPassed):
                 engine.canary_passed()
-            elif isinstance(message, AdapterPart):
+            elif isinstance(message, AdapterPart | ImageData):
                 engine.receive(message)
             elif isinstance(message, Shutdown):
                 return
@@ -222,7 +224,7 @@ def _lead(engine: Engine, supervisor: Channel[ToRank], progress: ProgressPage) -
             supervisor.send(report)
         elif messages and not engine.busy:
             supervisor.send(StepReport([], engine.load))  # an abort emptied the engine
-        if (fetch := engine.next_fetch()) is not None:
+        while (fetch := engine.next_fetch()) is not None:
             supervisor.send(fetch)
         is_held_up = report is None and not engine.is_computing
 

@@ -25,6 +25,7 @@ from xpuray_worker.engine.overlap_choice import choose_overlap
 from xpuray_worker.engine.proving import Proving
 from xpuray_worker.engine.self_check import SelfCheck
 from xpuray_worker.engine.step_check import StepCheck
+from xpuray_worker.engine.tower_choice import TowerChoice
 from xpuray_worker.layers.model import Model, load_model
 from xpuray_worker.loading.checkpoint import locate, read_config
 from xpuray_worker.loading.drafters import search_drafter
@@ -63,9 +64,10 @@ def start_runner(
     report(Loading("download"))
     has_weights = config.load_format != "dummy"
     folder = locate(config.model, config.revision, weights=has_weights, download_dir=config.download_dir)
-    architecture = read_architecture(read_config(folder, config.hf_overrides))
+    architecture = read_architecture(stated := read_config(folder, config.hf_overrides))
     scheme = read_scheme(architecture.quantization_config, config.quantization)
     search = search_drafter(config, architecture, folder, collective.world_size)
+    vision = TowerChoice(config, folder, stated, device)
     has_fp8_cache = config.kv_cache_dtype == "fp8"
     if group.world_size > 1:  # before the first collective, so that a hang in it is put down to this phase
         report(Loading("collectives"))
@@ -124,15 +126,16 @@ def start_runner(
     fallbacks += chosen.fallbacks
 
     report(Loading("cache"))
-    room = measure_room(config, architecture, limits, model, device, group, split)
+    room = measure_room(config, architecture, limits, model, device, group, split, has_tower=bool(vision.tower))
     drafter, fit = choose_drafter(search, room, model, device, group, report)
+    fit = vision.load(room, fit, model, group, report)
     capacity, layout = fit.capacity, fit.layouts[group.rank]
     fallbacks += [*(fit.losses or shortfalls(capacity, limits)), *fit.fallbacks]
     if not all(gather_numbers(kernels.attention.capturable and not graph_problem, device, group)):
         obstacle = obstacle or graph_problem or "one of a rank's backends is of no use under a graph"
     with _explaining(_cache_advice(capacity, device)):
         kind = (LastStage if part.is_last else EarlierStage) if pipeline else Runner
-        runner = kind(model, kernels, collective, device, capacity, layout, drafter)
+        runner = kind(model, kernels, collective, device, capacity, layout, drafter, vision.images)
         if pipeline and isinstance(runner, StageRunner):
             runner.join(pipeline, capacity, fit.found.architecture.taps if fit.found else ())
         report(Loading("self-check"))
@@ -148,6 +151,7 @@ def start_runner(
         model.pin_routes(False)
         if device.kind != "cpu":  # the CPU compiles nothing
             _warm_up(runner, capacity, report)
+        capacity = vision.prove(runner, capacity, group)
 
     if obstacle and not config.enforce_eager and (device.kind != "cpu" or device.has_graphs):
         fallbacks.append(f"Decode steps run eagerly, which is slower, because {obstacle}.")
@@ -157,15 +161,16 @@ def start_runner(
         dtype=shapes.dtype,
         kernels=kernels.names(shapes.operations),
         collective=collective.name,
-        fallbacks=[*fallbacks, *device.fallbacks],
-        mark_shares=mark_shares(architecture),
+        fallbacks=[*fallbacks, *filter(None, [vision.off_reason]), *device.fallbacks],
+        mark_shares=mark_shares(architecture, vision.tower.num_layers if vision.tower else 1),
         quantization=scheme.name if scheme else None,
         stages=tuple(Stage(layers.start, len(layers)) for layers in stages_of(split)) if pipeline else (),
         link=link_in_graphs if capacity.graph_buckets else link,
         sums=Sums(1 + 2 * architecture.num_layers, architecture.hidden_size * dtype.itemsize) if link else Sums(),
         overlap=overlap,
         handoff=handoff,
-        checks=[*chosen.proofs, *check.proofs],
+        checks=[*chosen.proofs, *check.proofs, *vision.proofs],
+        images_off_reason=vision.off_reason,
     )
     if segment and config.enable_prefix_caching:  # last, since its threads may not run while graphs are recorded
         report(Loading("self-check"))

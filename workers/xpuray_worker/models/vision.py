@@ -11,6 +11,7 @@ from xpuray_worker.config import ConfigError
 from xpuray_worker.models.fields import Count, Positive, checked
 
 QUERIES_AT_ONCE = 512  # bounds attention's scores, where torch has no fused kernel for it
+QWEN_IMAGE_TOKENS = 2048  # a screenshot of 1920 x 1080. The checkpoints allow 16,384, which would take 10 GB.
 QWEN_PREFIX, GEMMA_PREFIX, GEMMA_PROJECTION = "visual", "vision_tower", "embed_vision.embedding_projection"
 
 Shapes = dict[str, tuple[int, ...]]
@@ -27,6 +28,8 @@ class Tower:
     mlp_width: int
     patch_elements: int
     merge: int  # a token stands for merge x merge patches
+    token_pixels: int
+    usual_tokens: int  # of the largest image, unless the operator says otherwise
     num_positions: int  # that it has learnt, on each side
     output_size: int
     norm_eps: float
@@ -146,6 +149,8 @@ def _read_qwen(config: Mapping[str, Any], vision: Mapping[str, Any], text: Mappi
         mlp_width=stated.intermediate_size,
         patch_elements=3 * stated.temporal_patch_size * stated.patch_size**2,
         merge=stated.spatial_merge_size,
+        token_pixels=(stated.patch_size * stated.spatial_merge_size) ** 2,
+        usual_tokens=QWEN_IMAGE_TOKENS,
         num_positions=isqrt(stated.num_position_embeddings),
         output_size=stated.out_hidden_size,
         norm_eps=1e-6,
@@ -168,6 +173,8 @@ def _read_gemma(config: Mapping[str, Any], vision: Mapping[str, Any], text: Mapp
         mlp_width=stated.intermediate_size,
         patch_elements=3 * stated.patch_size**2,
         merge=stated.pooling_kernel_size,
+        token_pixels=(stated.patch_size * stated.pooling_kernel_size) ** 2,
+        usual_tokens=checked(config.get("vision_soft_tokens_per_image", 280), Count, "vision_soft_tokens_per_image"),
         num_positions=stated.position_embedding_size,
         output_size=checked(text.get("hidden_size", 2304), int, "hidden_size"),
         norm_eps=stated.rms_norm_eps,

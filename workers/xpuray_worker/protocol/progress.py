@@ -31,7 +31,7 @@ class Progress(NamedTuple):
     collectives_left: int = 0
     waited_ns: int = 0  # within collectives
     beats: int = 0  # rises while the rank waits for work, or for a step's hidden states
-    mask_waits: int = 0  # rises while rank 0 has nothing to do but wait for masks or copies, which have deadlines
+    mask_waits: int = 0  # rises while rank 0 has nothing to do but wait for masks, copies or images, with deadlines
     marks: int = 0  # rises with each layer of a prompt that the device has finished
     compilations: int = 0  # rises with each kernel that starts to compile, and is odd while one may be compiling
     handed_on: int = 0  # in a pipeline: the last step whose hidden states this rank has computed for the next stage

@@ -183,12 +183,12 @@ class Decoder:
 
     def _draft(self, step: DecodeStep, count: int) -> Tensor:
         assert self.drafter is not None
-        drafting = Drafting(step.rows, step.starts, step.host_starts, self._batch, step.is_random)
+        drafting = Drafting(step.rows, step.starts, step.host_starts, self._batch.for_drafter, step.is_random)
         self.drafter.draft(drafting, count, self._storage.drafter_layers)
         return step.limits
 
     def _verify(self, step: DecodeStep) -> Tensor:
-        token_ids, batch = self._tokens_and_batch(step)
+        token_ids, batch = self._tokens_and_batch(step, self._batch)
         count, batch = len(token_ids), replace(batch, routing=_routing(step))
         taps = Taps(self.drafter.taps if self.drafter else ())
         hidden = self._forward(token_ids, batch, None, taps)
@@ -215,7 +215,7 @@ class Decoder:
             counts = torch.ones_like(step.rows) if counts is None else counts
             batch.next_starts[step.rows] = step.starts + counts
             if self.drafter:
-                token_ids, inner = self._tokens_and_batch(step)
+                token_ids, inner = self._tokens_and_batch(step, batch.for_drafter)
                 features, following = self._features[: len(token_ids)], sampled.clamp(min=0).flatten()
                 computed = Computed(step.rows, inner, token_ids, following, features, counts, accepted)
                 self.drafter.observe(computed, self._storage.drafter_layers)
@@ -229,8 +229,8 @@ class Decoder:
         self._model.accept_tokens(self._storage.layers, accepted)
         return accepted
 
-    def _tokens_and_batch(self, step: DecodeStep) -> tuple[Tensor, Batch]:
-        batch = self._batch.decode_batch(step.rows, step.starts, step.width, step.host_starts)
+    def _tokens_and_batch(self, step: DecodeStep, rows: InputBatch) -> tuple[Tensor, Batch]:
+        batch = rows.decode_batch(step.rows, step.starts, step.width, step.host_starts)
         return self._token_ids(step, batch.positions), replace(batch, is_tentative=True) if step.width > 1 else batch
 
     def _token_ids(self, step: DecodeStep, positions: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The state of the running sequences, which stays on the device from admission to the end."""
 
+from copy import copy
 from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from xpuray_kernels.ops.interface import Batch, Prefixes, SamplingInputs
 from xpuray_kernels.ops.lora import Routing, decode_routing, encode_routing, find_segments
 from xpuray_worker.device import Device
 from xpuray_worker.protocol.messages import NO_PENALTIES, Capacity, Sampling
+from xpuray_worker.running.rotations import final_offset
 from xpuray_worker.scheduling.layout import Layout
 from xpuray_worker.scheduling.pages import pages_for
 from xpuray_worker.scheduling.plan import NewPages, StepPlan
@@ -32,7 +34,7 @@ class Inputs(NamedTuple):
 class InputBatch:
     """A step reads its input tokens here and writes the sampled ones back, so the next need not wait for the host."""
 
-    def __init__(self, capacity: Capacity, layout: Layout, device: Device) -> None:
+    def __init__(self, capacity: Capacity, layout: Layout, device: Device, *, has_rope_offsets: bool = False) -> None:
         self._layout = layout
         self._device = device
         self._block_size = capacity.block_size
@@ -50,6 +52,7 @@ class InputBatch:
         self._filters = zeros(torch.float32, 3, num_rows)  # temperature, top_p, min_p
         self._integers = zeros(torch.int64, 2, num_rows)  # top_k, seed
         self._state_slots = zeros(torch.int64, num_rows) if capacity.num_state_slots else None
+        self._rope_offsets = zeros(torch.int64, num_rows) if has_rope_offsets else None  # after a row's last image
         speculation = capacity.speculation
         most = max(num_rows, speculation.max_tokens, speculation.drafter_reach) if speculation else num_rows
         self._counting = torch.arange(most + 1, dtype=torch.int32, device=device.torch_device)
@@ -60,6 +63,10 @@ class InputBatch:
         self.random: set[int] = set()  # with a temperature
         self.needing_floors: set[int] = set()  # of those, with filters for which a shard's candidates are not enough
         self.scored: set[int] = set()  # with logprobs
+        self.for_drafter = self
+        if has_rope_offsets and speculation and speculation.drafter != "mtp":  # others count positions as in text
+            self.for_drafter = copy(self)
+            self.for_drafter._rope_offsets = None
 
     def update(self, plan: StepPlan) -> None:
         upload = self._device.upload
@@ -77,6 +84,8 @@ class InputBatch:
             self._integers[:, rows] = upload([(min(s.top_k, self.vocab_size), s.seed) for s in settings]).T
             if self._state_slots is not None:
                 self._state_slots[rows] = upload([admission.state_slot for admission in plan.admissions])
+            if self._rope_offsets is not None:
+                self._rope_offsets[rows] = upload([final_offset(each.images) for each in settings])
         if plan.new_pages:
             cells, entries = upload(self._table_entries(plan.new_pages))
             self._page_tables.view(-1)[cells] = entries.int()
@@ -98,6 +107,7 @@ class InputBatch:
             host_context_lens=context_lens.tolist(),
             routing=self.route(plan.adapter_slots, plan.counts, plan.num_decodes),
             state_slots=self.state_slots(sequence_rows),
+            rope_rows=self.rope_rows(token_rows, positions),
         )
         if plan.prefix_saves:
             tokens, firsts, lengths, slots = prefix_columns(plan, query_starts)
@@ -131,7 +141,20 @@ class InputBatch:
             host_context_lens=host_starts and [start + width for start in host_starts],
             state_slots=self.state_slots(rows),
             decode_width=width,
+            rope_rows=self.rope_rows(rows[:, None], positions),
         )
+
+    def rope_rows(self, rows: Tensor, positions: Tensor) -> Tensor | None:
+        """For tokens after the last image of their row."""
+        return None if self._rope_offsets is None else (positions + self._rope_offsets[rows]).flatten()
+
+    def shown_to_drafter(self, batch: Batch) -> Batch:
+        """A drafter has no adapters, and takes an image's tokens for text. An MTP head shares the rotations."""
+        if self.for_drafter is not self:
+            batch = replace(batch, rope_rows=None, rope_table=None, scratch={})
+        if batch.image_rows is not None or batch.visible_ends is not None:
+            batch = replace(batch, image_rows=None, visible_ends=None, scratch={})
+        return replace(batch, routing=None)
 
     def positions(self, starts: Tensor, width: int) -> Tensor:
         """[rows, width]"""

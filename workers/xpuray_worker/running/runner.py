@@ -1,6 +1,7 @@
 """Carries out a step plan on one rank, without waiting for the device."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
@@ -16,7 +17,8 @@ from xpuray_worker.models.tensors import HEAD
 from xpuray_worker.protocol.messages import Capacity
 from xpuray_worker.running.decoding import Decoder, DecodeStep
 from xpuray_worker.running.drafters.interface import Drafter
-from xpuray_worker.running.input_batch import InputBatch
+from xpuray_worker.running.images import Images
+from xpuray_worker.running.input_batch import InputBatch, Inputs
 from xpuray_worker.running.launched import Launched
 from xpuray_worker.running.penalties import Places, adjust
 from xpuray_worker.running.sampler import Sampler, Scores
@@ -40,6 +42,7 @@ class Runner:
         capacity: Capacity,
         layout: Layout,
         drafter: Drafter | None = None,
+        images: Images | None = None,
     ) -> None:
         self._model = model
         self._device = device
@@ -51,7 +54,9 @@ class Runner:
         self.host_store: HostStore | None = None
         self.progress = collective.progress
         self.mark: Callable[[], None] = lambda: None  # leaves a sign of progress inside an eager step with prompts
-        self._batch = batch = InputBatch(capacity, layout, device)
+        self.images = images
+        has_offsets = bool(images and images.tower.mrope_sections)
+        self._batch = batch = InputBatch(capacity, layout, device, has_rope_offsets=has_offsets)
         self.sampler = Sampler(kernels, collective, device, capacity.vocab_size, model.parts.shard)
         self.decoder = Decoder(model, self._forward, drafter, self.sampler, batch, storage, device, capacity)
         self.turns = Turns(model, self._forward, self.decoder, self.sampler, batch, storage, device, capacity)
@@ -93,7 +98,7 @@ class Runner:
         elif plan.token_bucket:
             hidden = self.turns.compute(self.turns.begin(plan))[: sum(plan.counts)]
         else:
-            inputs = self._batch.inputs(plan)
+            inputs = self._inputs(plan)
             hidden = self._forward(inputs.token_ids, inputs.batch, None, Taps())
         self.storage.copy_states(plan.state_saves)
         return hidden
@@ -103,6 +108,16 @@ class Runner:
         for slot, adapter in plan.adapter_loads:
             assert self._model.adapters is not None
             self._model.adapters.load(slot, adapter)
+
+    def _inputs(self, plan: StepPlan) -> Inputs:
+        inputs = self._batch.inputs(plan)
+        if self.images is None:
+            return inputs
+        batch = self.images.adapt(inputs.batch, plan, self._batch.sampling)
+        return inputs._replace(batch=replace(batch, image_rows=self._image_rows(plan)))
+
+    def _image_rows(self, plan: StepPlan) -> tuple[Tensor, Tensor] | None:
+        return self.images.rows(plan, self.mark) if self.images and plan.images else None
 
     def _launch_layers(self, launched: Launched) -> Launched:
         plan = launched.plan
@@ -151,7 +166,7 @@ class Runner:
 
     def _launch_prompts(self, plan: StepPlan, launched: Launched) -> Callable[[StepMasks | None], None]:
         """If no token samples, one is kept anyway, as kernels want a row."""
-        inputs, ends, drafter = self._batch.inputs(plan), list(accumulate(plan.counts)), self.decoder.drafter
+        inputs, ends, drafter = self._inputs(plan), list(accumulate(plan.counts)), self.decoder.drafter
         sampled = self._device.upload([ends[index] - 1 for index in plan.all_sampled] or [0])
         taps = Taps(drafter.taps if drafter else ())
         if plan.scoring or taps.layers:

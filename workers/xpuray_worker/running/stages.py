@@ -40,8 +40,11 @@ class StageRunner(Runner):
         """`taps` are the drafter's, on every stage."""
         self._group, self.ring = pipeline.group, pipeline.ring
         drafted = capacity.speculation.max_tokens if capacity.speculation else 0
-        self._inlet = self._model.open_inlet(max(capacity.max_num_batched_tokens, drafted), taps)
+        self._inlet = self._model.open_inlet(max(capacity.max_step_tokens, drafted), taps)
         self._arrived_ns = 0
+
+    def _image_rows(self, plan: StepPlan) -> None:
+        """They went in when the step was opened."""
 
     def _receive(self, plan: StepPlan) -> None:
         count = sum(plan.counts)
@@ -78,7 +81,7 @@ class LastStage(StageRunner):
             hidden, limits = self.decoder.embed(step), step.limits.clone() if plan.width > 1 else None
         else:
             routing = self._batch.route(plan.adapter_slots, plan.counts, plan.num_decodes)
-            hidden = self._model.embed(self._batch.new_token_ids(plan), routing)
+            hidden = self._model.embed(self._batch.new_token_ids(plan), routing, Runner._image_rows(self, plan))
         self.ring.send(plan.step, hidden[: sum(plan.counts)])
         self._opened.append((launched, limits))
         return launched

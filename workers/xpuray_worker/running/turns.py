@@ -150,7 +150,7 @@ class Turns:
     def show_drafter(self, inputs: Inputs, features: Tensor) -> Tensor:
         """After the step has sampled. It returns the token after each, as a graph must return something."""
         assert self._decoder.drafter is not None
-        batch = replace(inputs.batch, routing=None)
+        batch = self._batch.shown_to_drafter(inputs.batch)
         following = self._batch.token_ids(inputs.token_rows, batch.positions + 1)
         counts = batch.query_starts.diff().long()
         computed = Computed(inputs.rows, batch, inputs.token_ids, following, features, counts, None)
@@ -183,6 +183,7 @@ class Turns:
             host_query_lens=[turn.bucket] * (size + 1),
             host_context_lens=None,
             state_slots=self._batch.state_slots(rows),
+            rope_rows=self._batch.rope_rows(token_rows, positions),
         )
         if batch.state_slots is not None:
             prefixes = own.prefix_starts[: size + 1], own.prefix_context_lens[:size], own.prefix_slots[:size]

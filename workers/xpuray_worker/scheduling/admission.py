@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from xpuray_worker.protocol.messages import Capacity, Submit
+from xpuray_worker.scheduling.images.spans import image_refusal
 from xpuray_worker.scheduling.sequence import Sequence
 
 # Chat clients leave max_tokens at the whole context and use little of it, so setting aside all that a sequence may
@@ -22,7 +23,7 @@ def refusal(request: Submit, capacity: Capacity) -> str | None:
     wanted = len(request.prompt) + request.sampling.max_tokens
     if wanted > (limit := capacity.max_model_len):  # the cache holds that many
         return f"Prompt and output need {wanted:,} tokens, and {limit:,} fit. Shorten the prompt or lower max_tokens."
-    return None
+    return image_refusal(request, capacity) if request.sampling.images else None
 
 
 class Queue:

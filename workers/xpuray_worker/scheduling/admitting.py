@@ -11,6 +11,7 @@ from xpuray_worker.scheduling.admission import Queue
 from xpuray_worker.scheduling.cache import Cache, Ends, Hit
 from xpuray_worker.scheduling.host.restoring import Restore
 from xpuray_worker.scheduling.host.tier import HostTier
+from xpuray_worker.scheduling.images.places import ImagePlaces
 from xpuray_worker.scheduling.sequence import NO_ROW, Sequence
 
 Found = Hit | Restore
@@ -33,6 +34,7 @@ class Admitter:
         self.cache = cache
         self.host = host
         self.adapters = adapters
+        self.images = ImagePlaces(capacity)
         self.waiting = waiting
         self.running = running
         self.free_rows = list(reversed(range(capacity.max_num_seqs)))
@@ -121,6 +123,9 @@ class Search:
             return "blocked"
         self._num_failed_passes -= passed is not None
         if not isinstance(hit, Restore):
+            start = hit.num_pages * self._admitter.capacity.block_size
+            if sequence.sampling.images and not self._admitter.images.may_start(sequence, start):
+                return "coming"
             self.started.append(sequence)
         for earlier, slabs in self._passers.items():
             slabs += [self._slabs_alone(sequence)] * (sequence.arrival > earlier.arrival)

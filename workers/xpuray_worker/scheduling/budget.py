@@ -58,3 +58,8 @@ class StepBudget:
         self._num_taken += count
         self._left_s -= cost_s
         return count
+
+    def overdraw(self, count: int) -> None:
+        """For tokens that the step must compute, whatever is left."""
+        self._num_tokens -= count
+        self._num_taken += count

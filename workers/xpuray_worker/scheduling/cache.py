@@ -217,7 +217,7 @@ def most_pages_held(capacity: Capacity) -> list[int]:
     """By one sequence in each group. Beyond a window at a page boundary, it holds a chunk or the drafts in flight."""
     speculation, whole = capacity.speculation, pages_for(capacity.max_model_len, capacity.block_size)
     ahead = 3 * max(speculation.widths[-1], speculation.drafter_reach) if speculation else 3
-    beyond = 1 + pages_for(max(capacity.max_num_batched_tokens, ahead), capacity.block_size)
+    beyond = 1 + pages_for(max(capacity.max_step_tokens, ahead), capacity.block_size)
     return [
         whole if group.window is None else min(whole, pages_for(group.window, capacity.block_size) + beyond)
         for group in capacity.groups

@@ -84,6 +84,7 @@ class Sizer:
     item_bytes: int
     ranks: list[RankMemory]
     speculation: Speculation | None = None
+    image_limits: tuple[int, bool] = 0, False  # the tokens of the largest, and whether they attend both ways
 
     def size(self, limits: Limits, *, is_frugal: bool = False) -> Capacity:
         """It has no graphs yet. If frugal, the cache is no larger than the context and the batch need."""
@@ -154,6 +155,8 @@ class Sizer:
             max_cpu_loras=(config.max_cpu_loras or config.max_loras) if config.enable_lora else 0,
             speculation=self.speculation,
             num_stages=self.ranks[0].part.stage + 1,
+            max_image_tokens=self.image_limits[0],
+            images_attend_both_ways=self.image_limits[1],
         )
         if override := config.num_gpu_blocks_override:
             states = self._has_states * (limits.max_num_seqs + max(1, self._snapshots(asked)))

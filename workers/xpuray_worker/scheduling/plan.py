@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from xpuray_worker.protocol.messages import AdapterPart, Capacity, Logprobs, Sampling
+from xpuray_worker.protocol.messages import AdapterPart, Capacity, ImageSpan, Logprobs, Sampling
 from xpuray_worker.protocol.tokens import Tokens, WithPrompt
 from xpuray_worker.scheduling.pages import pages_for
 
@@ -58,6 +58,16 @@ class PrefixSave(Struct, frozen=True, array_like=True):
     slot: int
 
 
+class ImagePart(Struct, frozen=True, array_like=True):
+    """`count` tokens of an image from its `first`, which lie among a step's tokens from `offset` on."""
+
+    span: ImageSpan
+    first: int
+    count: int
+    offset: int
+    is_new: bool  # the vision tower encodes the whole image first
+
+
 class StepMasks(Struct, frozen=True, tag=True):
     """Follows a plan with masked sequences, whose logits are computed in the meantime."""
 
@@ -105,6 +115,7 @@ class StepPlan(Struct, frozen=True, tag=True, kw_only=True):
     draft_passes: int = 0  # tokens that the trained drafter proposes for each sequence
     guesses: list[Guess] = []
     save_slots: list[int] = []  # with drafts: where each state is saved, should the tokens that stand fill a page
+    images: list[ImagePart] = []
 
     @property
     def all_sampled(self) -> list[int]:

@@ -2,6 +2,7 @@
 
 from array import array
 from collections import deque
+from collections.abc import Iterable
 from functools import partial
 from itertools import islice
 
@@ -12,6 +13,7 @@ from xpuray_worker.protocol.messages import (
     DraftCounts,
     ErrorKind,
     Fetch,
+    FetchImage,
     Load,
     Output,
     Planned,
@@ -39,6 +41,7 @@ NOT_FINITE = (
     "In float16 this is usually an overflow: try --dtype bfloat16 or float32."
 )
 ADAPTER_LOST = "The adapter's weights could not be read back from their temporary file. Load it again."
+IMAGE_LOST = "The pixels of an image did not reach the workers. Send the request again."
 
 
 class Scheduler:
@@ -66,6 +69,7 @@ class Scheduler:
         self._admitter = Admitter(
             capacity, self._cache, self.host, self._adapters, self._waiting, self._running, lookahead_tokens
         )
+        self.images = self._admitter.images
         self._in_flight: deque[tuple[StepPlan, list[Sequence]]] = deque()
         self._pipeline = Pipeline(capacity, decode_costs, self._in_flight) if capacity.num_stages > 1 else None
         self._sharing = StepSharing(capacity, self._cache, self._admitter, layer_costs or LayerCosts(), self._pipeline)
@@ -114,6 +118,7 @@ class Scheduler:
 
     def abort(self, sequence_id: int) -> None:
         self._waiting.discard(sequence_id)
+        self.images.forget(sequence_id)
         if (sequence := self._running.get(sequence_id)) is not None:
             self._end(sequence)
 
@@ -148,9 +153,14 @@ class Scheduler:
         starts = [plan.starts[index] for index in chunks]
         return Planned(plan.step, [sequence.id for sequence in sequences], ends, starts)
 
-    def next_fetch(self) -> Fetch | None:
-        """Each is given once, and must be answered through `receive`."""
-        return self._adapters.next_fetch(self._waiting)
+    def next_fetch(self) -> Fetch | FetchImage | None:
+        """Each is given once, and must be answered through `receive` or `receive_image`."""
+        return self._adapters.next_fetch(self._waiting) or (self.images.next_fetch() if self.images.wanting else None)
+
+    def receive_image(self, digest: bytes, *, is_usable: bool) -> None:
+        for sequence in self.images.receive(digest, is_usable=is_usable):
+            self.fail(sequence.id, IMAGE_LOST, "unavailable")
+        self._admitter.look_again()
 
     def receive(self, part: AdapterPart) -> Staging:
         if not part.count:
@@ -233,11 +243,14 @@ class Scheduler:
 
     def _continue_running(self) -> tuple[list[Sequence], list[Sequence]]:
         """Decodes and prompts. Decodes go first, so a long prompt slows streams and never stops them."""
+        running: Iterable[Sequence] = self._running.values()
+        if self.images.wanting:
+            running = [each for each in running if self.images.reach(each, 1)]
         if self._pipeline:
-            return self._pipeline.continue_running(self._running.values())
+            return self._pipeline.continue_running(running)
         decodes: list[Sequence] = []
         prompts: list[Sequence] = []
-        for sequence in self._running.values():
+        for sequence in running:
             if sequence.num_known_tokens < sequence.max_len and (not sequence.is_held or _follows_soon(sequence)):
                 (decodes if sequence.num_known_tokens - sequence.num_computed_tokens == 1 else prompts).append(sequence)
         return decodes, prompts
@@ -292,7 +305,7 @@ class Scheduler:
             for each in decodes
             if (end := each.num_computed_tokens + each.slack + 1) > each.num_pages * size
         ]
-        ends += [(each, each.num_computed_tokens + min(each.longest_chunk, longest)) for each in prompts]
+        ends += [(each, self._sharing.chunk_end(each, min(each.longest_chunk, longest))) for each in prompts]
         if ends:
             self._admitter.promise_pages(ends)
         return not ends or self._cache.fits(self._cache.pages_missing(ends))
@@ -301,6 +314,7 @@ class Scheduler:
         """Even the oldest may be reached, if its pages lie scattered over slabs that another group needs."""
         _, victim = self._running.popitem()
         self._release(victim)
+        self.images.forget(victim.id)
         victim.prompt_logprobs, victim.num_new_tokens = [], 0
         self._waiting.add(victim)
         self._num_preemptions += 1
@@ -359,6 +373,7 @@ class Scheduler:
                 if sequence in guesses
             ],
             save_slots=[saves.get(index, SPARE_SLOT) for index in range(len(sequences))] if saves and width > 1 else [],
+            images=self.images.take_parts(chunks, len(decodes)),
         )
         if self._drafts:
             self._drafts.note_plan(plan, sequences)

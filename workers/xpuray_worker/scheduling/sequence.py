@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from xpuray_worker.protocol.messages import FinishReason, Logprobs, Sampling
 from xpuray_worker.protocol.tokens import Tokens
 from xpuray_worker.scheduling.pages import page_key
-from xpuray_worker.scheduling.prompt_keys import PromptKeys
+from xpuray_worker.scheduling.prompt_keys import PromptKeys, image_marks
 
 NO_ROW = -1
 NO_ADAPTER = 0  # the kernels' base slot
@@ -89,9 +89,11 @@ class Sequence:
             return keys
         root = (self.sampling.adapter or "").encode() + self.sampling.cache_salt
         if not keys:
-            keys += self.prompt_keys.of(root, self.prompt, block_size)
+            keys += self.prompt_keys.of(root, self.prompt, block_size, self.sampling.images)
+        marks = image_marks(self.sampling.images, block_size) if len(keys) * block_size < self.prompt_len else {}
         for start in range(len(keys) * block_size, num_pages * block_size, block_size):
-            keys.append(page_key(keys[-1] if keys else root, self.tokens(start, start + block_size)))
+            previous = (keys[-1] if keys else root) + marks.get(start, b"")
+            keys.append(page_key(previous, self.tokens(start, start + block_size)))
         return keys
 
     def append(self, token_id: int) -> FinishReason | None:

@@ -16,6 +16,7 @@ from xpuray_worker.scheduling.admitting import Admitter, Found, Search
 from xpuray_worker.scheduling.budget import LONGEST_REPLAYED_LAYER_S, LayerCosts, StepBudget
 from xpuray_worker.scheduling.cache import Cache, Hit
 from xpuray_worker.scheduling.host.restoring import Restore
+from xpuray_worker.scheduling.images.spans import end_of_image
 from xpuray_worker.scheduling.pipeline import Pipeline
 from xpuray_worker.scheduling.plan import MAX_TURN_SEQS, StepPlan, bucket_for
 from xpuray_worker.scheduling.sequence import NO_ROW, Sequence
@@ -60,6 +61,11 @@ class StepSharing:
         limit = self._capacity.max_chunk_beside_decodes if self._num_streams(num_decodes) else 0
         return min(limit or self._capacity.max_num_batched_tokens, self._capacity.max_num_batched_tokens - num_decodes)
 
+    def chunk_end(self, sequence: Sequence, count: int) -> int:
+        """Of so many more tokens. An image that attends both ways is finished in the same step."""
+        end = sequence.num_computed_tokens + count
+        return end_of_image(sequence.sampling.images, end) if self._capacity.images_attend_both_ways else end
+
     def has_work(self, prompts: list[Sequence], num_decodes: int) -> bool:
         return next(self._turns(prompts, num_decodes), None) is not None
 
@@ -87,6 +93,9 @@ class StepSharing:
         """Of the graph for a step whose chunks have just been advanced, if there is one."""
         if not chunks or num_decodes + len(chunks) > MAX_TURN_SEQS or any(each.scores_prompt for each, _ in chunks):
             return None
+        for each, count in chunks:  # a graph has no embeddings, and only the positions that follow the last image
+            if each.sampling.images and each.num_computed_tokens - count < each.sampling.images[-1].end:
+                return None
         layer_s = sum(self._layer_costs.of_chunk(each.num_computed_tokens - count, count) for each, count in chunks)
         tokens = num_decodes + sum(count for _, count in chunks)
         return bucket_for(tokens, self._capacity.token_buckets) if layer_s <= LONGEST_REPLAYED_LAYER_S else None
@@ -112,7 +121,8 @@ class StepSharing:
 
     def _wanted(self, sequence: Sequence, num_decodes: int) -> int:
         most = min(sequence.longest_chunk, self.longest_chunk(num_decodes))
-        return self._pipeline.chunk(sequence, most) if self._pipeline and most else most
+        most = self._pipeline.chunk(sequence, most) if self._pipeline and most else most
+        return self._admitter.images.reach(sequence, most) if sequence.sampling.images else most
 
     def _ends_step(self, last: Sequence, counts: dict[Sequence, int]) -> bool:
         """Of a pipeline. A prompt that has more chunks shares its step with none that comes after it."""
@@ -201,4 +211,6 @@ class StepSharing:
         start, block_size = sequence.num_computed_tokens, self._capacity.block_size
         count = budget.take(start, most)
         is_cut = self._cache.states.is_needed and 4 * block_size < count < sequence.longest_chunk
-        return count - (start + count) % block_size if is_cut else count
+        count -= (start + count) % block_size if is_cut else 0
+        budget.overdraw(rest := self.chunk_end(sequence, count) - start - count)
+        return count + rest

@@ -15,6 +15,7 @@ from xpuray_worker.scheduling.plan import StepPlan
 def work_of(plan: StepPlan) -> Work:
     chunks = list(zip(plan.starts[plan.num_decodes :], plan.counts[plan.num_decodes :], strict=True))
     prefill_tokens = sum(count for _, count in chunks)
+    encoded = [part.span.length for part in plan.images if part.is_new]
     return Work(
         steps=1,
         decodes=plan.num_decodes,
@@ -24,6 +25,8 @@ def work_of(plan: StepPlan) -> Work:
         scored_tokens=sum(plan.counts[index] for index in plan.scoring),
         drafts=plan.num_decodes * (plan.width - 1),
         draft_passes=plan.draft_passes,
+        image_tokens=sum(encoded),
+        image_pairs=sum(length**2 for length in encoded),
     )
 
 
@@ -52,7 +55,8 @@ def layer_costs(costs_s: Sequence[float], shares: Sequence[float]) -> LayerCosts
 def mark_shares(architecture: Architecture, tower_layers: int = 1) -> tuple[float, ...]:
     """For each kind of `Work`, the most of it that lies between two signs of progress.
 
-    Only prompts leave marks inside a step: one for each layer, the vision tower's too, and one for every few scored tokens.
+    Only prompts leave marks inside a step: one for each layer, and one for every few scored tokens. So does a vision
+    tower, for each of its layers.
     """
     layers, attending = architecture.num_layers, architecture.operations["attention"]
     return 1.0, 1.0, 1 / layers, 1 / max(1, attending), 1.0, 1 / layers, 1.0, 1.0, *[1 / tower_layers] * 2

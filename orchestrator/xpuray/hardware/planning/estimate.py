@@ -17,10 +17,12 @@ from xpuray_worker.models import Architecture
 from xpuray_worker.models.drafters import DrafterArchitecture
 from xpuray_worker.models.quantization import Scheme, read_scheme
 from xpuray_worker.models.split import Split, stages_of
+from xpuray_worker.models.vision import Tower
 from xpuray_worker.protocol.messages import Capacity
 from xpuray_worker.scheduling import sizing
 from xpuray_worker.scheduling.cache_size import ContextTooLongError, RankMemory, cache_layouts, slabs_for_sequence
 from xpuray_worker.scheduling.footprint import Footprint, footprints
+from xpuray_worker.scheduling.images.fitting import fit_tower, image_bytes, left_out
 from xpuray_worker.scheduling.speculation.fitting import Fit, Room, limits_of
 from xpuray_worker.scheduling.splitting import choose_split
 
@@ -73,7 +75,8 @@ class Estimate(Struct, frozen=True, kw_only=True):
     concurrent_requests: int = 0  # of `request_len` tokens each
     has_margin: bool = False  # whether the whole context would still fit on a little less memory
     drafts: Drafts | None = None
-    fallbacks: list[str] = []  # what the engine would say of speculation that does not fit
+    tower_bytes: int = 0  # of rank 0, with the working memory for images
+    fallbacks: list[str] = []  # what the engine would say of speculation or a vision tower that does not fit
     speeds: Speeds | None = None
 
     @property
@@ -88,6 +91,7 @@ def estimate(
     request_len: int,
     drafter: DrafterArchitecture | None = None,
     workload: Workload | None = None,
+    tower: Tower | None = None,
 ) -> Estimate:
     """`cards` are by rank.
 
@@ -123,7 +127,7 @@ def estimate(
         return replace(result, problem=str(refusal))
     if found and not fit.found and not group.config.max_model_len:
         shorter = estimate(
-            config.replace(max_model_len=AUTO_LENGTH), architecture, cards, request_len, drafter, workload
+            config.replace(max_model_len=AUTO_LENGTH), architecture, cards, request_len, drafter, workload, tower
         )
         if shorter.drafts and shorter.drafts.drafter:
             return replace(shorter, has_margin=False)
@@ -131,6 +135,15 @@ def estimate(
     if longest == config.max_model_len:
         with suppress(ConfigError):
             longest = max(longest, group.room(AUTO_LENGTH).longest_context(asked, fit))
+    tower_bytes = 0
+    if tower:
+        try:
+            fit = fit_tower(room, fit, tower)
+        except ConfigError as error:
+            fallbacks = [*fallbacks, left_out(error)]
+        else:
+            tower_bytes = image_bytes(room, tower, fit.capacity)[0]
+            working_bytes, cache_bytes = group.check(room, fit)
     capacity, step = fit.capacity, drafted_step(room, fit, ranks)
     num_fitting = capacity.num_slabs // slabs_for_sequence(capacity, request_len)
     return replace(
@@ -140,6 +153,7 @@ def estimate(
         capacity=capacity,
         drafts=describe_drafts(split, cards, fit, ranks, step),
         fallbacks=[*fallbacks, *fit.fallbacks],
+        tower_bytes=tower_bytes,
         working_bytes=working_bytes,
         cache_bytes=cache_bytes,
         cache_tokens=capacity.cache_tokens,

@@ -56,6 +56,11 @@ def caveats(plan: Plan) -> Iterator[str]:
     if (chosen := plan.chosen) is None:
         return
     yield from chosen.fallbacks
+    if chosen.tower_bytes and chosen.capacity:
+        yield (
+            f"The vision tower takes {_gib(chosen.tower_bytes)} GiB of rank 0's card, for images of up to "
+            f"{chosen.capacity.max_image_tokens:,} tokens. With --language-model-only, the cache gets that memory."
+        )
     if chosen.width != plan.estimates[0].width:
         yield f"The command rounds the weights to {chosen.width} as they load, which costs some accuracy."
     if plan.has_tried_fp8_cache:

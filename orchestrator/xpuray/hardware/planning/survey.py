@@ -14,6 +14,7 @@ from xpuray_worker.config import AUTO_LENGTH, ConfigError
 from xpuray_worker.models import Architecture
 from xpuray_worker.models.drafters import DrafterArchitecture
 from xpuray_worker.models.quantization import read_scheme
+from xpuray_worker.models.vision import Tower
 from xpuray_worker.scheduling.sizing import choose_limits
 
 USEFUL_CONTEXT = 8192  # with less, narrower weights are the better bargain
@@ -43,6 +44,7 @@ def make_plan(
     request_len: int,
     drafter: DrafterArchitecture | None = None,
     interconnect: Interconnect = LINKS[DEFAULT_LINK],
+    tower: Tower | None = None,
 ) -> Plan:
     """A TP size, stages, a width, a cache type or a number of replicas that `settings` states is kept."""
     if settings.ranks_per_device > 1:
@@ -60,7 +62,7 @@ def make_plan(
     @cache
     def estimated(cache_dtype: str, width: str | None, cards: tuple[Product, ...], stages: int) -> Estimate:
         own = config.replace(kv_cache_dtype=cache_dtype, quantization=width, pipeline_parallel_size=stages)
-        return estimate(own, architecture, cards, request_len, drafter, workload if is_ranked else None)
+        return estimate(own, architecture, cards, request_len, drafter, workload if is_ranked else None, tower)
 
     def survey(cache_dtype: str) -> tuple[list[Estimate], list[tuple[Layout, Estimate]]]:
         """The rows of the table, and the layouts to choose from."""

@@ -11,6 +11,15 @@ from xpuray_worker.models.vision import QUERIES_AT_ONCE, Tower
 _HEAD_UNIT = 32  # oneDNN's attention has failed on heads of 72, so they are padded with zeros
 
 
+def are_pixels_of(tower: Tower, tensors: Mapping[str, Tensor], num_tokens: int) -> bool:
+    """Whether `read_pixels` can take them for an image of this size."""
+    pixels, scales = tensors.get("pixel_values"), [tensors.get(name) for name in ("image_mean", "image_std")]
+    if pixels is None or pixels.dim() < 2 or pixels.shape[-1] != tower.patch_elements:
+        return False
+    has_scales = scales[0] is None or all(each is not None and each.numel() in (1, 3) for each in scales)
+    return has_scales and pixels.shape[:-1].numel() >= num_tokens * tower.merge**2
+
+
 def read_pixels(
     tensors: Mapping[str, Tensor], shape: tuple[int, ...], channel_axis: int, device: torch.device
 ) -> Tensor:
