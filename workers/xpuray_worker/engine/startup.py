@@ -88,7 +88,8 @@ def start_runner(
         link_in_graphs = in_a_graph(link, collective, group, device, architecture.hidden_size, dtype)
     part = split[group.rank]
     own = part.shard
-    shapes = kernel_shapes(architecture, own, dtype, limits.block_size, not obstacle and not config.enforce_eager)
+    has_graphs = not obstacle and not config.enforce_eager
+    shapes = kernel_shapes(architecture, own, dtype, limits.block_size, has_graphs, has_images=bool(vision.tower))
     shapes = with_drafter(shapes, search.found.architecture if search.found else None)
     source = None if config.load_format == "dummy" else folder
 

@@ -183,7 +183,8 @@ class Decoder:
 
     def _draft(self, step: DecodeStep, count: int) -> Tensor:
         assert self.drafter is not None
-        drafting = Drafting(step.rows, step.starts, step.host_starts, self._batch.for_drafter, step.is_random)
+        rows, caches = self._batch.for_drafter, self._storage.layers
+        drafting = Drafting(step.rows, step.starts, step.host_starts, rows, step.is_random, caches)
         self.drafter.draft(drafting, count, self._storage.drafter_layers)
         return step.limits
 

@@ -68,13 +68,14 @@ def drafter_footprint(
     meter = _Meter(config.replace(enable_lora=False), drafter.own, found.rounding or found.scheme, item_bytes)
     if drafter.has_vocabulary:
         return meter.footprint(own, meter.vocabulary(own))
-    rows, hidden = own.aligned(target.vocab_size), target.hidden_size
+    rows, hidden = own.aligned(target.vocab_size), drafter.own.hidden_size
     head = Slice(f"{HEAD}_copy.weight", (target.vocab_size, hidden), rows)
     copy = replace(meter, scheme=found.head_scheme).tensor_bytes([head])
-    footprint = meter.footprint(own, [*meter.block(drafter.extra), *map(_Held, copy if found.head_scheme else ())])
+    is_held = found.head_scheme or drafter.reads  # an assistant's head is its own
+    footprint = meter.footprint(own, [*meter.block(drafter.extra), *map(_Held, copy if is_held else ())])
     return replace(
         footprint,
-        read_bytes=footprint.read_bytes + (0 if found.head_scheme or drafter.has_head else sum(copy)),
+        read_bytes=footprint.read_bytes + (0 if is_held or drafter.has_head else sum(copy)),
         position_bytes=0 if drafter.method == "mtp" else footprint.position_bytes,  # which shares the target's table
     )
 

@@ -100,7 +100,7 @@ def describe_drafts(
     if (speculation := fit.capacity.speculation) is None:
         return None
     memory_bytes = [own.fixed_bytes for own in fit.needs]
-    for rank, own in enumerate(step.drafter if step else ()):
+    for rank, own in enumerate(step.drafter if step and not step.found.architecture.reads else ()):
         share = own.token_bytes / max(1, own.token_bytes + plain[rank].token_bytes)
         memory_bytes[rank] += int(share * fit.layouts[rank].num_bytes(fit.capacity.num_slabs))
     drafts = Drafts(

@@ -175,7 +175,7 @@ def _dense_weights(block: Block, shard: Shard) -> int:
 
 def _count_kernels(block: Block) -> int:
     shared = _KERNELS[MLP] if isinstance(block, Mixture) and block.shared else 0
-    return _KERNELS[type(block)] + shared
+    return next(count for kind, count in _KERNELS.items() if isinstance(block, kind)) + shared
 
 
 def _attended(blocks: Counter[Block], shard: Shard) -> Iterable[_Attended]:
