@@ -5,8 +5,9 @@ scatters each group over the row. So a rank holds some number of the columns of 
 stored groups of a common size, the last of them padded.
 """
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -50,6 +51,19 @@ class Piece:
     @property
     def is_in_order(self) -> bool:
         return bool((self.groups[1:] >= self.groups[:-1]).all())
+
+    def times(self, factor: float) -> "Piece":
+        """`factor` is a power of two."""
+
+        def read() -> Levels:
+            levels = self.read()
+            if levels.row_scales is not None:
+                return replace(levels, row_scales=levels.row_scales * factor)
+            if self.kind == "mxfp4":
+                return replace(levels, scales=(levels.scales.int() + round(math.log2(factor))).clamp_(0, 254).byte())
+            return replace(levels, scales=levels.scales.float() * factor)
+
+        return self if factor == 1 else replace(self, read=read)
 
     def dequantize(self) -> Tensor:
         levels = self.read()

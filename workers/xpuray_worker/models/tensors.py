@@ -17,6 +17,12 @@ class Slice:
     shape: tuple[int, ...]
     rows: range | None = None
     columns: range | None = None
+    output_factor: float = 1.0  # a power of two that multiplies it as it loads, and its bias too
+    input_factor: float = 1.0  # likewise, but not its bias
+
+    @property
+    def factor(self) -> float:
+        return self.output_factor * self.input_factor
 
     @property
     def spans(self) -> tuple[range, ...]:
@@ -29,7 +35,7 @@ class Slice:
 
     @property
     def bias(self) -> "Slice":
-        return replace(self, name=f"{self.module}.bias", shape=self.shape[:1], columns=None)
+        return replace(self, name=f"{self.module}.bias", shape=self.shape[:1], columns=None, input_factor=1.0)
 
     def of_expert(self, experts: str, index: int) -> "Slice":
         return replace(self, name=f"{experts}.{index}.{self.name}")

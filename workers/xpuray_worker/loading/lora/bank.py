@@ -14,7 +14,7 @@ from torch import Tensor
 from xpuray_kernels.ops.lora import BASE_SLOT, LoraWeights
 from xpuray_worker.device import Device
 from xpuray_worker.loading.lora.parts import decode_part
-from xpuray_worker.models.tensors import EMBEDDING, padded_lora_rank
+from xpuray_worker.models.tensors import EMBEDDING, Slice, padded_lora_rank
 from xpuray_worker.scheduling.plan import Staging
 
 _DUMMY_GAIN = 0.02  # how much the made-up adapter of start-up changes an output, relative to its input
@@ -37,6 +37,7 @@ class AdapterBank:
         self._device = device
         self._dtype = dtype
         self._places: dict[str, _Place] = {}
+        self._factors: dict[tuple[str, range], float] = {}  # by module and span of outputs
         self._host: dict[str, _Shard] = {}
         # For each slot, the LoRA rank of each module that its adapter changes.
         self._slot_ranks: list[dict[str, int]] = [{} for _ in range(BASE_SLOT + 1 + num_slots)]
@@ -65,6 +66,10 @@ class AdapterBank:
             self._places[module] = _Place(a[slots, :, : len(inputs)], b[slots, :height], columns, spans)
         return weights
 
+    def scale_like(self, *slices: Slice) -> None:
+        """What adapters add to these slices gets their factors too."""
+        self._factors |= {(part.module, part.spans[0]): part.factor for part in slices if part.factor != 1}
+
     def stage(self, staging: Staging) -> None:
         """Adds this rank's shard of one part to the host cache."""
         part = staging.part
@@ -77,7 +82,7 @@ class AdapterBank:
             if (place := self._places.get(module)) is None:  # it belongs to another stage
                 continue
             rows = torch.cat([b[span.start : span.stop] for span in place.outputs])
-            shard[module] = a[:, place.inputs], rows.float() * scale
+            shard[module] = a[:, place.inputs], self._with_factors(module, rows.float() * scale)
         self._host[part.adapter] = earlier | self._in_one_buffer(shard)
 
     def load(self, slot: int, adapter: str) -> None:
@@ -103,8 +108,17 @@ class AdapterBank:
             gains = 1 if module == EMBEDDING else a.shape[2] ** -0.5, _DUMMY_GAIN * self.lora_rank**-0.5
             for factor, gain in zip((a, b), gains, strict=True):
                 factor[:] = gain * torch.randn(factor.shape[1:], generator=generator, device=a.device)
+            self._with_factors(module, b)
         for ranks in self._slot_ranks[BASE_SLOT + 1 :]:
             ranks.update(dict.fromkeys(self._places, self.lora_rank))
+
+    def _with_factors(self, module: str, b: Tensor) -> Tensor:
+        """In place, on [..., this rank's outputs, rank]."""
+        spans = self._places[module].outputs
+        for span, rows in zip(spans, b.split([len(span) for span in spans], dim=-2), strict=True):
+            if factor := self._factors.get((module, span)):
+                rows *= factor
+        return b
 
     def _in_one_buffer(self, shard: _Shard) -> _Shard:
         """Memory that a card can copy from is slow to allocate."""

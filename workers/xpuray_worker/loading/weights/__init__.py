@@ -8,6 +8,7 @@ from xpuray_worker.loading.weights.dummy import DummyWeights
 from xpuray_worker.loading.weights.interface import Weights
 from xpuray_worker.loading.weights.stored import CheckpointWeights
 from xpuray_worker.models import Architecture
+from xpuray_worker.models.blocks import Attention
 from xpuray_worker.models.drafters.mtp import PREFIX
 from xpuray_worker.models.quantization import Scheme
 
@@ -24,6 +25,13 @@ def open_weights(
 ) -> Weights:
     """Without a `folder` they are random. `rounding` quantizes what `scheme` leaves in floating point."""
     if folder is None:
-        return DummyWeights(device, dtype, rounding or scheme, norm_offset=architecture.norm_offset)
+        return DummyWeights(
+            device,
+            dtype,
+            rounding or scheme,
+            architecture.norm_offset,
+            scales_keys=any(each.scale == 1 for each in architecture.blocks_of(Attention)),
+            norms_outputs=any(layer.output_norms for layer in architecture.layers.values()),
+        )
     with_mtp = any(name.startswith(PREFIX) for name in architecture.layers)
     return CheckpointWeights(folder, device, dtype, scheme, rounding, with_mtp=with_mtp)

@@ -13,14 +13,26 @@ from xpuray_worker.models.quantization import Scheme
 from xpuray_worker.models.tensors import Slice
 
 DUMMY_BLOCK_ROWS = 8192
+# Random attention averages over tokens. At full strength a deep model would predict one token everywhere.
+_ATTENTION_GAIN = 0.25
 
 
 class DummyWeights(Weights):
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, scheme: Scheme | None = None, norm_offset: float = 0.0
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        scheme: Scheme | None = None,
+        norm_offset: float = 0.0,
+        *,
+        scales_keys: bool = False,
+        norms_outputs: bool = False,
     ) -> None:
+        """`scales_keys` is for attention without a scale of its own, and `norms_outputs` for a norm after it."""
         super().__init__(device, dtype, scale_dtype=scale_dtype(scheme, dtype, None), rounding=scheme, searches=False)
         self._norm_offset = norm_offset
+        self._scales_keys = scales_keys
+        self._norms_outputs = norms_outputs
         self._generator = torch.Generator(device)
 
     def stores(self, name: str) -> bool:
@@ -59,8 +71,10 @@ class DummyWeights(Weights):
             return math.log(0.001), math.log(0.1)
         if len(part.shape) == 1:
             offset = 0.0 if part.name.endswith("linear_attn.norm.weight") else self._norm_offset
-            return 0.9 - offset, 1.1 - offset
-        # Random attention averages over tokens. At full strength a deep model would predict one token everywhere.
-        gain = 0.25 if part.name.endswith(("o_proj.weight", "out_proj.weight")) else 1.0
+            size = _ATTENTION_GAIN if self._norms_outputs and ".post_attention_layernorm." in part.name else 1.0
+            if self._scales_keys and part.name.endswith("k_norm.weight"):
+                size = part.shape[0] ** -0.5
+            return 0.9 * size - offset, 1.1 * size - offset
+        gain = _ATTENTION_GAIN if part.name.endswith(("o_proj.weight", "out_proj.weight")) else 1.0
         bound = gain * math.sqrt(3 / math.prod(part.shape[1:]))
         return -bound, bound

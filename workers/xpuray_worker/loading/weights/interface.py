@@ -38,6 +38,7 @@ class Weights(ABC):
         self._scale_dtype = scale_dtype
         self._rounding = rounding
         self._searches = searches
+        self.least_factor = 2.0**-32  # of a slice: with less, its numbers might lose digits
         self.release_memory: Callable[[], None] = lambda: None  # returns torch's freed blocks to the device
 
     def load(self, *slices: Slice, zero_rows: int = 0, dtype: torch.dtype | None = None) -> Tensor:
@@ -74,6 +75,10 @@ class Weights(ABC):
         gate_up, down = (load(parts) if parts else None for parts in stack.biases)
         return gate_up, down
 
+    def largest_of(self, *names: str) -> float | None:
+        """The largest number in the first of these tensors that a file holds."""
+        return None
+
     @abstractmethod
     def stores(self, name: str) -> bool:
         """Whether a file holds this tensor, quantized or not."""
@@ -106,6 +111,8 @@ class Weights(ABC):
         *targets, padding = stacked.split([*heights, zero_rows])
         for part, target in zip(slices, targets, strict=True):
             self._fill(target, part)
+            if part.factor != 1:
+                target *= part.factor
         padding.zero_()
         return stacked
 
@@ -114,8 +121,9 @@ class Weights(ABC):
             return pack(matrices, self.device, self._scale_dtype, expert_height=expert_height)
 
     def _pieces(self, part: Slice) -> list[Piece]:
-        scheme = self._rounding_of(part)
-        return self._rounded_pieces(part, scheme) if scheme else self._stored_pieces(part)
+        scheme, stored = self._rounding_of(part), Slice(part.name, part.shape, part.rows, part.columns)
+        pieces = self._rounded_pieces(stored, scheme) if scheme else self._stored_pieces(stored)
+        return [piece.times(part.factor) for piece in pieces]
 
     def _rounded_pieces(self, part: Slice, scheme: Scheme) -> list[Piece]:
         def read(rows: Slice, columns: range) -> Tensor:

@@ -20,6 +20,7 @@ PACKED_NAMES = ("qweight", "weight_packed")
 _BITS: dict[Kind, int] = {"int4": 4, "int8": 8}
 _ONES = {4: 0x11111111, 8: 0x01010101}
 _USUAL_BLOCK = 128
+_LEAST_FLOAT16_FACTOR = 2.0**-4  # a usual group's scale, 1e-3, is then still a normal number
 # Gives some rows and some columns of a matrix of [outputs, inputs], or of [outputs, groups].
 Reader = Callable[[range, range], Tensor]
 
@@ -40,6 +41,13 @@ class CheckpointWeights(Weights):
         self._scheme: Scheme | None = None if at_load else scheme
         scales = scale_dtype(scheme, dtype, self._files)
         super().__init__(device, dtype, scale_dtype=scales, rounding=rounding or at_load, searches=True)
+        has_integers = any({each.kind, *each.kinds} & _BITS.keys() for each in (scheme, rounding) if each)
+        if dtype == torch.float16 or (has_integers and scales == torch.float16):
+            self.least_factor = _LEAST_FLOAT16_FACTOR
+
+    def largest_of(self, *names: str) -> float | None:
+        entries = (self._files.find(name, FLOAT_TYPES) for name in names if name in self._files)
+        return next((float(entry.map().max()) for entry in entries if entry.num_bytes), None)
 
     def stores(self, name: str) -> bool:
         return name in self._files or self._is_quantized(name)

@@ -293,7 +293,9 @@ def read_modelopt(config: Mapping[str, Any]) -> Scheme | None:
         (rf"({'|'.join(re.escape(name) for name in layers if _modelopt_precision(layers[name]) == each)})(\.|$)", each)
         for each in (precisions if layers else ())
     ]
-    skipped = map(fnmatch.translate, dict.fromkeys((fields.exclude_modules or []) + (fields.ignore or [])))
+    skipped = [*map(fnmatch.translate, dict.fromkeys((fields.exclude_modules or []) + (fields.ignore or [])))]
+    if skipped and not layers and precisions[0].kind in _FP4:
+        targets = [(ANY, precisions[0])]
     names = ["fp8"] if precisions[0].kind == "fp8" else []
     return make_scheme("modelopt", precisions, other_names=names, skipped=skipped, targets=targets)
 

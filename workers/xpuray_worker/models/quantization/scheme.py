@@ -43,7 +43,7 @@ class Scheme:
     zero_storage: ZeroStorage = "plain"
     skipped: tuple[str, ...] = ()  # patterns that match, from the start, the modules left in 16 bits
     has_float16_scales: bool = False  # as the method's libraries write them by default, whatever the model's dtype
-    targets: tuple[tuple[str, "Scheme"], ...] = ()  # patterns likewise, where the config has a scheme for each module
+    targets: tuple[tuple[str, "Scheme"], ...] = ()  # likewise, where the config tells of every module, the head too
 
     @property
     def bits(self) -> int:
@@ -57,16 +57,17 @@ class Scheme:
 
     def of(self, module: str) -> "Scheme | None":
         """How a module is quantized where no stored tensor says so: at load, in dummy weights, and for sizing."""
-        published = (module.replace("model.", "model.language_model.", 1), module.replace("mlp", "block_sparse_moe"))
+        nested = module.replace("model.", "model.language_model.", 1), f"language_model.{module}"
+        published = *nested, module.replace("mlp", "block_sparse_moe")
 
         def matches(pattern: str) -> bool:
             return any(re.match(pattern, name) for name in (module, *published))
 
         if any(map(matches, self.skipped)):
             return None
-        pattern, scheme = next((each for each in self.targets or [(ANY, self)] if matches(each[0])), (ANY, None))
-        is_named_head = module == HEAD and pattern != ANY
-        return None if _NEVER_ROUNDED.search(module) and not is_named_head else scheme
+        if _NEVER_ROUNDED.search(module) and not (module == HEAD and self.targets):
+            return None
+        return next((scheme for pattern, scheme in self.targets if matches(pattern)), None) if self.targets else self
 
     def rounds(self, module: str) -> bool:
         return self.of(module) is not None
