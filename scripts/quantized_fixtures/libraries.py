@@ -40,7 +40,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     return json.loads((folder / "config.json").read_text())
 
 
-def _modules_with(part: str, folder: Path) -> dict[str, dict[str, Tensor]]:
+def modules_with(part: str, folder: Path) -> dict[str, dict[str, Tensor]]:
     modules: dict[str, dict[str, Tensor]] = {}
     for key, tensor in read_tensors(folder).items():
         module, _, name = key.rpartition(".")
@@ -63,7 +63,7 @@ def _dequantize_gptq(folder: Path) -> Matrices:
 
     model = GPTQModel.load(str(folder), backend=BACKEND.TORCH, device="cpu", dtype=torch.float16).model
     matrices = {}
-    for name in _modules_with("qweight", folder):
+    for name in modules_with("qweight", folder):
         module = model.get_submodule(name)
         module.scales = module.scales.float()
         matrices[name] = module.dequantize_weight().T
@@ -84,7 +84,7 @@ def _dequantize_awq(folder: Path) -> Matrices:
     config = read_config(folder)["quantization_config"]
     return {
         name: dequantize_gemm(each["qweight"], each["qzeros"], each["scales"].float(), 4, config["group_size"]).T
-        for name, each in _modules_with("qweight", folder).items()
+        for name, each in modules_with("qweight", folder).items()
     }
 
 
@@ -106,7 +106,7 @@ def _dequantize_auto_round(folder: Path) -> Matrices:
     choice = transformers.AutoRoundConfig(backend="torch")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float16, quantization_config=choice)
     matrices = {}
-    for name in _modules_with("qweight", folder):
+    for name in modules_with("qweight", folder):
         module = model.get_submodule(name)
         module.scales, module.bias = module.scales.float(), None
         if read_config(folder)["quantization_config"]["packing_format"].endswith("awq"):
@@ -116,8 +116,10 @@ def _dequantize_auto_round(folder: Path) -> Matrices:
     return matrices
 
 
-def _write_compressed(source: Path, folder: Path, scheme: str, gptq: bool = False, **weights: Any) -> None:
-    """`weights` changes the preset that `scheme` names."""
+def _write_compressed(
+    source: Path, folder: Path, scheme: str, gptq: bool = False, cache: bool = False, **weights: Any
+) -> None:
+    """`weights` changes the preset that `scheme` names. `cache` adds scales for an FP8 cache."""
     from compressed_tensors.quantization import QuantizationArgs, preset_name_to_scheme
     from datasets import Dataset
     from llmcompressor import oneshot
@@ -126,9 +128,12 @@ def _write_compressed(source: Path, folder: Path, scheme: str, gptq: bool = Fals
     group = preset_name_to_scheme(scheme, ["Linear"])
     group.weights = QuantizationArgs(**group.weights.model_dump() | weights)
     ignore = ["lm_head", "re:.*mlp.gate$", "re:.*visual.*", "re:.*in_proj_[ab]$"]
-    recipe = (GPTQModifier if gptq else QuantizationModifier)(config_groups={"group_0": group}, ignore=ignore)
+    keys_and_values = QuantizationArgs(num_bits=8, type="float", strategy="tensor") if cache else None
+    recipe = (GPTQModifier if gptq else QuantizationModifier)(
+        config_groups={"group_0": group}, ignore=ignore, kv_cache_scheme=keys_and_values
+    )
     rows = Dataset.from_list([{"input_ids": row, "attention_mask": [1] * len(row)} for row in calibration()])
-    data = {"dataset": rows, "num_calibration_samples": len(rows)} if gptq or scheme == "FP8" else {}
+    data = {"dataset": rows, "num_calibration_samples": len(rows)} if gptq or scheme in ("FP8", "NVFP4") else {}
     model = model_class(transformers.AutoConfig.from_pretrained(source)).from_pretrained(source, dtype="auto")
     oneshot(model=model, processor=tokenizer(), recipe=recipe, **data)
     model.save_pretrained(folder, save_compressed=True)
@@ -141,7 +146,7 @@ def _dequantize_compressed(folder: Path) -> Matrices:
     (scheme,) = config.config_groups.values()
     compressor = BaseCompressor.get_value_from_registry(config.format)
     matrices = {}
-    for name, parts in _modules_with("weight_scale", folder).items():
+    for name, parts in modules_with("weight_scale", folder).items():
         parts["weight_scale"] = parts["weight_scale"].float()
         if hasattr(compressor, "decompress_weight"):
             matrices[name] = compressor().decompress_weight(parts, scheme.weights)
@@ -168,7 +173,7 @@ def _dequantize_fine_grained(folder: Path) -> Matrices:
 
     return {
         name: Fp8Dequantize(None)._dequantize_one(parts["weight"], parts["weight_scale_inv"], torch.float32)
-        for name, parts in _modules_with("weight_scale_inv", folder).items()
+        for name, parts in modules_with("weight_scale_inv", folder).items()
     }
 
 

@@ -15,13 +15,20 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch import Tensor
 
 from scripts.quantized_fixtures.recipes import RECIPES
 from scripts.quantized_fixtures.sources import model_class, random_tokens
 
 ROOT = Path(__file__).resolve().parents[2]
-KEPT = ("config.json", "quantize_config.json", "quantization_config.json", "model*.safetensors*")
+KEPT = (
+    "config.json",
+    "quantize_config.json",
+    "quantization_config.json",
+    "hf_quant_config.json",
+    "model*.safetensors*",
+)
 PROMPT = random_tokens(20, seed=0)
 LIBRARY_DEADLINE_S = 1200
 
@@ -34,6 +41,15 @@ def logprobs(folder: Path) -> Tensor:
     )
     assert not report["missing_keys"] and not report["unexpected_keys"], report
     return model(torch.tensor([PROMPT[:-1]]), use_cache=False).logits[0].log_softmax(-1)
+
+
+def products(folder: Path) -> dict[str, Tensor]:
+    """Each matrix times the cosines of 0, 1, 2 and so on: a small record to which every element adds."""
+    return {
+        name: (matrix.double() @ torch.arange(matrix.shape[1]).double().cos()).float()
+        for name, matrix in load_file(folder / "model.safetensors").items()
+        if matrix.ndim == 2 and matrix.dtype == torch.float32
+    }
 
 
 def write_fixture(name: str, work: Path) -> None:
@@ -55,7 +71,8 @@ def write_fixture(name: str, work: Path) -> None:
         "mean_distance_from_source": round(distance, 4),
     }
     (folder / "origin.json").write_text(json.dumps(origin, indent=2) + "\n")
-    np.savez(folder / "oracle.npz", prompt=PROMPT, logprobs=expected.numpy())
+    matrices = {key: each.numpy() for key, each in products(work / "dequantized").items()}
+    np.savez(folder / "oracle.npz", prompt=PROMPT, logprobs=expected.numpy(), **matrices)
     print(f"Wrote {name}, whose logprobs are {distance:.3f} from its source's on average.", flush=True)
 
 

@@ -13,17 +13,21 @@ from scripts.quantized_fixtures.libraries import Matrices, read_config, read_ten
 from scripts.quantized_fixtures.recipes import RECIPES, Recipe
 from scripts.quantized_fixtures.sources import tokenizer, write_source
 
+_NOT_WEIGHTS = ("_proj_blocks", "_proj_scales", ".k_scale", ".v_scale")
+
 
 def write_dequantized(saved: Path, matrices: Matrices, folder: Path) -> None:
     assert matrices and all(matrix.dtype == torch.float32 for matrix in matrices.values())
     tensors = {
         name: tensor
         for name, tensor in read_tensors(saved).items()
-        if name.rpartition(".")[0] not in matrices or name.endswith(".bias")
+        if (name.rpartition(".")[0] not in matrices or name.endswith(".bias")) and not name.endswith(_NOT_WEIGHTS)
     }
-    tensors |= {f"{name}.weight": matrix.contiguous() for name, matrix in matrices.items()}
+    tensors |= {
+        name if matrix.ndim == 3 else f"{name}.weight": matrix.contiguous() for name, matrix in matrices.items()
+    }
     config = read_config(saved)
-    del config["quantization_config"]
+    config.pop("quantization_config", None)
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from scripts.quantized_fixtures.fp4_libraries import COMPRESSED_FP4, GPT_OSS, MODELOPT
 from scripts.quantized_fixtures.libraries import AUTO_ROUND, AWQ, COMPRESSED, FINE_GRAINED, GPTQ, Library
 
 
@@ -45,6 +46,7 @@ _MIXED = {
 }
 # Tuning fails on a hybrid model, and AutoRound cannot load a packed matrix as short as in_proj_a.
 _UNTUNED = {"iters": 0, "disable_opt_rtn": True, "ignore_layers": "in_proj_a,in_proj_b"}
+_FP8_MIXERS = {"in_fp8": ("*self_attn.?_proj", "*.in_proj_qkv", "*.in_proj_z", "*.out_proj"), "head": True}
 
 RECIPES = {
     "gptq-symmetric": _gptq("qwen2", group_size=128),
@@ -72,4 +74,11 @@ RECIPES = {
     "compressed-fp8-block": _compressed("llama", "FP8_BLOCK"),
     "fp8-block": _fine_grained("qwen3-wide-keys", 128),
     "fp8-block-moe": _fine_grained("qwen3-moe", 64, "model.layers.0.mlp.gate"),
+    "compressed-nvfp4-moe": Recipe(COMPRESSED_FP4, "qwen3-moe", {"scheme": "NVFP4", "cache": True}),
+    "compressed-mxfp4": Recipe(COMPRESSED_FP4, "qwen2", {"scheme": "MXFP4A16"}),
+    "modelopt-nvfp4-moe": Recipe(MODELOPT, "qwen3-moe", {"preset": "NVFP4_DEFAULT_CFG"}, "modelopt"),
+    "modelopt-nvfp4-qwen3.5": Recipe(
+        MODELOPT, "qwen3.5-untied", {"preset": "W4A16_NVFP4_CFG", **_FP8_MIXERS}, "modelopt"
+    ),
+    "mxfp4-gpt-oss": Recipe(GPT_OSS, "gpt-oss", {}, "modelopt"),
 }

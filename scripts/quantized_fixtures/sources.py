@@ -38,6 +38,7 @@ _HYBRID = _DENSE | {
 }
 _HYBRID_EXPERTS = {key: value for key, value in _HYBRID.items() if key != "intermediate_size"} | _EXPERTS
 _HYBRID_EXPERTS |= {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+_GPT_OSS = {"num_local_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 128, "sliding_window": 8}
 _VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 128}
 _VISION |= {"patch_size": 2, "num_position_embeddings": 4}
 
@@ -53,6 +54,12 @@ SOURCES: dict[str, dict[str, Any]] = {
     "qwen3.5-text": _HYBRID | {"model_type": "qwen3_5_text"},
     "qwen3.5-moe-text": _HYBRID_EXPERTS | {"model_type": "qwen3_5_moe_text"},
     "qwen3.5": {"model_type": "qwen3_5", "text_config": _HYBRID, "vision_config": _VISION, "tie_word_embeddings": True},
+    "qwen3.5-untied": {
+        "model_type": "qwen3_5",
+        "text_config": _HYBRID | {"tie_word_embeddings": False},
+        "vision_config": _VISION,
+    },
+    "gpt-oss": _DENSE | _GPT_OSS | {"model_type": "gpt_oss"},
 }
 
 

@@ -39,7 +39,9 @@ def build_rank(config, architecture, rank, world_size, dtype, *, folder=None, on
     kernels = Kernels.all_from(ReferenceBackend(cpu))
     bank = AdapterBank(config.max_loras, config.max_lora_rank, Device(), dtype) if config.enable_lora else None
     cache_dtype = torch.float8_e4m3fn if config.kv_cache_dtype == "fp8" else dtype
-    parts = Parts(architecture, own, _Unfilled(dtype) if on_meta else weights, kernels, collective, cache_dtype, bank)
+    parts = Parts(
+        architecture, own, _Unfilled(dtype) if on_meta else weights, kernels, collective, cache_dtype, bank, scheme
+    )
     return Model(parts, config.max_model_len, lambda *_: None, part and part.layers), kernels
 
 
