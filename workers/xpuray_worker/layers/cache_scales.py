@@ -23,7 +23,7 @@ class CacheScales(NamedTuple):
 
 def fold_cache_scales(parts: Parts, block: Attention, tensors: Tensors) -> tuple[Tensors, CacheScales]:
     """The caller divides the weights of its key and value norms, and multiplies its attention's scale by the key's."""
-    if parts.cache_dtype != torch.float8_e4m3fn:
+    if parts.cache_dtype != torch.float8_e4m3fn or len(block.modules) == 1:  # with queries alone, it writes none
         return tensors, CacheScales()
     qkv, output = tensors.matmuls
     name = output.slices[0].module.rpartition(".")[0]
