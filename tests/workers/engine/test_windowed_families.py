@@ -62,7 +62,7 @@ def test_triton_passes_its_trials_and_matches_transformers(tmp_path, variant):
     ],
 )
 def test_the_text_of_a_multimodal_checkpoint_matches_transformers(tmp_path, variant, model_type, vision):
-    text = tiny_config(variant, model_type=f"{model_type}_text")
+    text = tiny_config(variant, model_type=f"{model_type}_text", pad_token_id=0)
     tower = vision and vision | {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     config = AutoConfig.for_model(model_type, text_config=text, vision_config=tower, mm_tokens_per_image=4)
     model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
