@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from xpuray_kernels.ops.interface import Batch, CacheShape, KVCache
+from xpuray_worker.layers.cache_scales import fold_cache_scales
 from xpuray_worker.layers.linear import load_linears
 from xpuray_worker.layers.parts import Parts
 from xpuray_worker.models.blocks import Attention
@@ -11,10 +12,11 @@ from xpuray_worker.models.tensors import Tensors
 
 class PagedAttention:
     def __init__(self, parts: Parts, block: Attention, tensors: Tensors, cos_sin: Tensor) -> None:
+        tensors, cache_scales = fold_cache_scales(parts, block, tensors)
         self.input, self.output = load_linears(parts, tensors)
-        norms = ("q_norm", "k_norm") if block.qk_norm else ()
-        self._qk_norms = [parts.load_norm(tensors.plain[name]) for name in norms]
-        self._value_norm = parts.load_norm(tensors.plain["v_norm"]) if block.v_norm else None
+        norms = {"q_norm": 1.0, "k_norm": cache_scales.key} if block.qk_norm else {}
+        self._qk_norms = [parts.load_norm(tensors.plain[name]) / scale for name, scale in norms.items()]
+        self._value_norm = parts.load_norm(tensors.plain["v_norm"]) / cache_scales.value if block.v_norm else None
         sinks = parts.load(tensors.plain["sinks"]) if block.has_sinks else None
         self._extras = (sinks, block.soft_cap) if block.has_sinks or block.soft_cap else ()
         num_heads, num_kv_heads = map(len, block.heads(parts.shard))
@@ -22,7 +24,8 @@ class PagedAttention:
         self._qkv_shape = (-1, sum(self._head_counts), block.head_size)
         self._is_gated = block.is_gated
         self._eps = parts.architecture.norm_eps
-        self._scale: float = block.scale or block.head_size**-0.5
+        self._scale: float = (block.scale or block.head_size**-0.5) * cache_scales.key
+        self._value_scale = cache_scales.value  # which `output` undoes
         self._sees_whole_images = block.sees_whole_images
         self._window = block.window
         self._cos_sin = cos_sin
@@ -35,13 +38,17 @@ class PagedAttention:
     def mix(self, projected: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         """All that lies between the two projections."""
         query, gate = self._write(projected, batch, cache)
-        attended = self.attend(query, batch, cache)
+        attended = self._attend(query, batch, cache)
         if gate is not None:
             attended *= gate.sigmoid()
         return attended.flatten(1)
 
     def attend(self, query: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         """Only reads the cache. A drafter may bring queries of its own, already rotated."""
+        attended = self._attend(query, batch, cache)
+        return attended if self._value_scale == 1 else attended.mul_(self._value_scale)
+
+    def _attend(self, query: Tensor, batch: Batch, cache: KVCache) -> Tensor:
         batch = batch.of_group(cache.group)
         if batch.visible_ends is not None and not self._sees_whole_images:
             batch = batch.without_visible_ends()

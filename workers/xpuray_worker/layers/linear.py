@@ -11,7 +11,7 @@ from xpuray_kernels.ops.interface import Kernels
 from xpuray_kernels.ops.lora import Routing
 from xpuray_kernels.ops.quantized import Matrix
 from xpuray_worker.layers.parts import Parts
-from xpuray_worker.models.tensors import HEAD, Matmul, Slice, Tensors
+from xpuray_worker.models.tensors import HEAD, Matmul, Tensors
 
 MAX_JOINED_SHARE = 1 / 32  # of a weight's rows: the most that the adapters' A may add below it
 _ROW_UNIT = 64  # the two together are padded to whole tiles of the matmul
@@ -53,9 +53,8 @@ class Linear:
 
     @classmethod
     def load(cls, parts: Parts, matmul: Matmul) -> Self:
-        biases = [Slice(f"{each.module}.bias", each.shape[:1], each.rows) for each in matmul.slices]
         pieces = parts.weights.load_matrix(*matmul.slices)
-        bias = parts.weights.load(*biases) if matmul.has_bias else None
+        bias = parts.weights.load(*(each.bias for each in matmul.slices)) if matmul.has_bias else None
         return cls(parts, pieces, bias, matmul.slices[0].spans[1], matmul.outputs)
 
     def forward(self, x: Tensor, routing: Routing | None) -> Tensor:

@@ -24,16 +24,18 @@ class Vocabulary:
 
         tied, head_stored = architecture.tied_embeddings, weights.stores(f"{HEAD}.weight")
         self.head_rows = rows_of(EMBEDDING if tied and not head_stored else HEAD)
+        packs_head = not tied and parts.scheme is not None and parts.scheme.rounds(HEAD)
         if tied and head_stored and not weights.stores(f"{EMBEDDING}.weight"):
             self._table = head = load(HEAD)
         else:
             self._table = load(EMBEDDING)
-            head = self._table if tied and not head_stored else load(HEAD)
+            head = self._table if packs_head or (tied and not head_stored) else load(HEAD)
             # Some tied checkpoints store the matrix twice. Where the two differ, a fine-tune has untied them.
             if tied and head_stored and torch.equal(head, self._table):
                 head = self._table
         hidden = range(architecture.hidden_size)
-        self._head = Linear(parts, [head[: len(span)]], None, hidden, {HEAD: [span]})
+        pieces = weights.load_matrix(self.head_rows) if packs_head else [head[: len(span)]]
+        self._head = Linear(parts, pieces, None, hidden, {HEAD: [span]})
         bank, padding = parts.adapters, (len(self._table) - len(span), 0)
         self._adapters = bank.allocate(span, {EMBEDDING: [hidden]}, padding) if bank else None
         scale = architecture.embedding_scale
