@@ -19,9 +19,10 @@ from xpuray_worker.scheduling.speculation.fitting import Room
 
 
 def dtype_on(device: Device, config: EngineConfig, architecture: Architecture, collective: Collective) -> torch.dtype:
-    """The ranks add up each other's bits, so one card without bfloat16 puts all of them on float16."""
-    own = choose_dtype(config.dtype, architecture.checkpoint_dtype, device)
-    return torch.float16 if any(gather_numbers(own == torch.float16, device, collective)) else own
+    """The ranks add up each other's bits, so one card without bfloat16 puts all of them on float16, or on float32."""
+    own = choose_dtype(config.dtype, architecture.checkpoint_dtype, device, architecture.overflows_float16)
+    other = torch.float32 if architecture.overflows_float16 else torch.float16
+    return other if any(gather_numbers(own == other, device, collective)) else own
 
 
 def limits_on(

@@ -30,7 +30,13 @@ class Headroom:
 
     def __init__(self, config: EngineConfig, architecture: Architecture, smallest_card_bytes: int) -> None:
         self._config, self._architecture = config, architecture
-        dtype = choose_dtype_name(config.dtype, architecture.checkpoint_dtype, config.device, has_bfloat16=True)
+        dtype = choose_dtype_name(
+            config.dtype,
+            architecture.checkpoint_dtype,
+            config.device,
+            has_bfloat16=True,
+            overflows_float16=architecture.overflows_float16,
+        )
         self._item_bytes = 4 if dtype == "float32" else 2
         self._scheme = read_scheme(architecture.quantization_config, config.quantization)
         self._limits = choose_limits(config, architecture, smallest_card_bytes)

@@ -99,7 +99,13 @@ def estimate(
     `--max-model-len auto`.
     """
     has_bfloat16 = not any(card.is_alchemist for card in cards)
-    dtype = choose_dtype_name(config.dtype, architecture.checkpoint_dtype, config.device, has_bfloat16=has_bfloat16)
+    dtype = choose_dtype_name(
+        config.dtype,
+        architecture.checkpoint_dtype,
+        config.device,
+        has_bfloat16=has_bfloat16,
+        overflows_float16=architecture.overflows_float16,
+    )
     group = _Group.of(config, architecture, cards, 4 if dtype == "float32" else 2)
     has_margin = group.has_margin(config.max_model_len or architecture.max_context)
     if not (config.max_model_len or has_margin):

@@ -51,7 +51,7 @@ def shapes_to_try(config: EngineConfig, device: Device, part: ModelPart | None) 
     graphs = device.has_graphs and device.kind != "cpu"
     if part:
         architecture = read_architecture(read_config(Path(part.folder), config.hf_overrides))
-        dtype = choose_dtype(config.dtype, architecture.checkpoint_dtype, device)
+        dtype = choose_dtype(config.dtype, architecture.checkpoint_dtype, device, architecture.overflows_float16)
         own, block_size = (
             architecture.shard(part.rank, part.world_size),
             choose_limits(config, architecture).block_size,
