@@ -59,6 +59,8 @@ def launch_everything(
     for scale in (None, x[0]):
         backend.sandwich_norm(empty(tokens, 5376), x[0], empty(tokens, 5376), x[0], 1e-6, scale)
     backend.gated_silu(x)
+    backend.gated_gelu(x)
+    backend.soft_cap(empty(rows, VOCABULARY), 30.0)
     backend.linear(x[:1], (empty(1000, hidden), empty(1000)))
     backend.linear(empty(5, 2048), (empty(257, 2048), empty(257)))
     backend.linear(empty(1, 14336), (empty(4096, 14336), None))

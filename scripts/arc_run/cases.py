@@ -26,6 +26,8 @@ _HALF_SCALES = {"weight_format": Format("int4", 128, scale_dtype="float16")}
 # A quantized layer of two matrices, with enough inputs to be split into parts.
 _LAYER = {"hidden_size": 1152, "num_heads": 3, "num_kv_heads": 1, "head_size": 128, "mlp_width": 0}
 _EXPERTS = {"experts": ExpertShapes(count=6, per_token=2, width=128)}
+_CLAMPED_EXPERTS = ExpertShapes(6, 2, 96, "clamped_swiglu", has_biases=True, weight_format=Format("mxfp4", 32))
+_GELU_EXPERTS = ExpertShapes(6, 2, 96, "gelu_tanh", has_scales=True, weight_format=Format("nvfp4", 16))
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ CHECKS = [
     Check("linear"),
     Check("rope"),
     Check("activation"),
+    Check("activation", "GELU, soft cap", {"activation": "gelu_tanh", "logit_cap": 30.0}),
     Check("delta", changes=_HALF),
     Check("attention", "head 256", _HALF, context=2100),
     Check("attention", "head 256, FP8 cache", _HALF | {"has_fp8_cache": True}),
@@ -90,6 +93,8 @@ CHECKS = [
     Check("quantized", "FP8 by rows", _HALF | _LAYER | {"weight_format": Format("fp8", None)}, prompt=130),
     Check("quantized", "int4, float16 scales", _LAYER | _HALF_SCALES, prompt=130),
     Check("experts", "int4, float16 scales", _EXPERTS | _HALF_SCALES),
+    Check("experts", "MXFP4, clamped, biases", {"hidden_size": 352, "experts": _CLAMPED_EXPERTS}, prompt=130),
+    Check("experts", "NVFP4, GELU, scales", _HALF | {"experts": _GELU_EXPERTS}),
     Check("experts", "FP8", _EXPERTS | {"weight_format": _FP8}, prompt=130),
     Check("experts", changes=_EXPERTS, prompt=130),
     Check("experts", "int4, zeros", _HALF | _EXPERTS | {"weight_format": Format("int4", 128, True)}, prompt=130),

@@ -120,7 +120,7 @@ LIMITS = {
             "experts for each token": lambda mixture: mixture.per_token not in (1, 2, 4, 6, 7, 8, 10, 16),
             "over 1,024 experts": any_stack(lambda stack: sizes(stack)[0] > 1024),
             "sizes not in eights": any_stack(lambda stack: sizes(stack)[1] % 8 or sizes(stack)[2] % 8),
-            "int8": any_quantized(lambda stack: stack.kind == "int8"),
+            "int8 or NVFP4": any_quantized(lambda stack: stack.kind in ("int8", "nvfp4")),
             "act-order or a cut group": any_quantized(lambda stack: stack.columns is not None),
             "zero points": any_quantized(lambda stack: has_zeros(stack) and (stack.zeros != 8).any()),
             "int4 group size": any_quantized(lambda w: w.kind == "int4" and w.group_size not in (32, 64, 128, 256)),

@@ -79,6 +79,16 @@ class ComparingBackend(
         with _blaming("activation"):
             return self._note("activation", self._chosen.activation.gated_silu(gate_up), expected)
 
+    def gated_gelu(self, gate_up: Tensor) -> Tensor:
+        expected = self._reference.gated_gelu(gate_up.float())
+        with _blaming("activation"):
+            return self._note("activation", self._chosen.activation.gated_gelu(gate_up), expected)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        expected = self._reference.soft_cap(_wide(logits), cap)
+        with _blaming("activation"):
+            return self._note("activation", self._chosen.activation.soft_cap(logits, cap), expected)
+
     def rope(self, query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
         expected = _wide(query), _wide(key)
         self._reference.rope(*expected, positions, cos_sin)

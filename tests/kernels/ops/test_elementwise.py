@@ -87,6 +87,25 @@ def test_gated_silu_matches_float64(backend, device, dtype, assert_close, width)
     assert_close(backend.gated_silu(gate_up), gate * gate.sigmoid() * up)
 
 
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.operation("activation")
+def test_gated_gelu_matches_float64(backend, device, dtype, assert_close):
+    gate_up, _ = view(device, dtype, 3, 2 * 1100)
+    gate_up[0, :2] = torch.tensor([-80.0, 80.0])
+    gate, up = exact(gate_up).chunk(2, dim=1)
+    assert_close(backend.gated_gelu(gate_up), torch.nn.functional.gelu(gate, approximate="tanh") * up)
+
+
+@pytest.mark.operation("activation")
+def test_the_soft_cap_matches_float64_and_keeps_a_nan(backend, device, dtype, assert_close):
+    logits = view(device, dtype, 3, 1100)[0].mul_(20)
+    logits[0, :5] = torch.tensor([torch.nan, -torch.inf, torch.inf, 6e4, 0])
+    expected = 30 * (exact(logits) / 30).tanh()
+    capped = backend.soft_cap(logits, 30).flatten()
+    assert capped[0].isnan()
+    assert_close(capped[1:], expected.flatten()[1:])
+
+
 @pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(9, 3, 64), (10, 10, 80), (1, 1, 8)])
 @pytest.mark.operation("rope")
 def test_rope_turns_each_pair_by_its_angle(backend, device, dtype, assert_close, heads, kv_heads, head_size):

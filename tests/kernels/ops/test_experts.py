@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
+from tests.support.stand_ins.vllm_xpu_experts import E2M1
 from xpuray_kernels.backends.reference import ReferenceBackend
 from xpuray_kernels.backends.reference import experts as reference
 from xpuray_kernels.ops.experts import Experts
@@ -19,6 +20,7 @@ E4M3 = [
     for fraction in range(8)
 ]
 INT4, FP8 = Format("int4", 32), Format("fp8", None)
+MXFP4, NVFP4 = Format("mxfp4", 32), Format("nvfp4", 16)
 FORMS = {
     "int4": (INT4, INT4),
     "int4 with zeros in groups of 96": (Format("int4", 96, True), Format("int4", None, True)),
@@ -28,6 +30,7 @@ FORMS = {
     "fp8": (Format("fp8", 32), FP8),
     "only down in int4": (None, Format("int4", None)),
 }
+BIASES = ("gate_up_bias", "down_bias")
 
 
 def random_stack(form, count, outputs, inputs, dtype, device):
@@ -35,6 +38,8 @@ def random_stack(form, count, outputs, inputs, dtype, device):
     if form is None:
         weights = (torch.randn(count, outputs, inputs, device=device) / inputs**0.5).to(dtype)
         return weights.clone(), lambda expert: weights[expert].double()
+    if form in (MXFP4, NVFP4):
+        return random_fp4_stack(form, count, outputs, inputs, device)
     group, levels = form.group_size or inputs, 16 if form.kind == "int4" else 256
     stored = -(-inputs // group) * group
     codes = torch.randint(levels, (count, outputs, stored), device=device, dtype=torch.uint8)
@@ -60,7 +65,29 @@ def random_stack(form, count, outputs, inputs, dtype, device):
 
     values = codes[..., ::2] + 16 * codes[..., 1::2] if form.kind == "int4" else codes.clone()
     extras = zeros.byte() if form.has_zeros else None, columns.int() if form.has_columns or stored > inputs else None
-    return QuantizedWeight(form.kind, values, scales, *extras), exact
+    return QuantizedWeight(form.kind, values, scales.clone(), *extras), exact
+
+
+def random_fp4_stack(form, count, outputs, inputs, device):
+    stored = -(-inputs // 32) * 32
+    codes = torch.randint(16, (count, outputs, stored), device=device, dtype=torch.uint8)
+    codes[..., inputs:] = 0
+    groups, row_scales = (count, outputs, stored // form.group_size), None
+    if form == MXFP4:
+        scales = torch.randint(3, groups, device=device) + 124 - inputs.bit_length() // 2
+        factors = (scales.double() - 127).exp2()
+    else:
+        scales = torch.randint(127, groups, device=device)
+        row_scales = (0.5 + torch.rand(count, outputs, device=device)) / (400 * inputs**0.5)
+        factors = torch.tensor(E4M3, dtype=torch.float64, device=device)[scales] * row_scales[..., None]
+    numbers = torch.tensor(E2M1, dtype=torch.float64, device=device)
+
+    def exact(expert):
+        return (numbers[codes[expert].long()] * factors[expert].repeat_interleave(form.group_size, 1))[:, :inputs]
+
+    columns = (torch.arange(stored, device=device).repeat(count, 1) % inputs).int() if stored > inputs else None
+    values = codes[..., ::2] + 16 * codes[..., 1::2]
+    return QuantizedWeight(form.kind, values, scales.byte(), None, columns, row_scales), exact
 
 
 @dataclass
@@ -72,6 +99,9 @@ class Layer:
     normalizes: bool = True
     forms: tuple = (None, None)
     dtype: torch.dtype = torch.float32
+    activation: str = "silu"
+    extras: tuple = ()  # the optional tensors of `Experts` that it has
+    limit: float = 0.75
 
     def build(self, backend, device):
         if backend.name == "triton" and device.type == "cpu" and self.dtype == torch.bfloat16:
@@ -79,7 +109,11 @@ class Layer:
         self.backend, self.device, rest = backend, device, (self.dtype, device)
         gate_up, self.exact_gate_up = random_stack(self.forms[0], self.count, 2 * self.width, self.hidden, *rest)
         down, self.exact_down = random_stack(self.forms[1], self.count, self.hidden, self.width, *rest)
-        self.packed = backend.pack_experts(Experts(gate_up, down, self.per_token, self.normalizes))
+        sizes = {"gate_up_bias": [2 * self.width], "down_bias": [self.hidden], "expert_scales": []}
+        given = {name: (torch.randn(self.count, *sizes[name]) / 2).to(device, self.dtype) for name in self.extras}
+        self.exact = {name: tensor.double() for name, tensor in given.items()}
+        mixture = Experts(gate_up, down, self.per_token, self.normalizes, self.activation, limit=self.limit, **given)
+        self.packed = backend.pack_experts(mixture)
         return self
 
     def inputs(self, tokens):
@@ -96,11 +130,21 @@ class Layer:
             best = sorted(range(self.count), key=lambda expert: -row[expert])[: self.per_token]
             shares[token, best] = torch.tensor([row[expert] for expert in best], dtype=torch.float64)
         shares = (shares / shares.sum(1, keepdim=True) if self.normalizes else shares).to(x.device)
+        shares *= self.exact.get("expert_scales", 1)
+        first, second = (self.exact.get(name, [0] * self.count) for name in BIASES)
         total = torch.zeros_like(x, dtype=torch.float64)
         for expert in shares.any(0).nonzero().flatten().tolist():
-            gate, up = (x.double() @ self.exact_gate_up(expert).T).split(self.width, 1)
-            total += shares[:, expert, None] * ((gate * gate.sigmoid() * up) @ self.exact_down(expert).T)
+            gate, up = (x.double() @ self.exact_gate_up(expert).T + first[expert]).split(self.width, 1)
+            total += shares[:, expert, None] * (self.activate(gate, up) @ self.exact_down(expert).T + second[expert])
         return total.cpu()
+
+    def activate(self, gate, up):
+        if self.activation == "gelu_tanh":
+            return gate / 2 * (1 + ((2 / torch.pi) ** 0.5 * (gate + 0.044715 * gate**3)).tanh()) * up
+        if self.activation == "clamped_swiglu":
+            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+            return (up + 1) * gate * (1.702 * gate).sigmoid()
+        return gate * gate.sigmoid() * up
 
     def check(self, assert_close, *sizes):
         for tokens in sizes:

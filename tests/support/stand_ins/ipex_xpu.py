@@ -38,6 +38,13 @@ def silu_and_mul(x, out=None):
     return out
 
 
+def gelu_and_mul(x, out, approximate="none"):
+    require(approximate == "tanh", "not in the stand-in")
+    maths.dense(x=x)
+    maths.gate(x, out, maths.gelu_tanh)
+    return out
+
+
 def rotary_embedding_batched(positions, query, key, head_dim, cos_sin_cache, is_nexo_style, rotary_dim, offsets=None):
     require(offsets is None and cos_sin_cache.shape[1] == rotary_dim, "the table must be rotary_dim wide")
     require(query.dim() == key.dim() == 2, "the heads are counted from the last dimension")
@@ -152,6 +159,7 @@ def install(monkeypatch, folder, version=None, lacks=None):
     _register()
 
     functions = (rms_norm, add_rms_norm, silu_and_mul, rotary_embedding_batched, bgmv_shrink, bgmv_expand_slice)
+    functions += (gelu_and_mul,)
     ipex = ModuleType(PACKAGE)
     ipex.__spec__ = ModuleSpec(PACKAGE, None)
     ipex.has_xpu, ipex.has_cpu = lambda: True, lambda: False

@@ -30,11 +30,19 @@ def normed(x, weight, eps):
     return (exact * (exact.pow(2).mean(-1, keepdim=True) + eps) ** -0.5 * weight.double()).to(x.dtype)
 
 
-def gate(x, out):
+def silu(x):
+    return x / (1 + (-x).exp())
+
+
+def gelu_tanh(x):
+    return x / 2 * (1 + ((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)).tanh())
+
+
+def gate(x, out, activation=silu):
     dense(x.dtype, out=out)
     require(out.shape == (*x.shape[:-1], x.shape[-1] // 2), "the input must be twice as wide as the output")
     first, second = x.double().chunk(2, dim=-1)
-    out.copy_(first / (1 + (-first).exp()) * second)
+    out.copy_(activation(first) * second)
 
 
 def rotate(heads, positions, table, is_neox):

@@ -36,6 +36,11 @@ def silu_and_mul(result, input):
     maths.gate(input, result)
 
 
+def gelu_tanh_and_mul(out, input):
+    dense(input=input)
+    maths.gate(input, out, maths.gelu_tanh)
+
+
 def rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox):
     queries, keys = (x.view(len(x), -1, head_size) for x in (query, key))
     maths.dense_rows(query.dtype, query=query, key=key)
@@ -171,6 +176,7 @@ SCHEMAS = {
     "_C::rms_norm(Tensor! result, Tensor input, Tensor? weight, float epsilon) -> ()": rms_norm,
     "_C::fused_add_rms_norm(Tensor! input, Tensor! residual, Tensor? weight, float epsilon) -> ()": fused_add_rms_norm,
     "_C::silu_and_mul(Tensor! result, Tensor input) -> ()": silu_and_mul,
+    "_C::gelu_tanh_and_mul(Tensor! out, Tensor input) -> ()": gelu_tanh_and_mul,
     "_C::rotary_embedding(Tensor positions, Tensor! query, Tensor!? key, int head_size, Tensor cos_sin_cache, "
     "bool is_neox) -> ()": rotary_embedding,
     "_C_cache_ops::reshape_and_cache_flash(Tensor key, Tensor value, Tensor! key_cache, Tensor! value_cache, "

@@ -1,8 +1,9 @@
 """Stands in for the router and the grouped matmul of vllm-xpu-kernels.
 
-The schemas are those in the 0.1.16.2 wheel. The checks follow vllm-project/vllm-xpu-kernels at 4543b58: in csrc/moe,
-topk.cpp, remap_hidden_states.cpp and moe_gather.cpp, and xpu/grouped_gemm/xe_2/grouped_gemm_xe2_interface.hpp. What
-upstream takes on trust, such as the dtype behind a pointer, is checked here too.
+The schemas are those in the 0.1.16.2 wheel. The checks, and the clamped SwiGLU, follow vllm-project/vllm-xpu-kernels
+at 4543b58: in csrc, activation.cpp, moe/topk.cpp, moe/remap_hidden_states.cpp, moe/moe_gather.cpp and
+xpu/grouped_gemm/xe_2/grouped_gemm_xe2_interface.hpp. What upstream takes on trust, such as the dtype behind a pointer,
+is checked here too.
 """
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from tests.support.stand_ins.maths import HALVES, dense, require
 
 CHOICES = (1, 2, 4, 6, 7, 8, 10, 16)
+E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
 
 def topk_softmax(weights, indices, token_expert_indices, logits, renormalize, bias, is_padding):
@@ -47,6 +49,16 @@ def remap_hidden_states(x, scales, rows, row_scales, expert_map, counts, places,
 def _matrices(a, b, scales, n, k):
     """Checks the stack, and gives a function for one expert's [k, n] in float64."""
     count = len(b)
+    if b.dtype == torch.float4_e2m1fn_x2:
+        require(b.shape == (count, n, k // 2), "mxfp4 weights must be [E, N, K / 2]")
+        dense(torch.uint8, ptr_scales=scales)
+        require(scales.shape == (count, n, k / 32), "mxfp4 scales must be [E, N, K / 32]")
+
+        def numbers(expert):
+            pairs = b.view(torch.uint8)[expert].long()
+            return torch.tensor(E2M1, dtype=torch.float64)[torch.stack((pairs % 16, pairs // 16), dim=2).flatten(1)]
+
+        return lambda expert: (numbers(expert) * (scales[expert].double() - 127).exp2().repeat_interleave(32, 1)).T
     if b.dtype == torch.int8:
         require(b.shape == (count, n, k // 2), "int4 weights must be [E, N, K / 2]")
         dense(a.dtype, ptr_scales=scales)
@@ -71,7 +83,10 @@ def _matrices(a, b, scales, n, k):
 
 
 def cutlass_grouped_gemm_interface(a, a_scale, b, b_scale, bias, d, counts, n, k, num_experts):
-    require(a_scale is None and bias is None, "not in the stand-in")
+    require(a_scale is None, "not in the stand-in")
+    if bias is not None:
+        dense(a.dtype, ptr_bias=bias)
+        require(bias.shape == (num_experts, n), "ptr_bias must be [num_experts, N]")
     require(a.dtype in HALVES, "for another dtype no kernel is launched")
     dense(a.dtype, ptr_A=a, ptr_D=d)
     dense(ptr_B=b)
@@ -82,8 +97,16 @@ def cutlass_grouped_gemm_interface(a, a_scale, b, b_scale, bias, d, counts, n, k
     matrix = _matrices(a, b, b_scale, n, k)
     for expert, (rows, out) in enumerate(zip(a.split(counts.tolist()), d.split(counts.tolist()), strict=True)):
         if len(rows):
-            out.copy_(rows.double() @ matrix(expert))
+            out.copy_(rows.double() @ matrix(expert) + (0 if bias is None else bias[expert]))
     return d
+
+
+def swigluoai_and_mul(out, input, alpha=1.702, limit=7.0):
+    """Unlike the other activations, it takes gate and up in alternate columns."""
+    dense(input.dtype, out=out, input=input)
+    require(input.shape == (len(out), 2 * out.shape[1]), "the input must be twice as wide as the output")
+    gate, up = input[:, ::2].double().clamp(max=limit), input[:, 1::2].double().clamp(-limit, limit)
+    out.copy_((up + 1) * gate / (1 + (-alpha * gate).exp()))
 
 
 def moe_gather(output, rows, weights, places, num_experts):
@@ -95,6 +118,7 @@ def moe_gather(output, rows, weights, places, num_experts):
 
 
 SCHEMAS = {
+    "_C::swigluoai_and_mul(Tensor! out, Tensor input, float alpha=1.702, float limit=7.0) -> ()": swigluoai_and_mul,
     "_moe_C::topk_softmax(Tensor! topk_weights, Tensor! topk_indices, Tensor! token_expert_indices, "
     "Tensor gating_output, bool renormalize, Tensor? bias, Tensor? is_padding) -> ()": topk_softmax,
     "_moe_C::remap_hidden_states(Tensor hidden_states, Tensor? hidden_states_scales, Tensor remapped_hidden_states, "

@@ -71,8 +71,12 @@ class Cases:
             yield from self._sandwich_cases()
 
     def activation(self) -> Iterator[Case]:
+        shapes, backend = self.shapes, self.kernels.activation
+        activate = backend.gated_gelu if shapes.activation == "gelu_tanh" else backend.gated_silu
         for name, rows in self.row_counts.items():
-            yield Case(name, _one(self.kernels.activation.gated_silu, self.random(rows, 2 * self.shapes.mlp_width)))
+            yield Case(name, _one(activate, self.random(rows, 2 * shapes.mlp_width)))
+        if cap := shapes.logit_cap:
+            yield Case("soft cap", _one(backend.soft_cap, cap * self.random(3, shapes.vocab_size), cap), False)
 
     def rope(self) -> Iterator[Case]:
         def rotate(query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor) -> tuple[Tensor, ...]:
@@ -188,7 +192,14 @@ class Cases:
         count = min(shapes.count, max(shapes.per_token + 1, _MOST_ELEMENTS // (3 * hidden * shapes.width)))
         width = min(shapes.width, max(1, _MOST_ELEMENTS // (3 * hidden * count * _WIDTH_UNIT)) * _WIDTH_UNIT)
         gate_up, down = self._stack(count, 2 * width, hidden), self._stack(count, hidden, width)
-        packed = backend.pack_experts(Experts(gate_up, down, shapes.per_token, normalizes=True))
+        # Biases and the limit are so large, and so low, that to leave either out is far beyond the tolerance.
+        mixture = Experts(gate_up, down, shapes.per_token, True, shapes.activation, limit=hidden**0.5 / 32)
+        if shapes.has_biases:
+            first, second = self.random(count, 2 * width) * hidden**0.5, self.random(count, hidden) * width**0.5
+            mixture = replace(mixture, gate_up_bias=first / 128, down_bias=second / 128)
+        if shapes.has_scales:
+            mixture = replace(mixture, expert_scales=torch.linspace(0.5, 2, count, device=self.device))
+        packed = backend.pack_experts(mixture)
         for name, rows in self.row_counts.items():
             yield Case(name, _one(backend.mix_experts, self.random(rows, hidden), self.random(rows, count), packed))
 
@@ -342,7 +353,8 @@ class Cases:
         return Batch(positions, slots, tables, starts, context_lens, counts.count(1), counts, lengths)
 
     def _stack(self, *size: int) -> Matrix:
-        if weight_format := self.shapes.weight_format:
+        assert self.shapes.experts is not None
+        if weight_format := self.shapes.experts.weight_format or self.shapes.weight_format:
             return random_weight(self.generator, self.shapes.dtype, weight_format, *size)
         return self.random(*size).div_(32)
 

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from xpuray_kernels.ops.delta import DeltaShape
+from xpuray_kernels.ops.experts import ActivationName
 from xpuray_kernels.ops.interface import OPERATIONS
 from xpuray_kernels.ops.quantized import Format
 
@@ -11,6 +12,10 @@ class ExpertShapes(Struct, frozen=True):
     count: int
     per_token: int
     width: int
+    activation: ActivationName = "silu"
+    has_biases: bool = False
+    has_scales: bool = False
+    weight_format: Format | None = None  # where it is not that of the dense layers
 
 
 class AttentionShapes(Struct, frozen=True):
@@ -37,9 +42,11 @@ class Shapes(Struct, frozen=True, kw_only=True):
     attentions: tuple[AttentionShapes, ...] = ()  # each distinct kind; by default, plain with the heads above
     block_windows: tuple[int | None, ...] = (None,)  # of a drafter that drafts a block at once
     has_sandwich_norms: bool = False  # a block's output has a norm too, and so may the values
+    activation: ActivationName = "silu"  # of the dense MLPs
+    logit_cap: float | None = None
     graphs: bool = False
     lora_rank: int = 0  # 0 without adapters
-    weight_format: Format | None = None  # of dense layers and experts alike
+    weight_format: Format | None = None  # of dense layers, and of experts that name none
     experts: ExpertShapes | None = None
     delta: DeltaShape | None = None
     has_fp8_cache: bool = False

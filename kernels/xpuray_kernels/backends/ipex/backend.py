@@ -84,6 +84,11 @@ class IpexXpuBackend(_IpexBackend, XpuPunica, Activation):
         self._functional.silu_and_mul(gate_up, output)
         return output
 
+    def gated_gelu(self, gate_up: Tensor) -> Tensor:
+        output = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+        self._functional.gelu_and_mul(gate_up.contiguous(), output, "tanh")
+        return output
+
     def rope(self, query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
         size, table = query.shape[2], arguments.rounded_table(cos_sin, query.dtype)
         with (

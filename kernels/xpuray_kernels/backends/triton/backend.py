@@ -10,11 +10,12 @@ from torch import Tensor
 from xpuray_kernels.alchemist import is_alchemist
 from xpuray_kernels.backends.triton import attention, candidates, delta, delta_tentative, experts, quantized, sampling
 from xpuray_kernels.backends.triton.experts_tiles import TILES as EXPERT_TILES
-from xpuray_kernels.backends.triton.jit import elementwise, lora, matvec, rotary
+from xpuray_kernels.backends.triton.jit import activations, elementwise, lora, matvec, rotary
 from xpuray_kernels.backends.triton.quantized_tiles import TILES as QUANTIZED_TILES
 from xpuray_kernels.backends.triton.tiles import MIN_DOT_SIZE, TILES, Tiles, count_tiles, padded, register_options
 from xpuray_kernels.ops.candidates import Place
 from xpuray_kernels.ops.delta import Accepted, DeltaWeights, States
+from xpuray_kernels.ops.experts import ActivationName
 from xpuray_kernels.ops.interface import (
     Batch,
     CacheShape,
@@ -104,12 +105,25 @@ class TritonBackend(EveryOperation):
         return x
 
     def gated_silu(self, gate_up: Tensor) -> Tensor:
+        return self._gated(gate_up, "silu")
+
+    def gated_gelu(self, gate_up: Tensor) -> Tensor:
+        return self._gated(gate_up, "gelu_tanh")
+
+    def _gated(self, gate_up: Tensor, activation: ActivationName) -> Tensor:
         tokens, width, tile = gate_up.shape[0], gate_up.shape[1] // 2, self.tiles.activation_columns
         output = gate_up.new_empty((tokens, width))
-        elementwise.gated_silu[(tokens, count_tiles(width, tile))](
-            gate_up, output, gate_up.stride(0), width, tile, num_warps=self.tiles.warps(tile)
+        activations.gated_activation[(tokens, count_tiles(width, tile))](
+            gate_up, output, gate_up.stride(0), width, tile, activation, num_warps=self.tiles.warps(tile)
         )
         return output
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        (rows, width), tile = logits.shape, self.tiles.activation_columns
+        activations.soft_cap[(rows, count_tiles(width, tile))](
+            logits, float(cap), logits.stride(0), width, tile, num_warps=self.tiles.warps(tile)
+        )
+        return logits
 
     def rope(self, query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
         (tokens, heads, head_size), kv_heads, tile = query.shape, key.shape[1], self.tiles.rope_heads

@@ -13,12 +13,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from xpuray_kernels.backends.triton.descriptor_rules import PREFETCH_STAGES, fits_descriptor
-from xpuray_kernels.backends.triton.experts_tiles import BlockTile, ExpertTiles, VectorTile
+from xpuray_kernels.backends.triton.experts_tiles import BlockTile, ExpertTiles, VectorTile, WidthTiles
 from xpuray_kernels.backends.triton.jit import experts_grouped, experts_routing, experts_vector
 from xpuray_kernels.backends.triton.tiles import count_tiles, padded, register_options
-from xpuray_kernels.ops.experts import Experts
-from xpuray_kernels.ops.interface import UnsupportedError
-from xpuray_kernels.ops.quantized import GROUP_UNIT, Matrix
+from xpuray_kernels.ops.experts import ActivationName, Experts
+from xpuray_kernels.ops.quantized import FOUR_BIT_KINDS, FP4_GROUP_SIZES, GROUP_UNIT, Kind, Matrix
 
 _CHUNK_BYTES = 16
 _BYTES_AT_A_TIME = 1 << 24
@@ -36,16 +35,21 @@ class Stack:
     scales: Tensor | None
     zeros: Tensor | None
     columns: Tensor | None
+    row_scales: Tensor | None
+    biases: Tensor | None
     bits: int
-    is_fp8: bool
+    kind: Kind | None
     outputs: int
     stored: int  # columns, without those that fill up the last chunk
     group: int
 
     @property
     def arguments(self) -> tuple[object, ...]:
-        tensors = self.values, self.scales, self.zeros, self.columns
-        return *tensors, self.bits, self.is_fp8, self.outputs, self.stored, self.group
+        tensors = self.values, self.scales, self.zeros, self.columns, self.row_scales, self.biases
+        return *tensors, self.bits, self.kind, self.outputs, self.stored, self.group
+
+    def tiles(self, tiles: ExpertTiles) -> WidthTiles:
+        return tiles.fp4 if self.kind in FP4_GROUP_SIZES else tiles.by_bits[self.bits]
 
 
 @dataclass(frozen=True)
@@ -55,43 +59,48 @@ class PackedExperts:
     count: int
     per_token: int
     normalizes: bool
+    expert_scales: Tensor | None
+    activation: ActivationName
+    limit: float | None
 
     @property
     def width(self) -> int:
         return self.gate_up.outputs // 2
 
     @property
-    def routing(self) -> tuple[int, int, int, bool]:
-        return self.count, padded(self.count), self.per_token, self.normalizes
+    def routing(self) -> tuple[object, ...]:
+        return self.expert_scales, self.count, padded(self.count), self.per_token, self.normalizes
 
 
 def pack(mixture: Experts) -> PackedExperts:
-    extras = mixture.gate_up_bias, mixture.down_bias, mixture.expert_scales
-    if mixture.activation != "silu" or any(each is not None for each in extras):
-        raise UnsupportedError("its experts take only SiLU, and no biases or scales")
-    gate_up, down = _pack_stack(mixture.gate_up), _pack_stack(mixture.down)
+    gate_up, down = _pack_stack(mixture.gate_up, mixture.gate_up_bias), _pack_stack(mixture.down, mixture.down_bias)
     count = len(gate_up.values)
     if not 1 <= mixture.per_token <= count <= _MAX_EXPERTS:
         raise ValueError(
             f"The Triton kernels cannot choose {mixture.per_token} of {count:,} experts. "
             f"They take up to {_MAX_EXPERTS:,}, of which a token has at least one and at most all."
         )
-    return PackedExperts(gate_up, down, count, mixture.per_token, mixture.normalizes)
+    limit = float(mixture.limit) if mixture.activation == "clamped_swiglu" else None
+    return PackedExperts(
+        gate_up, down, count, mixture.per_token, mixture.normalizes, mixture.expert_scales, mixture.activation, limit
+    )
 
 
-def _pack_stack(matrix: Matrix) -> Stack:
+def _pack_stack(matrix: Matrix, biases: Tensor | None) -> Stack:
     """Quantized values are reordered in place, unless their rows have to be filled up to whole chunks."""
     if isinstance(matrix, Tensor):
         _, outputs, inputs = matrix.shape
-        return Stack(matrix.contiguous(), None, None, None, 8 * matrix.itemsize, False, outputs, inputs, inputs)
-    values, bits = matrix.values, 4 if matrix.kind == "int4" else 8
+        return Stack(
+            matrix.contiguous(), None, None, None, None, biases, 8 * matrix.itemsize, None, outputs, inputs, inputs
+        )
+    values, bits = matrix.values, 4 if matrix.kind in FOUR_BIT_KINDS else 8
     if missing := -values.shape[2] % _CHUNK_BYTES:
         values = functional.pad(values, (0, missing))
     for part in values.view(-1, _CHUNK_BYTES).split(_BYTES_AT_A_TIME // _CHUNK_BYTES):
         part.copy_(_reordered(part, bits))
     return Stack(
-        values.view(torch.int32), matrix.scales, matrix.zeros, matrix.columns,
-        bits, matrix.kind == "fp8", values.shape[1], matrix.num_columns, matrix.group_size,
+        values.view(torch.int32), matrix.scales, matrix.zeros, matrix.columns, matrix.row_scales, biases,
+        bits, matrix.kind, values.shape[1], matrix.num_columns, matrix.group_size,
     )  # fmt: skip
 
 
@@ -110,7 +119,7 @@ def mix(
     chosen = x.new_empty(16 * count_tiles(pairs, 16), dtype=torch.int32)
     shares = x.new_empty(pairs, dtype=torch.float32)
     # The vector kernels unpack an expert again for each token that has it.
-    is_few = tokens <= tiles.by_bits[experts.gate_up.bits].few_tokens and 2 * pairs <= experts.count
+    is_few = tokens <= experts.gate_up.tiles(tiles).few_tokens and 2 * pairs <= experts.count
     if tokens == 1 or is_few:
         return _mix_vectors(x, router_logits, chosen, shares, experts, tiles)
     return _mix_blocks(x, router_logits, chosen, shares, experts, tiles, descriptors=descriptors)
@@ -121,13 +130,13 @@ def _mix_vectors(
 ) -> Tensor:
     gate_up, down, per_token, width = experts.gate_up, experts.down, experts.per_token, experts.width
     activations, mixed = x.new_empty((len(shares), width)), x.new_empty(x.shape)
-    tile = tiles.by_bits[gate_up.bits].gate_up
+    tile = gate_up.tiles(tiles).gate_up
     experts_vector.activate_experts[(per_token, len(x), 1 + count_tiles(width, tile.rows))](
-        x, logits, activations, chosen, shares, x.stride(0), logits.stride(0), *gate_up.arguments, *experts.routing,
-        tile.rows, *_steps(gate_up, tile, 1), tiles.denormals, num_warps=tile.warps,
-        **register_options(tiles.large_gathers and gate_up.columns is not None),
+        x, logits, activations, chosen, shares, x.stride(0), logits.stride(0), experts.limit, experts.activation,
+        *gate_up.arguments, *experts.routing, tile.rows, *_steps(gate_up, tile, 1), tiles.denormals,
+        num_warps=tile.warps, **register_options(tiles.large_gathers and gate_up.columns is not None),
     )  # fmt: skip
-    tile = tiles.by_bits[down.bits].down
+    tile = down.tiles(tiles).down
     experts_vector.project_experts[(len(x), count_tiles(down.outputs, tile.rows))](
         activations, chosen, shares, mixed, *down.arguments, width, per_token, padded(per_token),
         tile.rows, *_steps(down, tile, padded(per_token)), tiles.denormals, num_warps=tile.warps,
@@ -160,11 +169,12 @@ def _mix_blocks(
         depth = max(GROUP_UNIT, min(tile.depth, padded(stack.stored)))
         span = depth if stack.group == stack.stored else math.gcd(depth, stack.group)
         runs = count_tiles(len(blocks), _NEIGHBOURING_BLOCKS)
-        scales_sums = tile.scales_sums and stack.bits == 4 and span == depth and x.dtype != torch.float32
+        scales_sums = tile.scales_sums and stack.kind == "int4" and span == depth and x.dtype != torch.float32
         fits = descriptors and fits_descriptor(stack.values)
         stages = max(tile.stages, PREFETCH_STAGES) if fits else tile.stages
         experts_grouped.multiply_blocks[(_NEIGHBOURING_BLOCKS, count_tiles(stack.outputs, tile.rows), runs)](
-            inputs, output, members, blocks, len(blocks), inputs.stride(0), *stack.arguments,
+            inputs, output, members, blocks, len(blocks), inputs.stride(0),
+            experts.limit, experts.activation, *stack.arguments,
             is_gated, per_token if is_gated else 1, tile.tokens, tile.rows, depth, span, tiles.has_ptx,
             scales_sums, DESCRIPTORS=fits,
             num_warps=tile.warps, num_stages=stages, **register_options(tile.large_registers),
@@ -182,6 +192,7 @@ def _mix_blocks(
 def _block_tile(x: Tensor, experts: PackedExperts, tiles: ExpertTiles) -> BlockTile:
     if x.dtype == torch.float32:
         return tiles.wide
-    own = tiles.by_bits[max(experts.gate_up.bits, experts.down.bits)]  # the wider weights need more shared memory
+    # The wider weights need more shared memory, and of two as wide, the smaller groups need more registers.
+    own = max(experts.gate_up, experts.down, key=lambda stack: (stack.bits, -stack.group)).tiles(tiles)
     limit = own.batch_load * experts.count // experts.per_token
     return own.batch if len(x) <= max(_SURE_BATCH, min(limit, _SURE_PROMPT - 1)) else own.prompt

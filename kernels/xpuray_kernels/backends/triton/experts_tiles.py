@@ -37,6 +37,7 @@ class WidthTiles:
 @dataclass(frozen=True)
 class ExpertTiles:
     by_bits: dict[int, WidthTiles]
+    fp4: WidthTiles
     wide: BlockTile  # for float32 activations, which no matrix engine multiplies
     denormals: bool = False  # whether float32 multiplies them exactly and at full speed
     has_ptx: bool = False
@@ -71,6 +72,14 @@ _CUDA = ExpertTiles(
         16: _CUDA_16,
         32: _CUDA_16,
     },
+    # From int4's, and not timed. With one step at a time, 2,880 columns take three steps and not four.
+    fp4=WidthTiles(
+        gate_up=VectorTile(rows=4, columns=1024, warps=1, steps=1),
+        down=VectorTile(rows=4, columns=4096, warps=4, steps=1),
+        batch=BlockTile(tokens=16, rows=64, depth=128, warps=4, stages=4),
+        prompt=BlockTile(tokens=128, rows=128, depth=64, warps=8, stages=3),
+        few_tokens=8,
+    ),
     wide=BlockTile(tokens=16, rows=64, depth=32, warps=4, stages=2),
     denormals=True,
     has_ptx=True,
@@ -99,6 +108,7 @@ _BATTLEMAGE_INT4 = replace(
 _PLAIN_BLOCK = BlockTile(tokens=16, rows=32, depth=32, warps=16, large_registers=True)
 _BATTLEMAGE = ExpertTiles(
     by_bits={4: _BATTLEMAGE_INT4, 8: _BATTLEMAGE_PACKED, 16: _BATTLEMAGE_16, 32: _BATTLEMAGE_16},
+    fp4=_BATTLEMAGE_INT4,
     wide=_PLAIN_BLOCK,
     large_gathers=True,
     sort_pairs=2048,
@@ -117,8 +127,10 @@ _INTERPRETER = WidthTiles(
 
 
 def _with_blocks(tiles: ExpertTiles, prompt: BlockTile, batch: BlockTile | None = None) -> ExpertTiles:
-    changed = {bits: replace(each, batch=batch or each.batch, prompt=prompt) for bits, each in tiles.by_bits.items()}
-    return replace(tiles, by_bits=changed)
+    def changed(own: WidthTiles) -> WidthTiles:
+        return replace(own, batch=batch or own.batch, prompt=prompt)
+
+    return replace(tiles, by_bits={bits: changed(own) for bits, own in tiles.by_bits.items()}, fp4=changed(tiles.fp4))
 
 
 TILES = {
@@ -127,6 +139,7 @@ TILES = {
     "battlemage": _BATTLEMAGE,
     "a770": _with_blocks(_BATTLEMAGE, _PLAIN_BLOCK, _PLAIN_BLOCK),
     "interpreter": ExpertTiles(
-        dict.fromkeys((4, 8, 16, 32), _INTERPRETER), _INTERPRETER.batch, denormals=True, sort_pairs=128, sum_columns=64
+        dict.fromkeys((4, 8, 16, 32), _INTERPRETER), _INTERPRETER, _INTERPRETER.batch,
+        denormals=True, sort_pairs=128, sum_columns=64,
     ),
-}
+}  # fmt: skip

@@ -56,6 +56,11 @@ class VllmXpuBackend(
         torch.ops._C.silu_and_mul(output, gate_up.contiguous())
         return output
 
+    def gated_gelu(self, gate_up: Tensor) -> Tensor:
+        output = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+        torch.ops._C.gelu_tanh_and_mul(output, gate_up.contiguous())
+        return output
+
     def rope(self, query: Tensor, key: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
         size, table = query.shape[2], arguments.rounded_table(cos_sin, query.dtype)
         with (

@@ -1,14 +1,14 @@
-"""A mixture of experts by the router and the grouped matmul of vllm-xpu-kernels: 16-bit, FP8 or int4.
+"""A mixture of experts by the router and the grouped matmul of vllm-xpu-kernels: 16-bit, FP8, int4 or MXFP4.
 
 Its `XpuFusedMoe` makes the same calls, but copies int4 weights and takes no FP8 scale for each output.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from xpuray_kernels.ops.experts import Experts
+from xpuray_kernels.ops.experts import SWIGLU_ALPHA, ActivationName, Experts
 from xpuray_kernels.ops.interface import UnsupportedError
 from xpuray_kernels.ops.quantized import Matrix, QuantizedWeight
 
@@ -23,11 +23,12 @@ _TRANSPOSED_AT_ONCE_BYTES = 32 << 20
 
 @dataclass(frozen=True)
 class _Stack:
-    values: Tensor  # [experts, inputs, outputs]; int4 is int8 [experts, outputs, inputs / 2] in two's complement
+    values: Tensor  # [experts, inputs, outputs], or in 4 bits [experts, outputs, inputs / 2]
     outputs: int
     dtype: torch.dtype | None  # that the input must have, since the kernel reads weights or scales as that type
     scales: Tensor | None = None
     output_scales: Tensor | None = None  # [experts, outputs]: the factor that remains after an expert's one scale
+    biases: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -36,18 +37,22 @@ class Packed:
     down: _Stack
     per_token: int
     normalizes: bool
+    expert_scales: Tensor | None
+    activation: ActivationName
+    limit: float
 
 
 def pack(mixture: Experts) -> Packed:
     """Rearranges the weights in place, but only once it is sure that it takes both stacks."""
-    extras = mixture.gate_up_bias, mixture.down_bias, mixture.expert_scales
-    if mixture.activation != "silu" or any(each is not None for each in extras):
-        raise UnsupportedError("its experts take only SiLU, and no biases or scales")
     if mixture.per_token not in _CHOICES:
         raise _refusal(f"{mixture.per_token} experts for each token")
     for stack in (mixture.gate_up, mixture.down):
         _require_supported(stack)
-    return Packed(_pack(mixture.gate_up), _pack(mixture.down), mixture.per_token, mixture.normalizes)
+    return Packed(
+        replace(_pack(mixture.gate_up), biases=mixture.gate_up_bias),
+        replace(_pack(mixture.down), biases=mixture.down_bias),
+        mixture.per_token, mixture.normalizes, mixture.expert_scales, mixture.activation, mixture.limit,
+    )  # fmt: skip
 
 
 def mix(x: Tensor, router_logits: Tensor, experts: Packed) -> Tensor:
@@ -60,6 +65,8 @@ def mix(x: Tensor, router_logits: Tensor, experts: Packed) -> Tensor:
     shares = x.new_empty(choices, dtype=torch.float32)
     chosen, sources, places = (x.new_empty(choices, dtype=torch.int32) for _ in range(3))
     torch.ops._moe_C.topk_softmax(shares, chosen, sources, router_logits.contiguous(), experts.normalizes, None, None)
+    if experts.expert_scales is not None:
+        shares *= experts.expert_scales[chosen]
 
     rows, counts = x.new_empty(chosen.numel(), x.shape[1]), x.new_zeros(count, dtype=torch.int32)
     torch.ops._moe_C.remap_hidden_states(x.contiguous(), None, rows, None, None, counts, places, chosen, count, count)
@@ -68,20 +75,34 @@ def mix(x: Tensor, router_logits: Tensor, experts: Packed) -> Tensor:
         owners = chosen.new_empty(len(rows)).scatter_(0, places.flatten().long(), chosen.flatten())
 
     rows = _multiply(rows, experts.gate_up, counts, owners)
-    gated = x.new_empty(len(rows), rows.shape[1] // 2)
-    torch.ops._C.silu_and_mul(gated, rows)
+    gated = _activate(rows, experts)
     output = x.new_empty(x.shape)
     torch.ops._moe_C.moe_gather(output, _multiply(gated, experts.down, counts, owners), shares, places, count)
     return output
 
 
+def _activate(gate_up: Tensor, experts: Packed) -> Tensor:
+    gated = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+    if experts.activation == "clamped_swiglu":
+        alternating = torch.stack(gate_up.chunk(2, dim=1), dim=2).flatten(1)
+        torch.ops._C.swigluoai_and_mul(gated, alternating, SWIGLU_ALPHA, experts.limit)
+    elif experts.activation == "gelu_tanh":
+        torch.ops._C.gelu_tanh_and_mul(gated, gate_up)
+    else:
+        torch.ops._C.silu_and_mul(gated, gate_up)
+    return gated
+
+
 def _multiply(rows: Tensor, stack: _Stack, counts: Tensor, owners: Tensor | None) -> Tensor:
     output = rows.new_empty(len(rows), stack.outputs)
+    biases = None if stack.biases is None or stack.output_scales is not None else stack.biases.to(rows.dtype)
     torch.ops._xpu_C.cutlass_grouped_gemm_interface(
-        rows, None, stack.values, stack.scales, None, output, counts, stack.outputs, rows.shape[1], len(counts)
+        rows, None, stack.values, stack.scales, biases, output, counts, stack.outputs, rows.shape[1], len(counts)
     )
     if stack.output_scales is not None and owners is not None:
         output.mul_(stack.output_scales.index_select(0, owners))
+        if stack.biases is not None:
+            output.add_(stack.biases.index_select(0, owners))
     return output
 
 
@@ -94,8 +115,8 @@ def _require_supported(stack: Matrix) -> None:
     if isinstance(stack, Tensor):
         if stack.dtype not in _HALVES:
             raise _refusal(f"a --dtype of {stack.dtype}")
-    elif stack.kind == "int8":
-        raise _refusal("int8 experts")
+    elif stack.kind in ("int8", "nvfp4"):
+        raise _refusal(f"{stack.kind} experts")
     elif stack.columns is not None:
         raise _refusal("experts with act-order, or with a group that a shard has cut")
     elif stack.kind == "int4":
@@ -105,7 +126,7 @@ def _require_supported(stack: Matrix) -> None:
             raise _refusal(f"int4 experts in groups of {stack.group_size}")
         if stack.scales.dtype not in _HALVES:
             raise _refusal(f"int4 scales in {stack.scales.dtype}, which it would round")
-    elif stack.scales.shape[2] > 1 and not _has_blocks(stack):
+    elif stack.kind == "fp8" and stack.scales.shape[2] > 1 and not _has_blocks(stack):
         raise _refusal(f"fp8 experts in groups whose scales do not form whole blocks of {_FP8_BLOCK} x {_FP8_BLOCK}")
 
 
@@ -123,6 +144,8 @@ def _pack(stack: Matrix) -> _Stack:
     if stack.kind == "int4":
         # To flip a nibble's top bit is to subtract 8.
         return _Stack(stack.values.bitwise_xor_(0x88).view(torch.int8), outputs, scales.dtype, scales)
+    if stack.kind == "mxfp4":
+        return _Stack(stack.values.view(torch.float4_e2m1fn_x2), outputs, None, scales)
     has_blocks = _has_blocks(stack)
     values = _transposed(stack.values).view(torch.float8_e4m3fn)
     if has_blocks:

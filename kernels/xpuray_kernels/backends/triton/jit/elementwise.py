@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""Norms and the gated activation."""
+"""The norms."""
 
 import triton
 import triton.language as tl
@@ -109,13 +109,3 @@ def add_rms_norm(x, residual, weight, eps, x_stride, residual_stride, WIDTH: tl.
     tl.store(residual, stored, inside)
     values = stored.to(tl.float32)
     tl.store(x, values * tl.rsqrt(tl.sum(values * values, 0) / WIDTH + eps) * gains, inside)
-
-
-@triton.jit
-def gated_silu(gate_up, output, token_stride, WIDTH: tl.constexpr, TILE: tl.constexpr):
-    token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    inside = columns < WIDTH
-    gate = tl.load(gate_up + token * token_stride + columns, inside, 0.0).to(tl.float32)
-    up = tl.load(gate_up + token * token_stride + WIDTH + columns, inside, 0.0).to(tl.float32)
-    tl.store(output + token * WIDTH + columns, gate / (1.0 + tl.exp(-gate)) * up, inside)

@@ -8,16 +8,15 @@ rows of it than a batch has tokens for one expert.
 import triton
 import triton.language as tl
 
-from xpuray_kernels.backends.triton.jit.experts_vector import _fp8_as_halves, _load
+from xpuray_kernels.backends.triton.jit.activations import _activate
+from xpuray_kernels.backends.triton.jit.experts_vector import _finish, _fp4_as_halves, _fp4_scale, _fp8_as_halves, _load
 from xpuray_kernels.backends.triton.jit.quantized import _describe, _scale_pairs, _wait_for
 
 
 @triton.jit
-def _field(
-    words, FIELD: tl.constexpr, BITS: tl.constexpr, IS_FP8: tl.constexpr, BASES: tl.constexpr, PTX: tl.constexpr
-):
+def _field(words, FIELD: tl.constexpr, BITS: tl.constexpr, KIND: tl.constexpr, BASES: tl.constexpr, PTX: tl.constexpr):
     """One field of both halves of each word, as int16 [rows, words, 2]. Integers are laid over BASES."""
-    if IS_FP8:
+    if KIND == "fp8":
         pairs = _fp8_as_halves(words << (8 - 8 * FIELD))
     elif PTX and BASES != 0:
         # NVIDIA's compiler would make two instructions of it.
@@ -27,6 +26,27 @@ def _field(
     else:
         pairs = ((words >> (BITS * FIELD)) & (((1 << BITS) - 1) * 0x10001)) | BASES
     return tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
+
+
+@triton.jit
+def _fp4_field(words, FIELD: tl.constexpr, IS_BFLOAT16: tl.constexpr):
+    pairs = _fp4_as_halves(words << (12 - 4 * FIELD), IS_BFLOAT16)
+    return tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
+
+
+@triton.jit
+def _in_order(fields, BITS: tl.constexpr, DEPTH: tl.constexpr, SPAN: tl.constexpr):
+    """Makes [rows, DEPTH // SPAN, SPAN] of the joined fields."""
+    ROWS: tl.constexpr = fields.shape[0]
+    CHUNK: tl.constexpr = 128 // BITS
+    fields = tl.permute(tl.reshape(fields, [ROWS, DEPTH // CHUNK, 8, CHUNK // 8]), [0, 1, 3, 2])
+    return tl.reshape(fields, [ROWS, DEPTH // SPAN, SPAN])
+
+
+@triton.jit
+def _span_groups(rows, first, STORED: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr, SPAN: tl.constexpr):
+    starts = first + SPAN * tl.arange(0, DEPTH // SPAN)[None, :]
+    return rows * (STORED // GROUP) + tl.minimum(starts // GROUP, STORED // GROUP - 1)
 
 
 @triton.jit
@@ -44,7 +64,7 @@ def _difference(left, right, dtype: tl.constexpr, PTX: tl.constexpr):
 @triton.jit
 def _dequantize(
     words, scales, zeros, rows, first, dtype: tl.constexpr,
-    BITS: tl.constexpr, IS_FP8: tl.constexpr, STORED: tl.constexpr, GROUP: tl.constexpr,
+    BITS: tl.constexpr, KIND: tl.constexpr, STORED: tl.constexpr, GROUP: tl.constexpr,
     DEPTH: tl.constexpr, SPAN: tl.constexpr, PTX: tl.constexpr, SCALES_SUMS: tl.constexpr,
 ):  # fmt: skip
     """[rows, DEPTH], where SPAN columns share a scale, which SCALES_SUMS leaves out.
@@ -52,28 +72,24 @@ def _dequantize(
     Triton unpacks in the registers of the matrix engines only what is made of loads and constants alone. With a range
     or a scalar argument among them, every weight would pass through shared memory.
     """
-    ROWS: tl.constexpr = rows.shape[0]
-    CHUNK: tl.constexpr = 128 // BITS
     IS_ALIKE: tl.constexpr = scales.dtype.element_ty == dtype
     IS_SCALE_NARROW: tl.constexpr = scales.dtype.element_ty != tl.float32
     NEEDS_NO_FLOAT32: tl.constexpr = (SCALES_SUMS or IS_ALIKE) or (PTX and IS_SCALE_NARROW)
     IS_NARROW: tl.constexpr = (BITS == 4 and dtype != tl.float32) and NEEDS_NO_FLOAT32
     # Under the exponent of 128 in bfloat16, or of 1024 in float16, the lowest bit is worth 1.
     BASES: tl.constexpr = (0x43004300 if dtype == tl.bfloat16 else 0x64006400) if IS_NARROW else 0
-    fields = tl.join(_field(words, 0, BITS, IS_FP8, BASES, PTX), _field(words, 8 // BITS, BITS, IS_FP8, BASES, PTX))
+    fields = tl.join(_field(words, 0, BITS, KIND, BASES, PTX), _field(words, 8 // BITS, BITS, KIND, BASES, PTX))
     if BITS == 4:
-        odd = tl.join(_field(words, 1, BITS, IS_FP8, BASES, PTX), _field(words, 3, BITS, IS_FP8, BASES, PTX))
+        odd = tl.join(_field(words, 1, BITS, KIND, BASES, PTX), _field(words, 3, BITS, KIND, BASES, PTX))
         fields = tl.join(fields, odd)
-    fields = tl.permute(tl.reshape(fields, [ROWS, DEPTH // CHUNK, 8, CHUNK // 8]), [0, 1, 3, 2])
-    halves = tl.reshape(fields, [ROWS, DEPTH // SPAN, SPAN])
+    halves = _in_order(fields, BITS, DEPTH, SPAN)
 
-    starts = first + SPAN * tl.arange(0, DEPTH // SPAN)[None, :]
-    groups = rows * (STORED // GROUP) + tl.minimum(starts // GROUP, STORED // GROUP - 1)
+    groups = _span_groups(rows, first, STORED, GROUP, DEPTH, SPAN)
     scale = tl.load(scales + groups)[:, :, None]
     zero = tl.full(halves.shape, 1 << (BITS - 1), tl.int16)
     if zeros is not None:
         zero = tl.broadcast_to(tl.load(zeros + groups)[:, :, None], halves.shape).to(tl.int16)
-    if IS_FP8:
+    if KIND == "fp8":
         weights = halves.to(tl.float16, bitcast=True).to(tl.float32) * (scale * 256.0)
     elif IS_NARROW:
         weights = _difference(halves, zero | (BASES >> 16), dtype, PTX)
@@ -82,13 +98,33 @@ def _dequantize(
     else:
         offset = (zero.to(tl.int32) | (150 << 23)).to(tl.float32, bitcast=True)
         weights = ((halves.to(tl.int32) | (150 << 23)).to(tl.float32, bitcast=True) - offset) * scale.to(tl.float32)
-    return tl.reshape(weights.to(dtype), [ROWS, DEPTH])
+    return tl.reshape(weights.to(dtype), [rows.shape[0], DEPTH])
+
+
+@triton.jit
+def _dequantize_fp4(
+    words, scales, rows, first, dtype: tl.constexpr,
+    KIND: tl.constexpr, STORED: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr, PTX: tl.constexpr,
+):  # fmt: skip
+    """The same without the scales of rows, which leaves every weight exact in 16 bits."""
+    IS_BFLOAT16: tl.constexpr = PTX and dtype == tl.bfloat16  # only NVIDIA is sure to multiply its denormal numbers
+    even = tl.join(_fp4_field(words, 0, IS_BFLOAT16), _fp4_field(words, 2, IS_BFLOAT16))
+    odd = tl.join(_fp4_field(words, 1, IS_BFLOAT16), _fp4_field(words, 3, IS_BFLOAT16))
+    halves = _in_order(tl.join(even, odd), 4, DEPTH, GROUP)
+    codes = tl.load(scales + _span_groups(rows, first, STORED, GROUP, DEPTH, GROUP))
+    scale = _fp4_scale(codes.to(tl.int32), KIND)[:, :, None]
+    if IS_BFLOAT16 or dtype == tl.float16:
+        numbers = halves.to(dtype, bitcast=True) * tl.full([], 2.0**126 if IS_BFLOAT16 else 16384.0, dtype)
+        weights = numbers * scale.to(dtype)
+    else:
+        weights = halves.to(tl.float16, bitcast=True).to(tl.float32) * (scale * 16384.0)
+    return tl.reshape(weights.to(dtype), [rows.shape[0], DEPTH])
 
 
 @triton.jit
 def _weights(
     source, scales, zeros, rows, first_row, first, dtype: tl.constexpr,
-    BITS: tl.constexpr, IS_FP8: tl.constexpr, STORED: tl.constexpr, GROUP: tl.constexpr, PITCH: tl.constexpr,
+    BITS: tl.constexpr, KIND: tl.constexpr, STORED: tl.constexpr, GROUP: tl.constexpr, PITCH: tl.constexpr,
     DEPTH: tl.constexpr, SPAN: tl.constexpr, PTX: tl.constexpr, SCALES_SUMS: tl.constexpr, DESCRIPTORS: tl.constexpr,
 ):  # fmt: skip
     """[rows, DEPTH] of one expert. With DESCRIPTORS, `source` is one, and `rows` are those from `first_row` on."""
@@ -100,9 +136,11 @@ def _weights(
     else:
         places = start + tl.arange(0, DEPTH // PACKED)[None, :]
         weights = _load(source + rows * PITCH, places, PITCH, STORED % DEPTH != 0, "")
-    if scales is not None:
+    if KIND == "mxfp4" or KIND == "nvfp4":
+        weights = _dequantize_fp4(weights, scales, rows, first, dtype, KIND, STORED, GROUP, DEPTH, PTX)
+    elif scales is not None:
         weights = _dequantize(
-            weights, scales, zeros, rows, first, dtype, BITS, IS_FP8, STORED, GROUP, DEPTH, SPAN, PTX, SCALES_SUMS
+            weights, scales, zeros, rows, first, dtype, BITS, KIND, STORED, GROUP, DEPTH, SPAN, PTX, SCALES_SUMS
         )
     return weights.to(dtype)
 
@@ -124,9 +162,9 @@ def _add_product(
 
 @triton.jit(do_not_specialize=["num_blocks"])
 def multiply_blocks(
-    x, output, members, blocks, num_blocks, x_stride,
-    values, scales, zeros, columns,
-    BITS: tl.constexpr, IS_FP8: tl.constexpr, OUTPUTS: tl.constexpr, STORED: tl.constexpr, GROUP: tl.constexpr,
+    x, output, members, blocks, num_blocks, x_stride, limit, ACTIVATION: tl.constexpr,
+    values, scales, zeros, columns, row_scales, biases,
+    BITS: tl.constexpr, KIND: tl.constexpr, OUTPUTS: tl.constexpr, STORED: tl.constexpr, GROUP: tl.constexpr,
     IS_GATED: tl.constexpr, PAIRS_PER_ROW: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SPAN: tl.constexpr, PTX: tl.constexpr,
     SCALES_SUMS: tl.constexpr, DESCRIPTORS: tl.constexpr,
@@ -171,7 +209,7 @@ def multiply_blocks(
             inputs = first + tl.arange(0, DEPTH)
             weights = _weights(
                 source, scales, zeros, rows, first_row, first, x.dtype.element_ty,
-                BITS, IS_FP8, STORED, GROUP, PITCH, DEPTH, SPAN, PTX, SCALES_SUMS, DESCRIPTORS,
+                BITS, KIND, STORED, GROUP, PITCH, DEPTH, SPAN, PTX, SCALES_SUMS, DESCRIPTORS,
             )  # fmt: skip
             is_read = is_pair[None, :]
             if STORED % DEPTH != 0:
@@ -183,18 +221,19 @@ def multiply_blocks(
             if IS_SPLIT:
                 weights = _weights(
                     source, scales, zeros, rows + WIDTH, first_row + WIDTH, first, x.dtype.element_ty,
-                    BITS, IS_FP8, STORED, GROUP, PITCH, DEPTH, SPAN, PTX, SCALES_SUMS, DESCRIPTORS,
+                    BITS, KIND, STORED, GROUP, PITCH, DEPTH, SPAN, PTX, SCALES_SUMS, DESCRIPTORS,
                 )  # fmt: skip
                 up_total = _add_product(
                     up_total, weights, factors, scales, rows + WIDTH, first, STORED, GROUP, PTX, SCALES_SUMS
                 )
 
-        results = tl.trans(total)
+        rows += expert * OUTPUTS
+        results = tl.trans(_finish(total, row_scales, biases, rows, 1))
         if IS_GATED:
             if IS_SPLIT:
-                gate, up = results, tl.trans(up_total)
+                gate, up = results, tl.trans(_finish(up_total, row_scales, biases, rows + WIDTH, 1))
             else:
                 gate, up = tl.split(tl.reshape(results, [TOKENS, RESULTS, 2]))
-            results = gate / (1.0 + tl.exp(-gate)) * up
+            results = _activate(gate, up, limit, ACTIVATION)
         outputs = first_row + tl.arange(0, RESULTS)[None, :]
         tl.store(output + pairs.to(tl.int64)[:, None] * WIDTH + outputs, results, is_pair[:, None] & (outputs < WIDTH))

@@ -34,7 +34,7 @@ def _find_expert(logits, choice, COUNT: tl.constexpr, COUNT_PAD: tl.constexpr):
 
 @triton.jit
 def _route(
-    logits, chosen, shares,
+    logits, chosen, shares, expert_scales,
     COUNT: tl.constexpr, COUNT_PAD: tl.constexpr, PER_TOKEN: tl.constexpr, NORMALIZES: tl.constexpr,
 ):  # fmt: skip
     """Writes one token's experts, the best first, and their shares of its result."""
@@ -50,17 +50,21 @@ def _route(
     if NORMALIZES:
         odds = tl.where(is_chosen, odds, 0.0)
     tl.store(chosen + choices, experts, is_chosen)
-    tl.store(shares + choices, odds / tl.sum(odds, 0), is_chosen)
+    parts = odds / tl.sum(odds, 0)
+    if expert_scales is not None:
+        parts *= tl.load(expert_scales + experts, experts < COUNT, 0.0).to(tl.float32)
+    tl.store(shares + choices, parts, is_chosen)
 
 
 @triton.jit
 def route_tokens(
-    logits, chosen, shares, logit_stride,
+    logits, chosen, shares, logit_stride, expert_scales,
     COUNT: tl.constexpr, COUNT_PAD: tl.constexpr, PER_TOKEN: tl.constexpr, NORMALIZES: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     first = token * PER_TOKEN
-    _route(logits + token * logit_stride, chosen + first, shares + first, COUNT, COUNT_PAD, PER_TOKEN, NORMALIZES)
+    logits += token * logit_stride
+    _route(logits, chosen + first, shares + first, expert_scales, COUNT, COUNT_PAD, PER_TOKEN, NORMALIZES)
 
 
 @triton.jit(do_not_specialize=["num_tokens", "block_size"])

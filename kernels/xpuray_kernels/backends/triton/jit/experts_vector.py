@@ -7,6 +7,7 @@
 import triton
 import triton.language as tl
 
+from xpuray_kernels.backends.triton.jit.activations import _activate
 from xpuray_kernels.backends.triton.jit.experts_routing import _find_expert, _route
 
 
@@ -39,12 +40,56 @@ def _fp8_as_halves(words):
 
 
 @triton.jit
-def _half_products(words, factors, BITS: tl.constexpr, IS_FP8: tl.constexpr, DENORMALS: tl.constexpr):
+def _fp4_as_halves(words, IS_BFLOAT16: tl.constexpr):
+    """The high four bits of each half become a float16 that is 2**14 times too small, or a bfloat16, 2**126 times."""
+    return (words & -0x7FFF8000) | ((words >> 6) & 0x01C001C0 if IS_BFLOAT16 else (words >> 3) & 0x0E000E00)
+
+
+@triton.jit
+def _low_half(words):
+    return words.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def _fp4_scale(words, KIND: tl.constexpr):
+    """The float32 of the lowest byte of each int32."""
+    if KIND == "mxfp4":
+        scale = ((words & 255) << 23).to(tl.float32, bitcast=True)
+    else:
+        scale = _low_half(_fp8_as_halves(words << 8)) * 256.0
+    return scale
+
+
+@triton.jit
+def _finish(sums, row_scales, biases, rows, PARTS: tl.constexpr):
+    """Scales the sums of `rows` of the whole stack, and adds their biases. A row's sum is in PARTS parts."""
+    if row_scales is not None:
+        sums *= tl.load(row_scales + rows)
+    if biases is not None:
+        sums += tl.load(biases + rows).to(tl.float32) * (1.0 / PARTS)
+    return sums
+
+
+@triton.jit
+def _fp4_products(words, even, odd, scale, KIND: tl.constexpr):
+    """Sums a chunk. For nvfp4 `scale` has two bytes, each for two of the four fields."""
+    fields = _fp4_as_halves(words << (12 - 4 * tl.arange(0, 4))[None, None, None, :, None], False)
+    sums = tl.sum(_low_half(fields) * even + _low_half(fields >> 16) * odd, 4)
+    if KIND == "mxfp4":
+        total = tl.sum(sums, 3) * _fp4_scale(scale.to(tl.int32), KIND)
+    else:
+        own = scale.to(tl.int32)[:, :, :, None] >> (tl.arange(0, 4) // 2 * 8)[None, None, None, :]
+        total = tl.sum(sums * _fp4_scale(own, KIND), 3)
+    return total * 16384.0
+
+
+@triton.jit
+def _half_products(words, factors, BITS: tl.constexpr, KIND: tl.constexpr, DENORMALS: tl.constexpr):
     """Sums the fields in the low half of each word, which are [lanes, steps, rows, 1, 4], times their factors."""
     shifts = BITS * tl.arange(0, 16 // BITS)[None, None, None, :, None]
     bits = words & (((1 << BITS) - 1) << shifts)  # an integer is left where it lies
-    if IS_FP8:
-        products = words.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * factors
+    if KIND == "fp8":
+        products = _low_half(words) * factors
     elif DENORMALS:  # as a float32 it is 2**(shift - 149) times itself, so the product is 2**69 times too small
         products = bits.to(tl.float32, bitcast=True) * (factors * ((207 - shifts) << 23).to(tl.float32, bitcast=True))
     else:  # under the exponent that makes its lowest bit worth 1
@@ -57,15 +102,16 @@ def _half_products(words, factors, BITS: tl.constexpr, IS_FP8: tl.constexpr, DEN
 @triton.jit
 def _quantized_products(
     x, values, scales, zeros, columns, experts, rows, starts,
-    BITS: tl.constexpr, IS_FP8: tl.constexpr, STORED: tl.constexpr, GROUP: tl.constexpr,
+    BITS: tl.constexpr, KIND: tl.constexpr, STORED: tl.constexpr, GROUP: tl.constexpr,
     IS_RAGGED: tl.constexpr, DENORMALS: tl.constexpr,
 ):  # fmt: skip
     CHUNK: tl.constexpr = 128 // BITS
     WORDS: tl.constexpr = (STORED + CHUNK - 1) // CHUNK * 4
     places = (starts // CHUNK * 4)[:, :, :, None] + tl.arange(0, 4)[None, None, None, :]
     words = _load(values + rows[:, :, :, None] * WORDS, places, WORDS, IS_RAGGED, "evict_first")[:, :, :, None, :]
-    groups = rows * (STORED // GROUP) + tl.minimum(starts // GROUP, STORED // GROUP - 1)
-    scale = tl.load(scales + groups)
+    SPAN: tl.constexpr = CHUNK if KIND == "nvfp4" else GROUP  # a chunk's two scales are loaded as one
+    groups = rows * (STORED // SPAN) + tl.minimum(starts // SPAN, STORED // SPAN - 1)
+    scale = tl.load((scales.to(tl.pointer_type(tl.int16)) if KIND == "nvfp4" else scales) + groups)
     zero = tl.full([], 1 << (BITS - 1), tl.uint8) if zeros is None else tl.load(zeros + groups)
     inputs = (starts + 8 * tl.arange(0, CHUNK // 8)[None, None, :])[:, :, :, None]
     inputs += tl.arange(0, 8)[None, None, None, :]
@@ -78,21 +124,26 @@ def _quantized_products(
     if _after_loads():
         pairs = tl.reshape(factors.to(tl.float32), [starts.shape[0], starts.shape[1], 1, CHUNK // 8, 4, 2])
         even, odd = tl.split(pairs)
-        fields = _fp8_as_halves(words << (8 - 8 * tl.arange(0, 2))[None, None, None, :, None]) if IS_FP8 else words
-        sums = _half_products(fields, even, BITS, IS_FP8, DENORMALS)
-        sums += _half_products(fields >> 16, odd, BITS, IS_FP8, DENORMALS)
-        if IS_FP8:
-            sums *= 256.0
+        if KIND == "mxfp4" or KIND == "nvfp4":
+            sums = _fp4_products(words, even, odd, scale, KIND)
         else:
-            sums = sums * (2.0**69 if DENORMALS else 1.0) - zero.to(tl.float32) * tl.sum(tl.sum(even + odd, 4), 3)
-        sums *= scale.to(tl.float32)
+            fields = words
+            if KIND == "fp8":
+                fields = _fp8_as_halves(words << (8 - 8 * tl.arange(0, 2))[None, None, None, :, None])
+            sums = _half_products(fields, even, BITS, KIND, DENORMALS)
+            sums += _half_products(fields >> 16, odd, BITS, KIND, DENORMALS)
+            if KIND == "fp8":
+                sums *= 256.0
+            else:
+                sums = sums * (2.0**69 if DENORMALS else 1.0) - zero.to(tl.float32) * tl.sum(tl.sum(even + odd, 4), 3)
+            sums *= scale.to(tl.float32)
     return sums
 
 
 @triton.jit
 def _products(
     x, values, scales, zeros, columns, experts, rows, chunks,
-    BITS: tl.constexpr, IS_FP8: tl.constexpr, STORED: tl.constexpr, GROUP: tl.constexpr,
+    BITS: tl.constexpr, KIND: tl.constexpr, STORED: tl.constexpr, GROUP: tl.constexpr,
     STEP: tl.constexpr, STEPS: tl.constexpr, DENORMALS: tl.constexpr,
 ):  # fmt: skip
     """Partial sums as [lanes, rows], for `rows` of the whole stack. `x`, `experts` and `chunks` are [lanes, 1].
@@ -115,7 +166,7 @@ def _products(
         else:
             products = _quantized_products(
                 x, values, scales, zeros, columns, experts, rows, starts,
-                BITS, IS_FP8, STORED, GROUP, IS_RAGGED, DENORMALS,
+                BITS, KIND, STORED, GROUP, IS_RAGGED, DENORMALS,
             )  # fmt: skip
             sums += tl.sum(products, 1)
     return sums
@@ -123,10 +174,10 @@ def _products(
 
 @triton.jit
 def activate_experts(
-    x, logits, activations, chosen, shares, token_stride, logit_stride,
-    values, scales, zeros, columns,
-    BITS: tl.constexpr, IS_FP8: tl.constexpr, OUTPUTS: tl.constexpr, STORED: tl.constexpr, GROUP: tl.constexpr,
-    COUNT: tl.constexpr, COUNT_PAD: tl.constexpr, PER_TOKEN: tl.constexpr, NORMALIZES: tl.constexpr,
+    x, logits, activations, chosen, shares, token_stride, logit_stride, limit, ACTIVATION: tl.constexpr,
+    values, scales, zeros, columns, row_scales, biases,
+    BITS: tl.constexpr, KIND: tl.constexpr, OUTPUTS: tl.constexpr, STORED: tl.constexpr, GROUP: tl.constexpr,
+    expert_scales, COUNT: tl.constexpr, COUNT_PAD: tl.constexpr, PER_TOKEN: tl.constexpr, NORMALIZES: tl.constexpr,
     ROWS: tl.constexpr, STEP: tl.constexpr, STEPS: tl.constexpr, DENORMALS: tl.constexpr,
 ):  # fmt: skip
     """Each program finds its own expert, which is quicker than a launch. One more routes for `project_experts`.
@@ -139,25 +190,31 @@ def activate_experts(
     pair = token * PER_TOKEN + choice
     if tile >= 0:
         chunks = tl.arange(0, STEP * BITS // 128)[:, None]
-        experts = _find_expert(logits, choice, COUNT, COUNT_PAD) + tl.zeros_like(chunks)
+        expert = _find_expert(logits, choice, COUNT, COUNT_PAD)
+        experts = expert + tl.zeros_like(chunks)
         lines = tl.arange(0, 2 * ROWS)[None, :]  # a row of the gate, then its row of up
         rows = experts * OUTPUTS + _clamp((tile * ROWS).to(tl.int64) + lines // 2, WIDTH, ROWS) + lines % 2 * WIDTH
         sums = _products(
             x + token * token_stride + tl.zeros_like(chunks), values, scales, zeros, columns, experts, rows, chunks,
-            BITS, IS_FP8, STORED, GROUP, STEP, STEPS, DENORMALS,
+            BITS, KIND, STORED, GROUP, STEP, STEPS, DENORMALS,
         )  # fmt: skip
         gate, up = tl.split(tl.reshape(tl.sum(sums, 0), [ROWS, 2]))
         outputs = tile * ROWS + tl.arange(0, ROWS)
-        tl.store(activations + pair * WIDTH + outputs, gate / (1.0 + tl.exp(-gate)) * up, outputs < WIDTH)
+        gate_rows = expert * OUTPUTS + _clamp(outputs, WIDTH, ROWS)
+        gate, up = (
+            _finish(gate, row_scales, biases, gate_rows, 1),
+            _finish(up, row_scales, biases, gate_rows + WIDTH, 1),
+        )
+        tl.store(activations + pair * WIDTH + outputs, _activate(gate, up, limit, ACTIVATION), outputs < WIDTH)
     elif choice == 0:
-        _route(logits, chosen + pair, shares + pair, COUNT, COUNT_PAD, PER_TOKEN, NORMALIZES)
+        _route(logits, chosen + pair, shares + pair, expert_scales, COUNT, COUNT_PAD, PER_TOKEN, NORMALIZES)
 
 
 @triton.jit
 def project_experts(
     activations, chosen, shares, mixed,
-    values, scales, zeros, columns,
-    BITS: tl.constexpr, IS_FP8: tl.constexpr, OUTPUTS: tl.constexpr, STORED: tl.constexpr, GROUP: tl.constexpr,
+    values, scales, zeros, columns, row_scales, biases,
+    BITS: tl.constexpr, KIND: tl.constexpr, OUTPUTS: tl.constexpr, STORED: tl.constexpr, GROUP: tl.constexpr,
     WIDTH: tl.constexpr, PER_TOKEN: tl.constexpr, PER_TOKEN_PAD: tl.constexpr,
     ROWS: tl.constexpr, STEP: tl.constexpr, STEPS: tl.constexpr, DENORMALS: tl.constexpr,
 ):  # fmt: skip
@@ -168,9 +225,10 @@ def project_experts(
     experts = tl.load(chosen + pairs).to(tl.int64)
     share = tl.load(shares + pairs, lanes // CHUNKS < PER_TOKEN, 0.0)
     outputs = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    x, rows = activations + pairs * WIDTH, experts * OUTPUTS + _clamp(outputs, OUTPUTS, ROWS)[None, :]
     sums = _products(
-        activations + pairs * WIDTH, values, scales, zeros, columns,
-        experts, experts * OUTPUTS + _clamp(outputs, OUTPUTS, ROWS)[None, :], lanes % CHUNKS,
-        BITS, IS_FP8, STORED, GROUP, STEP, STEPS, DENORMALS,
+        x, values, scales, zeros, columns, experts, rows, lanes % CHUNKS,
+        BITS, KIND, STORED, GROUP, STEP, STEPS, DENORMALS,
     )  # fmt: skip
+    sums = _finish(sums, row_scales, biases, rows, CHUNKS)
     tl.store(mixed + token * OUTPUTS + outputs, tl.sum(sums * share, 0), outputs < OUTPUTS)
