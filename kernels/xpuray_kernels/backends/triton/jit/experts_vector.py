@@ -71,15 +71,31 @@ def _finish(sums, row_scales, biases, rows, PARTS: tl.constexpr):
 
 
 @triton.jit
-def _fp4_products(words, even, odd, scale, KIND: tl.constexpr):
-    """Sums a chunk. For nvfp4 `scale` has two bytes, each for two of the four fields."""
-    fields = _fp4_as_halves(words << (12 - 4 * tl.arange(0, 4))[None, None, None, :, None], False)
-    sums = tl.sum(_low_half(fields) * even + _low_half(fields >> 16) * odd, 4)
+def _add_fp4_field(sums, words, factors, FIELD: tl.constexpr):
+    pairs = _fp4_as_halves(words << (12 - 4 * FIELD), False)
+    even, odd = tl.split(factors)
+    return tl.fma(_low_half(pairs >> 16), odd, tl.fma(_low_half(pairs), even, sums))
+
+
+@triton.jit
+def _fp4_products(words, factors, scale, KIND: tl.constexpr):
+    """Sums chunks of [lanes, steps, rows, 4] words. For nvfp4 `scale` has two bytes, each for two of the fields.
+
+    Field by field, each product joins its sum in one instruction, and few registers are in use at a time.
+    """
+    LANES: tl.constexpr = factors.shape[0]
+    STEPS: tl.constexpr = factors.shape[1]
+    by_field = tl.permute(tl.reshape(factors, [LANES, STEPS, 1, 2, 2, 4, 2]), [0, 1, 2, 5, 6, 4, 3])
+    early, late = tl.split(by_field)
+    first, second = tl.split(early)
+    third, fourth = tl.split(late)
+    nothing = tl.zeros(words.shape, tl.float32)
+    sums = _add_fp4_field(_add_fp4_field(nothing, words, first, 0), words, second, 1)
+    later = _add_fp4_field(_add_fp4_field(sums if KIND == "mxfp4" else nothing, words, third, 2), words, fourth, 3)
     if KIND == "mxfp4":
-        total = tl.sum(sums, 3) * _fp4_scale(scale.to(tl.int32), KIND)
+        total = tl.sum(later, 3) * _fp4_scale(scale, KIND)
     else:
-        own = scale.to(tl.int32)[:, :, :, None] >> (tl.arange(0, 4) // 2 * 8)[None, None, None, :]
-        total = tl.sum(sums * _fp4_scale(own, KIND), 3)
+        total = tl.sum(sums, 3) * _fp4_scale(scale, KIND) + tl.sum(later, 3) * _fp4_scale(scale >> 8, KIND)
     return total * 16384.0
 
 
@@ -108,7 +124,8 @@ def _quantized_products(
     CHUNK: tl.constexpr = 128 // BITS
     WORDS: tl.constexpr = (STORED + CHUNK - 1) // CHUNK * 4
     places = (starts // CHUNK * 4)[:, :, :, None] + tl.arange(0, 4)[None, None, None, :]
-    words = _load(values + rows[:, :, :, None] * WORDS, places, WORDS, IS_RAGGED, "evict_first")[:, :, :, None, :]
+    words = _load(values + rows[:, :, :, None] * WORDS, places, WORDS, IS_RAGGED, "evict_first")
+    fields = words[:, :, :, None, :]
     SPAN: tl.constexpr = CHUNK if KIND == "nvfp4" else GROUP  # a chunk's two scales are loaded as one
     groups = rows * (STORED // SPAN) + tl.minimum(starts // SPAN, STORED // SPAN - 1)
     scale = tl.load((scales.to(tl.pointer_type(tl.int16)) if KIND == "nvfp4" else scales) + groups)
@@ -122,14 +139,13 @@ def _quantized_products(
         factors = tl.load(x[:, :, :, None] + sources, inputs < STORED, 0.0)
     sums = tl.zeros(scale.shape, tl.float32)
     if _after_loads():
-        pairs = tl.reshape(factors.to(tl.float32), [starts.shape[0], starts.shape[1], 1, CHUNK // 8, 4, 2])
-        even, odd = tl.split(pairs)
         if KIND == "mxfp4" or KIND == "nvfp4":
-            sums = _fp4_products(words, even, odd, scale, KIND)
+            sums = _fp4_products(words, factors.to(tl.float32), scale.to(tl.int32), KIND)
         else:
-            fields = words
+            pairs = tl.reshape(factors.to(tl.float32), [starts.shape[0], starts.shape[1], 1, CHUNK // 8, 4, 2])
+            even, odd = tl.split(pairs)
             if KIND == "fp8":
-                fields = _fp8_as_halves(words << (8 - 8 * tl.arange(0, 2))[None, None, None, :, None])
+                fields = _fp8_as_halves(fields << (8 - 8 * tl.arange(0, 2))[None, None, None, :, None])
             sums = _half_products(fields, even, BITS, KIND, DENORMALS)
             sums += _half_products(fields >> 16, odd, BITS, KIND, DENORMALS)
             if KIND == "fp8":
