@@ -60,7 +60,7 @@ def group_of(engine):
     return Group(engine.ready, engine.submit, poll, spool)
 
 
-def converse(subject, group, tolerance=TOLERANCE):
+def converse(subject, group):
     """One image, several and none, side by side. Then the next turn, another image in its place, and a resume."""
     assert group.ready.images_off_reason is None
     first = subject.generate(group, [ONE, SEVERAL, [text(30, 4)]], GREEDY)
@@ -72,7 +72,7 @@ def converse(subject, group, tolerance=TOLERANCE):
     assert other.num_cached_tokens <= other.request.sampling.images[0].start
     assert len(group.spool.fetched_images) == 3
     print(f"worst logprob error: {(error := subject.worst_error([*first, turn, other, resumed, scored])):.1e}")
-    assert error < tolerance
+    assert error < TOLERANCE
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -96,17 +96,39 @@ def test_images_give_the_logprobs_of_transformers_on_several_ranks(subjects, kin
         converse(subject, group)
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("kind", KINDS)
+def test_images_give_the_logprobs_of_transformers_with_triton_and_real_graphs(subjects, kind):
+    subject, device = subjects(kind), torch.accelerator.current_accelerator().type
+    settings = {"block_size": 16, "max_num_seqs": 2, "max_num_batched_tokens": 32}
+    with start_ranks(config_for(subject.folder, device=device, kernels="triton", **settings)) as group:
+        assert group.ready.capacity.token_buckets, group.ready.fallbacks
+        converse(subject, group)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_warm_up_of_a_card_leaves_nothing_behind_that_changes_an_answer(subjects, kind):
+    class Compiling(CardLike):
+        kind = "cuda"
+
+    subject = subjects(kind)
+    config = config_for(subject.folder, block_size=16, max_num_seqs=2, max_num_batched_tokens=32)
+    with closing(start_engine(config, device=Compiling())) as engine:
+        converse(subject, group_of(engine))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_sequences_with_images_come_through_a_preemption(subjects, kind):
     subject = subjects(kind)
-    with start_ranks(config_for(subject.folder, max_model_len=320, num_gpu_blocks_override=40)) as group:
-        long = replace(GREEDY, max_tokens=230, logprobs=1)
-        first = subject.generate(group, [[WIDE, text(2)]], replace(GREEDY, max_tokens=1))
-        completions = subject.generate(group, [[WIDE, text(2)], [WIDE, text(3, 1)]], long)
-        completions += subject.generate(group, [[WIDE, text(2)], [TALL, text(3, 1)], [ALIKE, text(1)]], long)
+    config = config_for(subject.folder, max_model_len=400, num_gpu_blocks_override=50, max_num_seqs=4)
+    conversations = [[text(1, seed), image, text(2)] for seed, image in enumerate((WIDE, TALL, ALIKE, WIDE))]
+    with start_ranks(config) as group:
+        completions = subject.generate(group, conversations, replace(GREEDY, max_tokens=320, logprobs=1))
         assert group.load.num_preemptions and len(group.spool.fetched_images) == 3
-    assert subject.worst_error(first + completions) < TOLERANCE
+    assert subject.worst_error(completions) < TOLERANCE
 
 
 @pytest.mark.slow

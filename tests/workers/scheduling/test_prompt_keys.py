@@ -5,7 +5,7 @@ from array import array
 
 import pytest
 
-from xpuray_worker.protocol.messages import Sampling
+from xpuray_worker.protocol.messages import ImageSpan, Sampling
 from xpuray_worker.protocol.tokens import pack
 from xpuray_worker.scheduling import prompt_keys
 from xpuray_worker.scheduling.pages import page_key
@@ -64,3 +64,15 @@ def test_one_busy_conversation_does_not_push_out_another(hashed):
     hashed.clear()
     keys.of(b"", idle, BLOCK)
     assert not hashed
+
+
+def test_keys_cover_an_image_from_its_first_token_on_whatever_prompts_came_before():
+    shared, prompt = PromptKeys(), [1] * 1000
+    first = ImageSpan(b"a", 10, 6, (2, 3))
+    seconds = [(b"a", 602, 6, (2, 3)), (b"b", 602, 6, (2, 3)), (b"a", 602, 6, (3, 2)), (b"a", 603, 6, (2, 3))]
+    images = [(first,), *((first, ImageSpan(*each)) for each in seconds)]
+    keys = [shared.of(b"", prompt, BLOCK, each) for each in images]
+    assert keys == [PromptKeys().of(b"", prompt, BLOCK, each) for each in images]
+    assert [len(set(page)) for page in zip(*keys, strict=True)] == [1] * 150 + [len(images)] * 100
+    plain = shared.of(b"", prompt, BLOCK)
+    assert plain == afresh(b"", prompt) and set(plain) & set(keys[0]) == set(plain[:2])
