@@ -124,7 +124,7 @@ def start_runner(
             loading_again_if_refused(load, device, collective) if config.kernels == "auto" else load()
         )
     kernels, graph_problem = chosen.kernels, chosen.graph_problem
-    fallbacks += chosen.fallbacks
+    fallbacks += [*chosen.fallbacks, *model.parts.fallbacks]
 
     report(Loading("cache"))
     room = measure_room(config, architecture, limits, model, device, group, split, has_tower=bool(vision.tower))
@@ -162,7 +162,7 @@ def start_runner(
         dtype=shapes.dtype,
         kernels=kernels.names(shapes.operations),
         collective=collective.name,
-        fallbacks=[*fallbacks, *filter(None, [vision.off_reason]), *device.fallbacks],
+        fallbacks=list(dict.fromkeys([*fallbacks, *filter(None, [vision.off_reason]), *device.fallbacks])),
         mark_shares=mark_shares(architecture, vision.tower.num_layers if vision.tower else 1),
         quantization=scheme.name if scheme else None,
         stages=tuple(Stage(layers.start, len(layers)) for layers in stages_of(split)) if pipeline else (),

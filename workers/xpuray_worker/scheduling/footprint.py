@@ -3,7 +3,6 @@
 Its tests hold it to models that were really built.
 """
 
-import random
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,7 @@ from xpuray_worker.models import Architecture
 from xpuray_worker.models.blocks import Layer, Pages, State
 from xpuray_worker.models.drafters.found import FoundDrafter
 from xpuray_worker.models.quantization import Scheme
-from xpuray_worker.models.quantization.scheme import GROUP_UNIT, stored_groups
+from xpuray_worker.models.quantization.sizes import quantized_bytes
 from xpuray_worker.models.sharding import WHOLE, Shard
 from xpuray_worker.models.split import Split
 from xpuray_worker.models.tensors import HEAD, Slice, Tensors, padded_lora_rank
@@ -117,7 +116,11 @@ class _Meter:
         architecture, hidden, is_split = self.architecture, self.architecture.hidden_size, own.world_size > 1
         width = len(own.aligned(architecture.vocab_size))
         rows = width + is_split
-        yield self._plain(rows * hidden)  # the head
+        if self.scheme and self.scheme.rounds(HEAD) and not architecture.tied_embeddings:
+            head = Slice(f"{HEAD}.weight", (architecture.vocab_size, hidden), own.aligned(architecture.vocab_size))
+            yield from map(_Held, self.tensor_bytes([head]))
+        else:
+            yield self._plain(rows * hidden)  # the head
         yield self._plain(hidden)  # the final norm
         if not architecture.tied_embeddings:
             yield self._plain(rows * hidden, read_share=1 / rows)
@@ -134,23 +137,20 @@ class _Meter:
         for plain in tensors.plain.values():
             yield _Held(plain.num_elements * (4 if plain.is_float32 else self.item_bytes))
         for stack in tensors.stacks:
-            for slices in stack.matrices:
+            for slices, biases in zip(stack.matrices, stack.biases, strict=True):
                 sizes = self.tensor_bytes([part.of_expert(stack.name, 0) for part in slices])
+                sizes.append(sum(len(part.spans[0]) for part in biases) * self.item_bytes)
                 share = 1 - (1 - stack.per_token / stack.num_experts) ** self.width
                 yield from (_Held(stack.num_experts * size, share) for size in sizes)
 
     def tensor_bytes(self, slices: list[Slice]) -> list[int]:
         """Of each tensor that holds these slices, which stand one below the other."""
-        scheme, width, columns = self.scheme, slices[0].shape[1], slices[0].spans[1]
-        rounded = sum(len(part.spans[0]) for part in slices if scheme and scheme.rounds(part.module))
-        plain = (sum(len(part.spans[0]) for part in slices) - rounded) * len(columns) * self.item_bytes
-        if not (scheme and rounded):
-            return [plain]
-        num_groups, stored, is_in_place = _stored_row(scheme, width, columns)
-        group_bytes = 4 if scheme.kind == "fp8" else 2 + scheme.has_zeros
-        values = rounded * (stored // 2 if scheme.kind == "int4" else stored)
-        inputs = 0 if is_in_place else 4 * stored  # an int32 for each column
-        return [plain, values, rounded * num_groups * group_bytes, inputs]
+        heights: Counter[Scheme | None] = Counter()
+        for part in slices:
+            heights[self.scheme and self.scheme.of(part.module)] += len(part.spans[0])
+        width, columns = slices[0].shape[1], slices[0].spans[1]
+        packed = (quantized_bytes(scheme, height, width, columns) for scheme, height in heights.items() if scheme)
+        return [heights[None] * len(columns) * self.item_bytes, *(size for sizes in packed for size in sizes)]
 
     def _adapters(self, length: int) -> _Held:
         """`length` is the inputs of each A and the outputs of each B together."""
@@ -164,26 +164,10 @@ class _Meter:
 
 
 @lru_cache(maxsize=1024)
-def _rounded(scheme: Scheme, name: str, layer: Layer) -> tuple[bool, ...]:
+def _rounded(scheme: Scheme, name: str, layer: Layer) -> tuple[Scheme | None, ...]:
     """For each of the layer's matrices."""
     blocks = layer.tensors(name, WHOLE)
     slices = [part for block in blocks for matmul in block.matmuls for part in matmul.slices]
     for stack in (stack for block in blocks for stack in block.stacks):
         slices += [part.of_expert(stack.name, 0) for matrix in stack.matrices for part in matrix]
-    return tuple(scheme.rounds(part.module) for part in slices)
-
-
-@lru_cache(maxsize=256)
-def _stored_row(scheme: Scheme, width: int, columns: range) -> tuple[int, int, bool]:
-    """Its groups, its columns with padding, and whether those are the inputs in order. See `loading.packing`."""
-    # A scheme gives groups of a size that the kernels do not take as padded ones of GROUP_UNIT.
-    odd_size = next((size for size in scheme.group_sizes if size % GROUP_UNIT), None)
-    has_odd_size = scheme.has_columns and scheme.group_size == GROUP_UNIT and odd_size is not None
-    size = (odd_size if has_odd_size else scheme.group_size) or width
-    if scheme.at_load and scheme.group_size:
-        size = scheme.rounding_group_size(width)
-    # Act-order's own permutation is in the weights. Any other cuts the groups much as it does.
-    is_shuffled = scheme.has_columns and not has_odd_size and size < width
-    inputs = random.Random(0).sample(range(width), len(columns)) if is_shuffled else columns
-    stored_size, num_groups = stored_groups([list(Counter(column // size for column in inputs).values())])
-    return num_groups, num_groups * stored_size, num_groups * stored_size == len(columns) and not is_shuffled
+    return tuple(scheme.of(part.module) for part in slices)

@@ -243,7 +243,7 @@ class _Group:
             rates,
             workload.interconnect,
             self.item_bytes,
-            is_int4=self.scheme is not None and self.scheme.kind == "int4",
+            is_int4=self.scheme is not None and self.scheme.bits == 4,
             is_eager=self.config.enforce_eager,
             unpacks=self.scheme is not None,
         )

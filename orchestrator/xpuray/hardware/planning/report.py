@@ -51,7 +51,8 @@ def as_data(plan: Plan, host: HostEstimate | None, notes: Sequence[str], command
 
 def caveats(plan: Plan) -> Iterator[str]:
     yield from plan.hardware.notes
-    if (scheme := read_scheme(plan.architecture.quantization_config, None)) and len(scheme.kinds) > 1:
+    scheme = read_scheme(plan.architecture.quantization_config, None)
+    if scheme and len(scheme.kinds) > 1 and not scheme.targets:
         yield f"The checkpoint mixes widths, and all are counted as {scheme.kind}, so its weights will differ."
     if (chosen := plan.chosen) is None:
         return
