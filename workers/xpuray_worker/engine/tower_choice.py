@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from math import isqrt
 from pathlib import Path
@@ -137,14 +136,15 @@ def _made_up_image(tower: Tower, tokens: int) -> tuple[dict[str, Tensor], tuple[
 
 def _attend_both_ways(model: Model, block_size: int, device: Device) -> None:
     """Raises `UnsupportedError` if the backend cannot. In a whole pass, that would leave other ranks in a sum."""
-    shape = next(layer.attention.cache_shape for layer in model.layers if isinstance(layer.attention, PagedAttention))
-    attention, upload = model.parts.kernels.attention, device.upload
-    cache = attention.allocate_cache(shape, 1, block_size, device.torch_device)
-    heads = torch.zeros(2, shape.num_kv_heads, shape.head_size, dtype=model.dtype, device=device.torch_device)
+    layers = {each.attention.cache_shape: each.attention for each in model.layers}
+    upload, backend = device.upload, model.parts.kernels.attention
     places, lengths = upload([0, 1]), (upload([[0]]).int(), upload([0, 2]).int(), upload([2]).int())
-    batch = Batch(places, places, *lengths, 0, [2], [2])
-    attention.write_cache(heads, heads, cache, places)
-    attention.attend(heads, cache, replace(batch, visible_ends=upload([2, 2]).int()), 1.0, block_size)
+    for layer in (each for each in layers.values() if isinstance(each, PagedAttention)):
+        shape = layer.cache_shape
+        cache = backend.allocate_cache(shape, 1, block_size, device.torch_device)
+        heads = torch.zeros(2, shape.num_kv_heads, shape.head_size, dtype=model.dtype, device=device.torch_device)
+        backend.write_cache(heads, heads, cache, places)
+        layer.attend(heads, Batch(places, places, *lengths, 0, [2], [2], visible_ends=upload([2, 2]).int()), cache)
 
 
 def _step_with_an_image(runner: Runner, images: Images, capacity: Capacity) -> None:

@@ -71,7 +71,7 @@ class Images:
     def adapt(self, batch: Batch, plan: StepPlan, settings: Sequence[Sampling]) -> Batch:
         """`settings` are those of each row."""
         upload = self._device.upload
-        work = [(settings[row].images, *own) for row, *own in zip(plan.rows, plan.starts, plan.counts, strict=True)]
+        work = list(zip((settings[row].images for row in plan.rows), plan.starts, plan.counts, strict=True))
         if self.tower.mrope_sections and any(images and start < images[-1].end for images, start, _ in work):
             [table] = self._model.rotation_tables.values()
             positions = upload(np.concatenate([three_positions(*own) for own in work]))

@@ -76,7 +76,7 @@ class ImagePlaces:
 
     def next_fetch(self) -> FetchImage | None:
         """It makes room by dropping images that are not needed before this one."""
-        sooner = set()
+        sooner: set[bytes] = set()
         for span in self._upcoming():
             if span.digest not in self.held and span.digest not in self.asked:
                 return self._ask(span, sooner)
