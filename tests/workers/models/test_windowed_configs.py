@@ -170,6 +170,13 @@ def test_gemma_4_at_128k_holds_within_a_tenth_of_what_its_windows_need(world_siz
     assert WINDOWS_NEED <= sum(layout.num_bytes(slabs) for layout in layouts) < 1.1 * WINDOWS_NEED
 
 
+def test_a_tenth_more_than_the_windows_need_also_holds_a_step():
+    config = EngineConfig(model="m", device="xpu", max_model_len=131072, kv_cache_memory_bytes=int(0.55 * WINDOWS_NEED))
+    assert not estimate(
+        config.replace(quantization="sym_int4"), read_architecture(GEMMA4_31B), [PRODUCTS["B70"]] * 2, 1
+    ).problem
+
+
 @pytest.mark.parametrize("config", [GEMMA4_31B, GEMMA4_26B, GEMMA3_4B, GPT_OSS_20B])
 def test_each_can_be_planned(config):
     settings = EngineConfig(model="m", device="xpu", max_model_len=131072)

@@ -28,6 +28,7 @@ class _Trial:
 
     def __init__(self, model: Model, device: Device, group: Collective) -> None:
         self._layers = model.layers[:_NUM_LAYERS]
+        self._parts = model.parts
         self._collective = model.parts.collective
         self._device = device
         self._group = group
@@ -51,16 +52,20 @@ class _Trial:
 
     def _whole(self, num_tokens: int) -> Tensor:
         residual, update = self._input(num_tokens), None
-        for index, (norm, mixer, mlp_norm, mlp) in enumerate(self._layers):
+        for index, (norm, mixer, mlp_norm, mlp, _) in enumerate(self._layers):
             x = norm.forward(residual) if update is None else norm.add_and_forward(update, residual)
             update = mixer.output.forward(self._mix(index, mixer.input.forward(x, None)), None)
             update = mlp.forward(mlp_norm.add_and_forward(update, residual), None)
         assert update is not None
-        return residual.add_(update)
+        return self._joined(update, residual)
 
     def _in_halves(self, num_tokens: int) -> Tensor:
         update, residual = forward_in_halves(self._layers, self._input(num_tokens), None, self._collective, self._mix)
-        return residual.add_(update)
+        return self._joined(update, residual)
+
+    def _joined(self, update: Tensor, residual: Tensor) -> Tensor:
+        ending = self._layers[-1].ending
+        return ending.join(self._parts, update, residual) if ending else residual.add_(update)
 
     def _input(self, num_tokens: int) -> Tensor:
         return self._rows.repeat(num_tokens // _PERIOD + 1, 1)[:num_tokens]

@@ -96,7 +96,9 @@ def start_runner(
     def load(refusal: str | None = None) -> Loaded:
         adapters = AdapterBank(config.max_loras, config.max_lora_rank, device, dtype) if config.enable_lora else None
         lora_rank = adapters.lora_rank if adapters else 0
-        tried = with_options(shapes, scheme, lora_rank, has_fp8_cache=has_fp8_cache, folder=source)
+        tried = with_options(
+            shapes, scheme, lora_rank, has_fp8_cache=has_fp8_cache, folder=source, architecture=architecture
+        )
         chosen = choose_kernels(
             config, device, collective, tried, architecture, own, source, scheme, limits, report, refusal
         )

@@ -5,6 +5,7 @@ from itertools import groupby
 
 from xpuray_worker.config import AUTO_LENGTH, ConfigError, EngineConfig
 from xpuray_worker.models import Architecture
+from xpuray_worker.models.blocks import Attention
 from xpuray_worker.models.split import Part, Split
 from xpuray_worker.scheduling.copies import STAGING_BYTES
 
@@ -17,6 +18,8 @@ RUNTIME_BYTES = 768 << 20
 MAX_GRAPH_BUCKET = 512
 LARGE_CARD_BYTES = 70 << 30  # such a card is also fast enough to take a burst of prompts in large steps
 DEQUANTIZING_BYTES = 512 << 20  # a large product unpacks a quantized weight in pieces
+_WINDOW_STEP_BYTES = 10**9
+_SMALLEST_DEFAULT_STEP = 1152  # Gemma 4's largest image has 1,120 tokens, and is not cut
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ def choose_limits(config: EngineConfig, architecture: Architecture, card_bytes: 
     default_seqs, default_tokens, default_block_size = (32, 512, 32) if config.device == "cpu" else (256, 2048, 64)
     if card_bytes >= LARGE_CARD_BYTES:
         default_tokens = 8192
+    default_tokens = min(default_tokens, _step_for_windows(architecture))
     max_model_len = config.max_model_len or architecture.max_context
     if max_model_len == AUTO_LENGTH:  # until the cache has been measured
         max_model_len = architecture.max_context
@@ -50,6 +54,13 @@ def choose_limits(config: EngineConfig, architecture: Architecture, card_bytes: 
             "Raise --max-num-batched-tokens or lower --max-num-seqs."
         )
     return Limits(max_model_len, max_seqs, max_tokens, config.block_size or default_block_size)
+
+
+def _step_for_windows(architecture: Architecture) -> int:
+    """A window's layer also holds all of a step's tokens, in 16 bits here, and Gemma-4-31B's take 0.8 MB for each."""
+    windowed = [block for block in architecture.blocks.elements() if isinstance(block, Attention) and block.window]
+    token_bytes = sum(4 * block.num_kv_heads * block.head_size for block in windowed)
+    return max(_SMALLEST_DEFAULT_STEP, _WINDOW_STEP_BYTES // max(1, token_bytes) // 128 * 128)
 
 
 def fit_allocations(

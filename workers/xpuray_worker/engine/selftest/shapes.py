@@ -59,7 +59,11 @@ def shapes_to_try(config: EngineConfig, device: Device, part: ModelPart | None) 
         shapes = kernel_shapes(architecture, own, dtype, block_size, graphs)
         scheme = read_scheme(architecture.quantization_config, config.quantization)
         has_fp8_cache, folder = config.kv_cache_dtype == "fp8", _with_weights(Path(part.folder))
-        return [with_options(shapes, scheme, _LORA_RANK, has_fp8_cache=has_fp8_cache, folder=folder)]
+        return [
+            with_options(
+                shapes, scheme, _LORA_RANK, has_fp8_cache=has_fp8_cache, folder=folder, architecture=architecture
+            )
+        ]
 
     dtype_name = str(choose_dtype(config.dtype, None, device)).removeprefix("torch.")
     hybrid = replace(_CPU if device.kind == "cpu" else _CARD, dtype=dtype_name, graphs=graphs)
