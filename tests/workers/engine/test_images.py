@@ -16,6 +16,8 @@ from tests.support.ranks import Answers, Group, one_thread, start_ranks
 from tests.support.tiny_drafters import make_drafter
 from tests.support.tiny_vision import IMAGE_TOKEN, make_vision_checkpoint, random_image
 from tests.workers.engine.test_host_cache import copy_eagerly, host_memory
+from xpuray_kernels.backends.reference.backend import ReferenceBackend
+from xpuray_kernels.ops.interface import require_plain_attention
 from xpuray_worker.config import EngineConfig, SpeculativeConfig
 from xpuray_worker.engine.loop import start_engine
 from xpuray_worker.layers.vision.qwen3_5 import QwenEncoder
@@ -186,6 +188,19 @@ def test_an_image_that_cannot_be_had_fails_its_request_alone_and_a_good_one_is_e
     ends = {each.id: each.error_kind or each.finish_reason for report in reports for each in report.outputs}
     assert ends == dict(enumerate(["unavailable"] * 4 + ["length"] * 2))
     assert sum(Work(*report.timing.work).image_tokens for report in reports if report.timing) == 35
+
+
+@pytest.mark.slow
+def test_attention_that_cannot_see_an_image_whole_leaves_the_tower_out(subjects, monkeypatch):
+    attend = ReferenceBackend.attend
+
+    def plain(backend, query, cache, batch, *rest):
+        require_plain_attention(batch, None, None)
+        return attend(backend, query, cache, batch, *rest)
+
+    monkeypatch.setattr(ReferenceBackend, "attend", plain)
+    with start_ranks(config_for(subjects("gemma4").folder)) as group:
+        assert not group.ready.capacity.max_image_tokens and "--kernels triton" in group.ready.images_off_reason
 
 
 def drop_the_tower(folder, _):

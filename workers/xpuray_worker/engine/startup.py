@@ -89,7 +89,8 @@ def start_runner(
     part = split[group.rank]
     own = part.shard
     has_graphs = not obstacle and not config.enforce_eager
-    shapes = kernel_shapes(architecture, own, dtype, limits.block_size, has_graphs, has_images=bool(vision.tower))
+    has_images = bool(vision.tower) and config.kernels in ("auto", "triton")  # a vendor's that was named stays
+    shapes = kernel_shapes(architecture, own, dtype, limits.block_size, has_graphs, has_images)
     shapes = with_drafter(shapes, search.found.architecture if search.found else None)
     source = None if config.load_format == "dummy" else folder
 
