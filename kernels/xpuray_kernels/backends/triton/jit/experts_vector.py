@@ -125,7 +125,7 @@ def _quantized_products(
     WORDS: tl.constexpr = (STORED + CHUNK - 1) // CHUNK * 4
     places = (starts // CHUNK * 4)[:, :, :, None] + tl.arange(0, 4)[None, None, None, :]
     words = _load(values + rows[:, :, :, None] * WORDS, places, WORDS, IS_RAGGED, "evict_first")
-    fields = words[:, :, :, None, :]
+    whole = words[:, :, :, None, :]  # with an axis for the fields
     SPAN: tl.constexpr = CHUNK if KIND == "nvfp4" else GROUP  # a chunk's two scales are loaded as one
     groups = rows * (STORED // SPAN) + tl.minimum(starts // SPAN, STORED // SPAN - 1)
     scale = tl.load((scales.to(tl.pointer_type(tl.int16)) if KIND == "nvfp4" else scales) + groups)
@@ -144,8 +144,9 @@ def _quantized_products(
         else:
             pairs = tl.reshape(factors.to(tl.float32), [starts.shape[0], starts.shape[1], 1, CHUNK // 8, 4, 2])
             even, odd = tl.split(pairs)
+            fields = whole
             if KIND == "fp8":
-                fields = _fp8_as_halves(fields << (8 - 8 * tl.arange(0, 2))[None, None, None, :, None])
+                fields = _fp8_as_halves(whole << (8 - 8 * tl.arange(0, 2))[None, None, None, :, None])
             sums = _half_products(fields, even, BITS, KIND, DENORMALS)
             sums += _half_products(fields >> 16, odd, BITS, KIND, DENORMALS)
             if KIND == "fp8":
