@@ -10,7 +10,7 @@ from xpuray.requests.sampling_params import SamplingParams
 from xpuray.text.parts import Thinking
 from xpuray.text.tokenizer import Tokenizer, require_tokenizer
 from xpuray.text.tools.call_format import CallFormat
-from xpuray.text.tools.lark import PARAM
+from xpuray.text.tools.lark import PARAM, split_at_tags
 from xpuray_worker.protocol.messages import Budget, Constraint
 
 
@@ -22,6 +22,7 @@ class ReplyForm:
     calls: str | None = None  # a grammar of tool calls, which the answer must follow
     calls_are_optional: bool = False  # the answer may follow `structured_outputs` instead
     call_format: CallFormat | None = None  # None if no tool may be called
+    end_ids: frozenset[int] = frozenset()  # the format's own end tokens
 
 
 PLAIN_REPLY = ReplyForm()
@@ -52,7 +53,7 @@ class Constrainer:
             if (size := len(form.calls.encode(errors="replace"))) > grammars.MAX_CALLS_BYTES:
                 message = f"The tools' schemas come to {size:,} bytes, and may have {grammars.MAX_CALLS_BYTES:,}."
                 raise RequestError(f"{message} Send fewer tools.", "tools")
-            answers = {"tools": form.calls, **(answers if form.calls_are_optional else {})}
+            answers = {grammars.CALLS: form.calls, **(answers if form.calls_are_optional else {})}
         if not answers:
             return None
         tokenizer = require_tokenizer(self._tokenizer, next(iter(answers)))
@@ -61,13 +62,13 @@ class Constrainer:
         grammar = grammars.reply_grammar(answers, form.thinking, tokenizer.special_id)
         if fault := self._checker.fault_of(grammar, may_defer=True):
             name = next(iter(answers)) if len(answers) == 1 else self._at_fault(answers, tokenizer)
-            what = "A tool's schema" if name == "tools" else "The schema, regex or grammar of the answer"
+            what = "A tool's schema" if name == grammars.CALLS else "The schema, regex or grammar of the answer"
             raise RequestError(f"{what} cannot be used: {fault}.", name)
         return grammar
 
     def _at_fault(self, answers: dict[str, str], tokenizer: Tokenizer) -> str:
-        alone = grammars.reply_grammar({"tools": answers["tools"]}, None, tokenizer.special_id)
-        return "tools" if self._checker.fault_of(alone) else PARAM
+        alone = grammars.reply_grammar({grammars.CALLS: answers[grammars.CALLS]}, None, tokenizer.special_id)
+        return grammars.CALLS if self._checker.fault_of(alone) else PARAM
 
     def _bad_words(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
         """Each word as it is tokenized at the start of a text, and after a space."""
@@ -85,8 +86,12 @@ class Constrainer:
         if (thinking := form.thinking) is None or max_tokens is None or max_tokens == -1:
             return None
         tokenizer = require_tokenizer(self._tokenizer, "thinking_token_budget")
-        special = tokenizer.special_id(thinking.end)
-        end_ids = tokenizer.encode(thinking.end, add_special_tokens=False) if special is None else [special]
+        # A model that has only a new message could reason again, so without tools its answer is opened too.
+        header = "" if form.call_format else thinking.answer_header
+        end_ids: list[int] = []
+        for piece in split_at_tags(thinking.before_end + thinking.end + thinking.next_message + header):
+            special = tokenizer.special_id(piece)
+            end_ids += tokenizer.encode(piece, add_special_tokens=False) if special is None else [special]
         marker, body = (form.call_format.markers[0], form.call_format.body) if form.call_format else ("", None)
         start = "" if thinking.is_open else thinking.start
         return Budget(max_tokens, start, thinking.end, tuple(end_ids), marker, body)

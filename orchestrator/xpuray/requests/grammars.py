@@ -11,8 +11,9 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 from xpuray.errors import RequestError
 from xpuray.requests.sampling_params import STRUCTURE_KINDS, StructuredOutputsParams
 from xpuray.text.parts import Thinking
-from xpuray.text.tools.lark import PARAM, checked_text, json_rule
+from xpuray.text.tools.lark import PARAM, Lark, checked_text, json_rule
 
+CALLS = "tools"  # the name of the grammar of calls
 MAX_CALLS_BYTES = 1 << 20  # the grammar of all tools together
 # The converter from GBNF is Python, and its time can grow with the product of these.
 MAX_GBNF_RULES = 500
@@ -48,13 +49,14 @@ def answer_grammar(params: StructuredOutputsParams) -> str:
 
 def reply_grammar(answers: Mapping[str, str], thinking: Thinking | None, special: Callable[[str], int | None]) -> str:
     """Free reasoning, and then one of the named grammars. Each keeps its own names and what it ignores."""
-    answer = " | ".join(f"@{name}" for name in answers)
+    tokens = Lark(special).tokens
+    header = tokens(thinking.answer_header) if thinking else ""
+    answer = " | ".join(f"@{name}" if name == CALLS else f"{header} @{name}" for name in answers)
     if thinking is None:
         lark = f"start: {answer}"
     else:
-        start, end = special(thinking.start), special(thinking.end)
-        opening = json.dumps(thinking.start) if start is None else f"<[{start}]>"
-        reasoning = "thought BREAK?" if thinking.is_open else f"({opening} thought BREAK?)?"
+        end, rest = special(thinking.end), f"thought {tokens(thinking.next_message) or 'BREAK?'}"
+        reasoning = rest if thinking.is_open else f"({tokens(thinking.start)} {rest})?"
         closing = json.dumps(thinking.end)
         if end is None:
             thought = f"thought[lazy]: TEXT {closing}"

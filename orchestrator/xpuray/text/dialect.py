@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from xpuray.errors import RequestError
 from xpuray.text.conversation import Tool
-from xpuray.text.formats import BY_REASONING_PARSER, BY_TOOL_PARSER, FORMATS, ReasoningTags
+from xpuray.text.formats import BY_REASONING_PARSER, BY_TOOL_PARSER, FORMATS, HARMONY, ReasoningTags
 from xpuray.text.parts import Thinking
 from xpuray.text.probing import Probe, Render
 from xpuray.text.reply import ReplyParser
 from xpuray.text.tools.call_format import CallFormat
-from xpuray.text.tools.lark import Lark
+from xpuray.text.tools.lark import Lark, split_at_tags
+from xpuray_worker.config import ConfigError
 
 TOOL_PARSERS = tuple(BY_TOOL_PARSER)
 REASONING_PARSERS = (*BY_REASONING_PARSER, "none")
@@ -27,7 +28,17 @@ class Dialect:
     @property
     def markers(self) -> frozenset[str]:
         """The text of tokens that the parsers must see, even if they are special."""
-        return frozenset((*self.calls.markers, *((self.tags.start, self.tags.end) if self.tags else ())))
+        return frozenset(self.calls.markers) | self._reasoning_markers
+
+    @property
+    def _reasoning_markers(self) -> frozenset[str]:
+        return frozenset([*split_at_tags(self.tags.start), self.tags.end] if self.tags else ())
+
+    def markers_for(self, tools: Sequence[Tool], thinking: Thinking | None) -> frozenset[str]:
+        """A marker that no parser will take out is skipped like any other special token."""
+        if tools or self.calls.reads_reasoning:
+            return self.markers
+        return self._reasoning_markers if thinking else frozenset()
 
     def thinking(self, prompt_text: str) -> Thinking | None:
         """None if no reasoning can follow this prompt."""
@@ -62,11 +73,20 @@ def find_dialect(render: Render | None, tool_parser: str | None, reasoning_parse
             raise ValueError(f"There is no parser named {name!r}. Choose one of {', '.join(known)}.")
     probes = [Probe(render, with_tools=each) for each in (True, False)] if render else []
     found = next(filter(None, (probe.format() for probe in probes)), None)
-    row = BY_TOOL_PARSER[tool_parser] if tool_parser else found[0] if found else FORMATS[0]
-    sample = found[1] if found and found[0] is row else row.samples[0]
+    row = BY_TOOL_PARSER[tool_parser] if tool_parser else found[0] if found else None
     if not reasoning_parser:
-        tags = next(filter(None, (probe.reasoning_tags() for probe in probes)), None)
+        written = (probe.reasoning_tags() for probe in probes)
+        tags = HARMONY.reasoning if row is HARMONY else next(filter(None, written), None)
         reasoning_parser = tags.parsers[0] if tags else "none"
+    is_harmony = reasoning_parser in HARMONY.reasoning.parsers
+    row = row or (HARMONY if is_harmony else FORMATS[0])
+    if is_harmony != (row is HARMONY):
+        raise ConfigError(
+            f"The tool-call parser {tool_parser or row.parsers[0]} does not go with the reasoning parser "
+            f"{reasoning_parser}: openai and openai_gptoss work only together. "
+            "Leave out --tool-call-parser and --reasoning-parser, or name both."
+        )
+    sample = found[1] if found and found[0] is row else row.samples[0]
     return Dialect(
         tool_parser or row.parsers[0],
         reasoning_parser,

@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from xpuray.errors import RequestError
 from xpuray.text.conversation import Effort, Role, Tool, ToolCall, Turn
-from xpuray.text.formats import BY_REASONING_PARSER, FORMATS, Format, ReasoningTags
+from xpuray.text.formats import BY_REASONING_PARSER, FORMATS, HARMONY, Format, ReasoningTags
 from xpuray.text.tools import history
 from xpuray.text.tools.call_format import CallFormat
 from xpuray.text.tools.history import Layout, Message
@@ -75,7 +75,8 @@ class Probe:
             tagged = replace(_ANSWER, content=f"{tags.start}{_THOUGHT}{tags.end}{_ANSWER.content}")
             later = self._text([_ASK, tagged, _ASK_AGAIN])
             is_cut = _ANSWER.content in later and _THOUGHT not in later
-            if is_cut or any(tags.start in text or tags.end in text for text in written):
+            telling = (tags.start,) if tags is HARMONY.reasoning else (tags.start, tags.end)  # Phi writes that end too
+            if is_cut or any(tag in text for tag in telling for text in written):
                 return tags
         return None
 
@@ -100,16 +101,29 @@ class Probe:
         long_id = f"call_{_CALL.id * 3}"
         with_long_id = [Turn("assistant", tool_calls=(replace(_CALL, id=long_id),)), Turn("tool", tool_call_id=long_id)]
         parallel = [_ASK, Turn("assistant", tool_calls=(_CALL, _OTHER_CALL)), _STEP[1], _OTHER_STEP[1]]
-        talking = self._talking_loop()
         return replace(
             layout,
             short_ids=not self._text([_ASK, *with_long_id]),
             single_calls="probe-argument" not in self._text(parallel),
-            calls_in_text=not self._keeps(talking) and self._keeps(history.with_calls_in_text(talking, calls)),
+            text_beside_calls=self._place_for_text(calls),
         )
 
     def loses_text_beside_calls(self, layout: Layout) -> bool:
-        return not layout.calls_in_text and not self._keeps(self._talking_loop())
+        return layout.text_beside_calls == "as_given" and not self._keeps(self._talking_loop())
+
+    def _place_for_text(self, calls: CallFormat) -> history.Place:
+        talking = self._talking_loop()
+        thinking = [replace(turn, reasoning=_THOUGHT) if turn.tool_calls else turn for turn in talking]
+        if self._keeps(talking):
+            if self._keeps(thinking):
+                return "as_given"
+        elif self._keeps(history.with_text_placed(talking, "with_written_calls", calls)):
+            return "with_written_calls"
+        apart = history.with_text_placed(thinking, "own_turn", calls)
+        if self._keeps(apart) and talking[1].content + calls.markers[0] in self._text(apart):
+            return "own_turn"
+        shown = self._text(history.with_text_placed(thinking, "in_reasoning", calls))
+        return "in_reasoning" if all(turn.content in shown for turn in talking) else "as_given"
 
     @staticmethod
     def _talking_loop() -> list[Turn]:

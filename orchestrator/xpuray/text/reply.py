@@ -34,13 +34,17 @@ class ReplyParser:
         # A grammar starts only at the closing tag, so under one an earlier call would be held to no schema.
         # Nor would a fenced one.
         free = {tool.name for tool in tools if only_strict and not tool.strict} if forced else None
-        self._reasoning = ReasoningReader(self._cursor, self._out, thinking, calls, by_name, free) if thinking else None
+        self._reasoning: ReasoningReader | None = None
+        if thinking and not calls.reads_reasoning:
+            self._reasoning = ReasoningReader(self._cursor, self._out, thinking, calls, by_name, free)
+        elif thinking and thinking.is_open:
+            self._cursor.unread(thinking.start)
         self._reading = _read(self._cursor, self._out, calls, by_name, self._reasoning, free)
 
     @property
     def reasoning_end(self) -> int | None:
         """The offset in the text at which the reasoning ended, if it has."""
-        return self._reasoning.end if self._reasoning else None
+        return self._reasoning.end if self._reasoning else self._out.reasoning_end
 
     def feed(self, text: str) -> list[Part]:
         self._cursor.extend(text)
@@ -66,7 +70,9 @@ def _read(
     say = out.prose if tools else partial(out.add, Content)
     if reasoning:
         say((yield from reasoning.read()))
-    if tools:
+    if calls.reads_reasoning:
+        yield from calls.read(cursor, out, tools, forced=free is not None)
+    elif tools:
         if fenced := (tools if free is None else free):
             yield from read_fenced_calls(cursor, out, fenced)
         yield from calls.read(cursor, out, tools, forced=free is not None)

@@ -9,6 +9,7 @@ from xpuray.text.parts import Arguments, CallStart, Content, Part, Reasoning
 
 class Transcript:
     def __init__(self) -> None:
+        self.reasoning_end: int | None = None  # an offset in the reply, set by a format that reads reasoning itself
         self._found: list[tuple[type[Part], str]] = []
         self._spaces: list[str] = []
         self._has_content = False

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from xpuray.text.conversation import Tool
+from xpuray.text.conversation import Tool, Turn
 from xpuray.text.cursor import Cursor, Reading
 from xpuray.text.parts import MISTRAL_THINK, THINK
 from xpuray.text.tools.lark import Lark
@@ -27,6 +27,8 @@ def skip_stray_tag(cursor: Cursor, out: Transcript) -> Reading[None]:
 class CallFormat(ABC):
     markers: tuple[str, ...]  # the first one opens a call
     body: tuple[str, str] | None = None  # the tags around a call's name and arguments, if they are not JSON
+    end_tokens: tuple[str, ...] = ()  # they end a reply, even if the checkpoint does not list them
+    reads_reasoning = False  # `read` takes the whole reply, with or without tools
 
     @abstractmethod
     def read(self, cursor: Cursor, out: Transcript, tools: Mapping[str, Tool], *, forced: bool) -> Reading[None]:
@@ -44,6 +46,18 @@ class CallFormat(ABC):
     @abstractmethod
     def write(self, calls: Sequence[Call]) -> str:
         """The calls as the model would write them."""
+
+    def for_template(self, tool: Tool) -> Tool:
+        """The tool in a form of which the family's templates show everything."""
+        return tool
+
+    def with_taken_text(self, turns: Sequence[Turn]) -> Sequence[Turn]:
+        """The turns without any text that the family's templates refuse."""
+        return turns
+
+    def text_after_reasoning(self, reasoning: str, text: str) -> str:
+        """Both as reasoning, for a template that has no other place for text beside a call."""
+        return f"{reasoning}\n\n{text}"
 
     def new_call_id(self) -> str:
         return f"call_{secrets.token_hex(12)}"

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, takewhile
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -14,6 +14,8 @@ from xpuray.text.tools.call_format import CallFormat
 from xpuray.text.tools.mistral import short_id
 
 Message = dict[str, Any]
+# Where the text of a turn with calls goes. Templates drop it, put it behind the results, or refuse it beside reasoning.
+Place = Literal["as_given", "with_written_calls", "own_turn", "in_reasoning"]
 
 _INSTRUCTING = ("system", "developer")
 _MOST_DEPTH = 100
@@ -31,7 +33,7 @@ class Layout:
     arguments_as_text: bool = False  # it refuses or garbles an object
     short_ids: bool = False
     single_calls: bool = False
-    calls_in_text: bool = False  # it drops the text of a turn that has calls
+    text_beside_calls: Place = "as_given"
 
 
 _NO_INSTRUCTIONS_AFTER_RESULTS = Layout(refused_pairs=frozenset({("tool", "system")}))
@@ -39,9 +41,9 @@ _NO_INSTRUCTIONS_AFTER_RESULTS = Layout(refused_pairs=frozenset({("tool", "syste
 
 def arranged(turns: Sequence[Turn], layout: Layout, calls: CallFormat) -> list[Turn]:
     """A turn is only ever joined to its neighbour, so that a longer conversation keeps the cached prefix."""
-    turns = _with_taken_roles(_with_results_after_calls(turns), layout)
-    if layout.calls_in_text:
-        turns = with_calls_in_text(turns, calls)
+    turns = calls.with_taken_text(_with_taken_roles(_with_results_after_calls(turns), layout))
+    if layout.text_beside_calls != "as_given":
+        turns = with_text_placed(turns, layout.text_beside_calls, calls)
     return list(with_single_calls(turns) if layout.single_calls else turns)
 
 
@@ -123,15 +125,22 @@ def with_single_calls(turns: Sequence[Turn]) -> Iterator[Turn]:
             yield from unmatched
 
 
-def with_calls_in_text(turns: Sequence[Turn], calls: CallFormat) -> list[Turn]:
-    """Each turn that has both text and calls becomes the text that the model wrote for it."""
+def with_text_placed(turns: Sequence[Turn], place: Place, calls: CallFormat) -> list[Turn]:
+    """Rewrites each turn that has both text and calls."""
 
-    def written(turn: Turn) -> Turn:
+    def placed(turn: Turn) -> list[Turn]:
+        if not turn.content.strip():
+            return [replace(turn, content="")]
+        if place == "own_turn":
+            return [replace(turn, tool_calls=()), Turn("assistant", tool_calls=turn.tool_calls)]
+        if place == "in_reasoning":
+            both = calls.text_after_reasoning(turn.reasoning, turn.content) if turn.reasoning else turn.content
+            return [replace(turn, content="", reasoning=both)]
         text = calls.write([(call.name, _arguments_of(call)) for call in turn.tool_calls])
         marker = "" if text.startswith(calls.markers[0]) else calls.markers[0]  # after text, a call needs one
-        return replace(turn, content=f"{turn.content}\n{marker}{text}", tool_calls=())
+        return [replace(turn, content=f"{turn.content}\n{marker}{text}", tool_calls=())]
 
-    return [written(turn) if turn.tool_calls and turn.content.strip() else turn for turn in turns]
+    return [each for turn in turns for each in (placed(turn) if turn.tool_calls and turn.content else (turn,))]
 
 
 def _with_results_after_calls(turns: Sequence[Turn]) -> list[Turn]:

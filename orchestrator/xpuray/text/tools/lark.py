@@ -1,6 +1,7 @@
 """Builds the llguidance grammar that holds a reply to tool calls."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -13,12 +14,15 @@ PARAM = "structured_outputs"
 WHITESPACE = r"\x20{1,2}|\x0A[\x20\x09]{0,40}"
 # A format that gives each parameter a rule repeats shared definitions, so a grammar can outgrow its request.
 _MOST_CHARACTERS = 8 << 20
+_TAG = re.compile(r"(<[^<>]+>)")
 
 
 class Lark:
     def __init__(self, special: Callable[[str], int | None]) -> None:
         self._special = special
         self._names: dict[str, str] = {}
+        self._recursive: dict[int, tuple[object, str]] = {}  # each holds its key, so that no other gets the id
+        self._aliases: list[str] = []
         self._size = 0
 
     def token(self, text: str) -> str:
@@ -26,8 +30,20 @@ class Lark:
         token = self._special(text)
         return literal(text) if token is None else f"<[{token}]>"
 
+    def tokens(self, text: str) -> str:
+        """Markers with words between them."""
+        return " ".join(map(self.token, split_at_tags(text)))
+
     def rule(self, body: str) -> str:
         return self._define("call", body)
+
+    def recursive(self, key: object, body: Callable[[], str]) -> str:
+        """One rule for each `key`, which its own body may ask for."""
+        if id(key) not in self._recursive:
+            name = f"value_{len(self._recursive)}"
+            self._recursive[id(key)] = key, name
+            self._aliases.append(f"{name}: {self.rule(body())}\n")
+        return self._recursive[id(key)][1]
 
     def terminal(self, body: str) -> str:
         return self._define("CALL", body)
@@ -49,8 +65,20 @@ class Lark:
             return f"{free} ({self.token(marker)} {rest})?"
         return f"{free} | {self.terminal(f'{free} {literal(marker)}')} {rest}"
 
+    def text_without(self, *markers: str) -> str:
+        """For a terminal."""
+        return f"/(?s:.*)/ & ~(/(?s:.*)/ ({' | '.join(map(literal, markers))}) /(?s:.*)/)"
+
+    def text_until(self, marker: str, *barred: str) -> str:
+        """Free text, and then `marker`."""
+        free = self.terminal(self.text_without(marker, *barred))
+        if self._special(marker) is None:
+            return self.terminal(f"{free} {literal(marker)}")
+        return f"{free} {self.token(marker)}"
+
     def source(self, start: str) -> str:
-        return f"start: {start}\n" + "".join(f"{name}: {body}\n" for body, name in self._names.items())
+        rules = (f"{name}: {body}\n" for body, name in self._names.items())
+        return "".join((f"start: {start}\n", *rules, *self._aliases))
 
     def _define(self, prefix: str, body: str) -> str:
         if body not in self._names:
@@ -81,6 +109,10 @@ def checked_text(what: str, text: object) -> str:
     if (size := len(text.encode())) > MAX_SCHEMA_BYTES:
         raise RequestError(f"{what} has {size:,} bytes, and may have at most {MAX_SCHEMA_BYTES:,}. Shorten it.", PARAM)
     return text
+
+
+def split_at_tags(text: str) -> list[str]:
+    return [piece for piece in _TAG.split(text) if piece]
 
 
 def literal(text: str) -> str:

@@ -21,7 +21,7 @@ _MOST_HOPS = 16  # ends a cycle of references
 _NEEDS_JSON = frozenset(
     {"pattern", "format", "$ref", "anyOf", "oneOf", "allOf", "not", "if", "contentEncoding", "contentMediaType"}
 )
-_ANNOTATIONS = frozenset(
+ANNOTATIONS = frozenset(
     {"title", "description", "default", "examples", "deprecated", "$schema", "$comment", "$defs", "definitions"}
 )
 
@@ -107,8 +107,8 @@ def follow(schema: object, root: Schema) -> Schema:
     for _ in range(_MOST_HOPS):
         if not isinstance(schema, Mapping):
             return {}
-        keys = schema.keys() - _ANNOTATIONS
-        if keys == {"$ref"} and (target := _target(schema["$ref"], root)) is not None:
+        keys = schema.keys() - ANNOTATIONS
+        if keys == {"$ref"} and (target := target_of(schema["$ref"], root)) is not None:
             schema = target
         elif keys == {"allOf"} and isinstance(schema["allOf"], list) and len(schema["allOf"]) == 1:
             schema = schema["allOf"][0]
@@ -125,7 +125,7 @@ def _branches(schema: object, root: Schema) -> Iterator[Schema]:
         if id(branch) in seen:
             continue
         seen[id(branch)] = branch
-        if branch.keys() - _ANNOTATIONS == {"anyOf"} and isinstance(branch["anyOf"], list):
+        if branch.keys() - ANNOTATIONS == {"anyOf"} and isinstance(branch["anyOf"], list):
             waiting += branch["anyOf"]
         else:
             yield branch
@@ -141,7 +141,7 @@ def _parts(schema: object, root: Schema) -> Iterator[Schema]:
             seen.add(id(part))
             yield part
             if "$ref" in part:
-                waiting.append(_target(part["$ref"], root))
+                waiting.append(target_of(part["$ref"], root))
             for key in ("anyOf", "oneOf", "allOf"):
                 waiting += part[key] if isinstance(part.get(key), list) else []
 
@@ -174,7 +174,7 @@ def listed_values(schema: Schema) -> list[Any] | None:
     return values if isinstance(values := schema.get("enum"), list) else None
 
 
-def _target(reference: object, root: Schema) -> object:
+def target_of(reference: object, root: Schema) -> object:
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
     target: object = root

@@ -149,4 +149,4 @@ class _Reasoning:
         if self._call:
             self._call.take(piece)
         self._recent = text[-len(self._end) :]
-        return self._end not in text and self._num_forced < len(self._budget.end_ids)
+        return self._num_forced < len(self._budget.end_ids) if self._num_forced else self._end not in text
