@@ -40,8 +40,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_REPLICAS = 64
 OTHER_NAMES = {"quantization": "load_in_low_bit"}
 
-ToolParser = Literal["hermes", "qwen3_xml", "qwen3_coder", "llama3_json", "mistral"]
-ReasoningParser = Literal["qwen3", "deepseek_r1", "mistral", "none"]
+ToolParser = Literal["hermes", "qwen3_xml", "qwen3_coder", "llama3_json", "mistral", "gemma4", "openai"]
+ReasoningParser = Literal["qwen3", "deepseek_r1", "mistral", "gemma4", "openai_gptoss", "none"]
 Texts = Annotated[tuple[str, ...], BeforeValidator(spellings.as_list)]
 
 _IMAGE_SIZES = ("min_pixels", "max_pixels", "max_soft_tokens")

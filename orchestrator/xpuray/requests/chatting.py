@@ -26,7 +26,7 @@ from xpuray.requests.sampling_params import SamplingParams
 from xpuray.text.conversation import Conversation, Tool
 from xpuray.text.dialect import find_dialect
 from xpuray.text.image_marks import marked
-from xpuray.text.parts import Arguments, CallStart, Part, Reasoning, Thinking, merge
+from xpuray.text.parts import Arguments, CallStart, Part, Reasoning, merge
 from xpuray.text.prompting import Prompter
 from xpuray.text.reply import ReplyParser
 from xpuray.text.tools.call_format import CallFormat
@@ -130,6 +130,8 @@ class Chat:
             raise ConfigError(f"--default-chat-template-kwargs cannot set {reserved}. Leave it out.")
         render = self._render_probe if tokenizer and tokenizer.template else None
         self._dialect = find_dialect(render, settings.tool_call_parser, settings.reasoning_parser)
+        ends = map(tokenizer.special_id, self._dialect.calls.end_tokens) if tokenizer else ()
+        self._end_ids = frozenset(token for token in ends if token is not None)
         self._prompter = Prompter(render, self._dialect) if render else None
         if self._prompter:
             names = self._dialect.tool_parser, self._dialect.reasoning_parser
@@ -175,9 +177,9 @@ class Chat:
         if cap_max_tokens and params.max_tokens is not None:
             params = replace(params, max_tokens=min(params.max_tokens, max(capacity.max_model_len - len(prompt), 1)))
         are_optional = has_format and conversation.tool_choice == "auto"
-        form = ReplyForm(thinking, calls, are_optional, self._dialect.calls if tools else None)
+        form = ReplyForm(thinking, calls, are_optional, self._dialect.calls if tools else None, self._end_ids)
         choices = self.input_processor.admit(
-            prompt, params, capacity, adapter, form=form, markers=self._markers(tools, thinking)
+            prompt, params, capacity, adapter, form=form, markers=self._dialect.markers_for(tools, thinking)
         )
         if spans:
             spans = after_truncation(spans, len(prompt) - len(choices[0].prompt))
@@ -200,12 +202,6 @@ class Chat:
             special=self.input_processor.require_tokenizer("messages").special_id,
             after_text=after_text,
         )
-
-    def _markers(self, tools: Sequence[Tool], thinking: Thinking | None) -> frozenset[str]:
-        """A marker that no parser will take out is skipped like any other special token."""
-        if tools:
-            return self._dialect.markers
-        return frozenset((thinking.start, thinking.end) if thinking else ())
 
     def _encode(
         self,

@@ -105,7 +105,8 @@ class InputProcessor:
         params = params if like else check_params(params)
         ids = checking.truncate(checking.check_prompt(prompt, capacity.vocab_size), params, capacity)
         max_tokens = checking.check_max_tokens(params.max_tokens, len(ids), self._defaults, capacity)
-        sampling = checking.check_sampling(params, max_tokens, self._defaults, capacity.vocab_size)
+        defaults = self._defaults._replace(end_token_ids=self._defaults.end_token_ids | form.end_ids)
+        sampling = checking.check_sampling(params, max_tokens, defaults, capacity.vocab_size)
         stops = (params.stop,) if isinstance(params.stop, str) else tuple(params.stop or ())
         for stop in stops:
             self.require_tokenizer("stop")

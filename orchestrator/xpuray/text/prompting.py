@@ -20,7 +20,8 @@ class Prompter:
         self._probes = {each: Probe(render, with_tools=each) for each in (True, False)}
         self._tags = dialect.tags
         self._layout = cache(self._find_layout)
-        self._efforts = self._probes[False].efforts() or self._probes[True].efforts()
+        self._known_efforts = dialect.tags.efforts if dialect.tags else ()
+        self._efforts = self._known_efforts or self._probes[False].efforts() or self._probes[True].efforts()
         shows_tools = self._probes[True].shows_tools()
         # Whether the template itself writes tools and calls, in a request with tools and in one without.
         self._is_native = {
@@ -50,10 +51,13 @@ class Prompter:
         has_calls = bool(tools) or any(turn.tool_calls or turn.role == "tool" for turn in turns)
         layout = self._layout(bool(tools), has_calls, turns[-1].role == "assistant")
         messages = history.messages(history.arranged(turns, layout, self._calls), layout)
-        return messages, [history.tool_definition(tool) for tool in tools] or None
+        return messages, [history.tool_definition(self._calls.for_template(tool)) for tool in tools] or None
 
     def with_taken_effort(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
-        if not isinstance(effort := variables.get("reasoning_effort"), str):
+        effort = variables.get("reasoning_effort")
+        if self._known_efforts and variables.get("enable_thinking") is False:  # such a model has no other switch
+            effort = "none"
+        if not isinstance(effort, str):
             return variables
         return {**variables, "reasoning_effort": nearest_effort(effort, self._efforts)}
 
