@@ -1,5 +1,6 @@
 """Small chat templates, each with the habits of a published family."""
 
+from tests.support.channel_templates import EARLY_GEMMA, GEMMA, HARMONY
 from xpuray.errors import RequestError
 
 _TOOLS = "{% if tools %}<tools>{{ tools | tojson }}</tools>{% endif %}"
@@ -70,6 +71,9 @@ TEMPLATES = {
     "counts-system": COUNTS_SYSTEM,
     "no-system": NO_SYSTEM,
     "unknown-calls": UNKNOWN_CALLS,
+    "gemma": GEMMA,
+    "early-gemma": EARLY_GEMMA,
+    "harmony": HARMONY,
 }
 
 

@@ -1,7 +1,6 @@
 """Replies that are hard to parse, through the official clients of all three protocols, whole and streamed."""
 
 import json
-import shutil
 from collections import deque
 from contextlib import contextmanager
 
@@ -11,6 +10,7 @@ import pytest
 import tokenizers
 
 from tests.support.anthropic_client import connect
+from tests.support.channel_templates import with_special_tokens
 from tests.support.local_server import serve
 from tests.support.scripted import TEMPLATE, ScriptedService
 from xpuray.config.settings import Settings
@@ -63,7 +63,8 @@ class GuidedService(ScriptedService):
         guide = sampling.constraint and Guide(sampling, self._vocabulary)
         while guide and wanted and (mask := guide.follow(outputs[-1].token_ids if outputs else [])) is not None:
             allowed = np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist()
-            outputs.append(Output(0, allowed) if len(allowed) == 1 else wanted.popleft())
+            is_forced = len(allowed) == 1 and allowed != wanted[0].token_ids
+            outputs.append(Output(0, allowed) if is_forced else wanted.popleft())
         return outputs + wanted
 
 
@@ -113,12 +114,7 @@ def by_responses(clients, stream, budget):
 @pytest.fixture(scope="module")
 def folder(small_model, tmp_path_factory):
     """The small model with markers that are special tokens, which a reply skips unless a parser needs them."""
-    folder = tmp_path_factory.mktemp("marked")
-    shutil.copytree(small_model, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_special_tokens(SPECIAL)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return str(folder)
+    return with_special_tokens(small_model, tmp_path_factory.mktemp("marked"), SPECIAL)
 
 
 @contextmanager

@@ -22,8 +22,10 @@ DIALECTS = {
     "llama": find_dialect(None, "llama3_json", None),
     "mistral-list": find_dialect(None, "mistral", None),
     "mistral-named": find_dialect(renderer(ALTERNATING), None, "none"),
+    "gemma": find_dialect(None, "gemma4", None),
 }
-MARKERS = sorted({marker for dialect in DIALECTS.values() for marker in dialect.markers})
+HARMONY = find_dialect(None, "openai", None)
+MARKERS = sorted({marker for dialect in (*DIALECTS.values(), HARMONY) for marker in dialect.markers})
 POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"], "additionalProperties": False}
 EDIT = {
     "type": "object",
@@ -83,7 +85,7 @@ def walk(vocabulary, matcher, chance):
     raise AssertionError(f"The walk found no end: {written}")
 
 
-@pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
+@pytest.mark.parametrize("dialect", [*DIALECTS.values(), HARMONY], ids=[*DIALECTS, "harmony"])
 @pytest.mark.parametrize("markers_are_special", [True, False])
 @pytest.mark.parametrize(("parallel", "after_text"), [(False, False), (True, False), (True, True)])
 def test_any_path_through_the_masks_gives_valid_calls(dialect, markers_are_special, parallel, after_text):
@@ -130,12 +132,70 @@ def test_calls_as_the_model_writes_and_tokenizes_them_are_allowed(real, dialect)
     assert allows("No call.", after_text=True)
     assert not allows(written, parallel=False)
     assert allows(written.replace('"x": -1', '"x":\n  -1'))
-    assert not allows(written.replace('"x": -1', '"x":' + "\n " * 100 + "-1"))
+    assert not allows(written.replace("-1", "\n " * 100 + "-1"))
     assert allows(dialect.calls.write([("any", {"a": "b", "c": [1]}), ("counts", {"a": 1})]))
     assert not allows(dialect.calls.write([("counts", {"a": "b"})]))
     assert not allows(invalid)
     assert not allows(preface + invalid, after_text=True)
     assert not allows("No call.")
+
+
+def test_harmony_allows_each_header_that_the_model_writes(real):
+    tokenizer, compiled = real
+    thinking = HARMONY.thinking("<|start|>assistant")
+    thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    preamble, final = thought.replace("analysis", "commentary"), "<|channel|>final<|message|>"
+
+    def allows(text, after_text=False, **more):
+        calls = HARMONY.calls_grammar(TOOLS, parallel=True, special=tokenizer.token_to_id, after_text=after_text)
+        matcher = llguidance.LLMatcher(
+            compiled, reply_grammar({"tools": calls, **more}, thinking, tokenizer.token_to_id)
+        )
+        ids = tokenizer.encode(text).ids
+        return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+
+    for header in (
+        "<|channel|>commentary to=functions.%s <|constrain|>json",
+        "<|channel|>commentary to=functions.%s json",
+        "<|channel|>commentary to=functions.%s",
+        " to=functions.%s<|channel|>commentary json",
+    ):
+        call = header % "edit" + '<|message|>{"text": "", "count": 3}'
+        assert allows(call) and allows(thought + call) and allows(header % "edit all" + '<|message|>{"on": true}')
+        assert allows(thought + preamble + call, after_text=True)
+        assert allows(thought + call, answer='start: "yes"')
+        assert not allows(thought + call.replace("3", "31"), after_text=True)
+    assert allows(f"{thought}{final}No call.", after_text=True) and not allows(f"{thought}{final}No call.")
+    assert allows(f"{thought}{final}yes", answer='start: "yes"') and allows(f"{final}yes", answer='start: "yes"')
+    assert not allows(f"{thought}{final}no", answer='start: "yes"') and not allows("yes", answer='start: "yes"')
+
+
+TREE = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#"}}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (TREE, "{kids:[{kids:[{}]},{}]}", "{kids:[{kids:[1]}]}"),
+        ({"type": "object"}, "{a b:[1.5,null,{c:'d'}],e:''}", "{a:b}"),
+        ({"properties": {"b": {}, "a": {}, "C": {}}, "required": ["b"]}, "{a:1,b:2,C:3}", "{a:1,C:3}"),
+        ({"properties": {"a": {"anyOf": [POINT, {"enum": ["", "x"]}]}}}, "{a:''}", "{a:'y'}"),
+        ({"properties": {"a": {"type": "array", "minItems": 2, "maxItems": 3}}}, "{a:[1,'']}", "{a:[1]}"),
+        ({"properties": {"a": {"type": "string", "format": "date"}}}, '{a:"2025-01-31"}', "{a:'soon'}"),
+        ({"properties": {"a:b": {"const": 1}}}, '{"a:b":1}', '{"a:b":2}'),
+        ({"anyOf": [POINT, {"required": ["y"]}]}, '{"x": 1}', "{}"),
+    ],
+)
+def test_gemmas_arguments_follow_the_schema_in_its_own_notation_or_else_in_json(real, schema, good, bad):
+    tokenizer, compiled = real
+    dialect, tools = DIALECTS["gemma"], [Tool("f", parameters=schema)]
+    grammar = dialect.calls_grammar(tools, parallel=False, special=tokenizer.token_to_id)
+    texts = [f"<|tool_call>call:f{each}<tool_call|>".replace("'", '<|"|>') for each in (good, bad)]
+    for text, is_allowed in zip(texts, (True, False), strict=True):
+        ids = tokenizer.encode(text).ids
+        assert (start(compiled, grammar).try_consume_tokens(ids) == len(ids)) is is_allowed, text
+    parser = dialect.parser(tools, None, forced=True)
+    jsonschema.validate(json.loads(merge(parser.feed(texts[0]) + parser.finish())[1].text), schema)
 
 
 @pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)

@@ -9,6 +9,7 @@ from xpuray.text.dialect import find_dialect
 from xpuray.text.formats import FORMATS
 from xpuray.text.parts import Arguments, CallStart, merge
 from xpuray.text.prompting import Prompter
+from xpuray_worker.config import ConfigError
 
 PLAIN = "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>{% endfor %}"
 WITH_TOOLS = scripted.TEMPLATE
@@ -43,15 +44,44 @@ def said(template, turns, tools=()):
         (templates.SINGLE_CALLS, ("llama3_json", "none")),
         (templates.ALTERNATING, ("mistral", "mistral")),
         (templates.LAST_SYSTEM_ONLY, ("hermes", "qwen3")),
+        (templates.GEMMA, ("gemma4", "gemma4")),
+        (templates.HARMONY, ("openai", "openai_gptoss")),
+        (PLAIN.replace("<|im_end|>", "<|end|>"), ("hermes", "none")),
         (templates.SINGLE_CALLS + "{# [TOOL_CALLS] <function= <parameter= <think> #}", ("llama3_json", "none")),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_parsers_are_detected_from_what_the_template_renders_unless_named(template, parsers):
     render = template and renderer(template)
     found, named = find_dialect(render, None, None), find_dialect(render, "mistral", "none")
     assert (found.tool_parser, found.reasoning_parser) == parsers
     assert (named.markers, named.thinking("<think>")) == ({"[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"}, None)
+
+
+def test_harmony_is_named_by_either_flag_and_goes_with_no_other_parser():
+    for named in (("openai", None), (None, "openai_gptoss")):
+        dialect = find_dialect(None, *named)
+        assert (dialect.tool_parser, dialect.reasoning_parser) == ("openai", "openai_gptoss")
+    for named in (("hermes", None), (None, "none"), ("openai", "qwen3")):
+        with pytest.raises(ConfigError, match="only together"):
+            find_dialect(renderer(templates.HARMONY), *named)
+
+
+@pytest.mark.parametrize(
+    ("parser", "prompt", "is_open"),
+    [
+        ("gemma4", "<|turn>model\n", False),
+        ("gemma4", "<|turn>model\n<|channel>thought\n<channel|>", False),
+        ("gemma4", "<|turn>model\n<|channel>thought\nA<channel|><tool_response|><|channel>thought\n", True),
+        ("gemma4", "<|turn>model\n<|tool_response><|channel>thought\n<tool_response|>", False),
+        ("openai_gptoss", "<|channel|>analysis<|message|>A<|end|><|start|>assistant", False),
+        ("openai_gptoss", "<|start|>assistant<|channel|>analysis<|message|>So", True),
+        ("openai_gptoss", "<|start|>assistant<|channel|>final<|message|>So", None),
+    ],
+)
+def test_a_prompt_with_channels_says_whether_reasoning_is_open(parser, prompt, is_open):
+    thinking = find_dialect(None, None, parser).thinking(prompt)
+    assert (thinking and thinking.is_open) is is_open
 
 
 @pytest.mark.parametrize(("row", "sample"), [(row, sample) for row in FORMATS for sample in row.samples])
@@ -177,7 +207,7 @@ def test_an_instruction_between_calls_and_results_goes_behind_the_results():
     assert said(templates.FORGETFUL, turns, TOOLS)[2:] == [("tool", "waited"), ("tool", "done\n\nHurry.")]
 
 
-@pytest.mark.parametrize("name", ["hermes", "qwen3_xml", "llama3_json", "mistral"])
+@pytest.mark.parametrize("name", ["hermes", "qwen3_xml", "llama3_json", "mistral", "gemma4"])
 def test_a_template_without_tools_gets_them_as_text_in_the_parsers_format(name):
     messages, tools = for_template(PLAIN, [Turn("system", "Be brief."), *TURNS], parser=name)
     assert (tools, [message["role"] for message in messages]) == (None, ["system", "user", "assistant", "user"])
