@@ -37,8 +37,9 @@ GEMMA = (
     "{% if add_generation_prompt and not ns.waits %}<|turn>model\n{% if not enable_thinking %}"
     "<|channel>thought\n<channel|>{% endif %}{% elif ns.waits and enable_thinking %}<|channel>thought\n{% endif %}"
 )
-# Ends the turn after any text.
+# Ends the turn after any text, and skips a parameter that is named like a keyword.
 EARLY_GEMMA = GEMMA.replace("(m.tool_calls or not (loop.nextitem and loop.nextitem.role == 'assistant'))", "true")
+EARLY_GEMMA = EARLY_GEMMA.replace("x.properties | items", "x.properties | items if k != 'type'")
 
 # Prints any effort, only the first call and the first system turn, and a parameter's type and description alone.
 # It refuses text beside both reasoning and a call, a quoted header, and a default of choices that is not text.

@@ -20,6 +20,7 @@ _SCHEMA = {"type": "object", "properties": {"path": {"type": "string", "descript
 _TOOLS = (Tool("look", "Looks.", _SCHEMA), Tool("probe_offered", "Is never called.", _SCHEMA))
 _CALL = ToolCall("a1b2c3d4e", "look", '{"path": "here"}')  # the call of the table's samples
 _OTHER_CALL = ToolCall("f5g6h7i8j", "look", '{"path": "probe-argument"}')
+_KEYWORDS = ("description", "type", "properties", "required", "nullable")
 _THOUGHT = "probe-thought"
 
 _SYSTEM, _ASK, _ANSWER = Turn("system", "probe-rules"), Turn("user", "probe-ask"), Turn("assistant", "probe-answer")
@@ -52,6 +53,16 @@ class Probe:
 
     def shows_tools(self) -> bool:
         return _TOOLS[1].name in self._text([_ASK])
+
+    def hidden_parameters(self) -> frozenset[str]:
+        """The names of parameters that the template takes for a schema's keywords, and so leaves out."""
+        properties = {name: {"type": "string", "description": f"probe-{name}"} for name in _KEYWORDS}
+        tool = Tool("look", "Looks.", {"type": "object", "properties": properties})
+        try:
+            text = self._render(history.messages([_ASK], self._base), [history.tool_definition(tool)], {})
+        except RequestError:
+            return frozenset()
+        return frozenset(name for name in _KEYWORDS if f"probe-{name}" not in text)
 
     def shows_calls(self) -> bool:
         return self._keeps([_ASK, *_OTHER_STEP]) and "probe-argument" in self._text([_ASK, *_OTHER_STEP])

@@ -22,6 +22,7 @@ class Prompter:
         self._layout = cache(self._find_layout)
         self._known_efforts = dialect.tags.efforts if dialect.tags else ()
         self._efforts = self._known_efforts or self._probes[False].efforts() or self._probes[True].efforts()
+        self._hidden = self._probes[True].hidden_parameters()
         shows_tools = self._probes[True].shows_tools()
         # Whether the template itself writes tools and calls, in a request with tools and in one without.
         self._is_native = {
@@ -51,7 +52,9 @@ class Prompter:
         has_calls = bool(tools) or any(turn.tool_calls or turn.role == "tool" for turn in turns)
         layout = self._layout(bool(tools), has_calls, turns[-1].role == "assistant")
         messages = history.messages(history.arranged(turns, layout, self._calls), layout)
-        return messages, [history.tool_definition(self._calls.for_template(tool)) for tool in tools] or None
+        return messages, [
+            history.tool_definition(self._calls.for_template(tool, self._hidden)) for tool in tools
+        ] or None
 
     def with_taken_effort(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
         effort = variables.get("reasoning_effort")

@@ -9,12 +9,19 @@ from msgspec.structs import replace
 
 from tests.orchestrator.api.test_agent_loops import GIVEN
 from tests.orchestrator.api.test_parsed_replies import PATH, READ, GuidedService, serve_guided
-from tests.support.channel_templates import GEMMA, GEMMA_TOKENS, HARMONY, HARMONY_TOKENS, with_special_tokens
+from tests.support.channel_templates import (
+    EARLY_GEMMA,
+    GEMMA,
+    GEMMA_TOKENS,
+    HARMONY,
+    HARMONY_TOKENS,
+    with_special_tokens,
+)
 from tests.support.local_server import serve
 from xpuray.config.settings import Settings
 from xpuray_worker.running.structured_output.guide import Guide
 
-TEMPLATES = {"gemma": GEMMA, "harmony": HARMONY}
+TEMPLATES = {"gemma": GEMMA, "early-gemma": EARLY_GEMMA, "harmony": HARMONY}
 TEMPLATES |= {name: text for name, text in GIVEN.items() if "<|tool_call>" in text or "<|channel|>" in text}
 NEXT = "<|end|><|start|>assistant"
 ASK = {"role": "user", "content": "Go."}
@@ -173,6 +180,11 @@ def test_a_reply_without_tools_has_no_markers_and_ends_at_the_formats_tokens(ser
 def test_an_answer_that_quotes_a_header_does_not_end_the_conversation(served):
     served.ask("", [ASK, {"role": "assistant", "content": "Write <|channel|>final<|message|> first."}, ASK])
     assert "final<|message|> first." in served.service.prompt
+
+
+def test_a_developers_late_turn_is_kept_under_a_role_that_the_model_knows(served):
+    served.ask("", [ASK, {"role": "developer", "content": "Hurry."}])
+    assert "Hurry." in served.service.prompt and "<|turn>developer" not in served.service.prompt
 
 
 def test_grammars_hold_what_follows_the_reasoning(served):

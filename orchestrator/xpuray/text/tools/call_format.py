@@ -3,7 +3,7 @@
 import re
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from xpuray.text.conversation import Tool, Turn
@@ -47,12 +47,12 @@ class CallFormat(ABC):
     def write(self, calls: Sequence[Call]) -> str:
         """The calls as the model would write them."""
 
-    def for_template(self, tool: Tool) -> Tool:
-        """The tool in a form of which the family's templates show everything."""
+    def for_template(self, tool: Tool, hidden: Container[str]) -> Tool:
+        """The tool in a form of which the family's templates show everything. They skip `hidden` parameters."""
         return tool
 
-    def with_taken_text(self, turns: Sequence[Turn]) -> Sequence[Turn]:
-        """The turns without any text that the family's templates refuse."""
+    def with_taken_turns(self, turns: Sequence[Turn]) -> Sequence[Turn]:
+        """The turns without any text or role that the family does not take."""
         return turns
 
     def text_after_reasoning(self, reasoning: str, text: str) -> str:

@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
 
-from xpuray.text.conversation import Tool
+from xpuray.text.conversation import Tool, Turn
 from xpuray.text.cursor import Cursor, Markers, Reading, Sink
 from xpuray.text.tools.call_format import BARE_NAME, Call, CallFormat
 from xpuray.text.tools.gemma_grammar import QUOTE, arguments_rule, write_key
@@ -62,8 +63,12 @@ class Gemma(CallFormat):
     def write(self, calls: Sequence[Call]) -> str:
         return "".join(f"{OPEN}{_CALL}{name}{_written(values)}{CLOSE}" for name, values in calls)
 
-    def for_template(self, tool: Tool) -> Tool:
-        return with_plain_schema(tool, shows_nested=True)
+    def for_template(self, tool: Tool, hidden: Container[str]) -> Tool:
+        return with_plain_schema(tool, hidden, shows_nested=True)
+
+    def with_taken_turns(self, turns: Sequence[Turn]) -> Sequence[Turn]:
+        """After the first turn, the template would print the developer's role, which the model has never seen."""
+        return [replace(turn, role="system") if turn.role == "developer" else turn for turn in turns]
 
 
 def _written(value: object) -> str:

@@ -5,7 +5,7 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -90,10 +90,10 @@ class Harmony(CallFormat):
             for name, values in calls
         )
 
-    def for_template(self, tool: Tool) -> Tool:
-        return with_plain_schema(tool, shows_nested=False)
+    def for_template(self, tool: Tool, hidden: Container[str]) -> Tool:
+        return with_plain_schema(tool, hidden, shows_nested=False)
 
-    def with_taken_text(self, turns: Sequence[Turn]) -> Sequence[Turn]:
+    def with_taken_turns(self, turns: Sequence[Turn]) -> Sequence[Turn]:
         """The template refuses an assistant's text that quotes a header, so a space goes into the header."""
         spaced = partial(_REFUSED.sub, f"{CHANNEL} ")
         return [

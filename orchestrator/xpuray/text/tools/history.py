@@ -41,7 +41,7 @@ _NO_INSTRUCTIONS_AFTER_RESULTS = Layout(refused_pairs=frozenset({("tool", "syste
 
 def arranged(turns: Sequence[Turn], layout: Layout, calls: CallFormat) -> list[Turn]:
     """A turn is only ever joined to its neighbour, so that a longer conversation keeps the cached prefix."""
-    turns = calls.with_taken_text(_with_taken_roles(_with_results_after_calls(turns), layout))
+    turns = calls.with_taken_turns(_with_taken_roles(_with_results_after_calls(turns), layout))
     if layout.text_beside_calls != "as_given":
         turns = with_text_placed(turns, layout.text_beside_calls, calls)
     return list(with_single_calls(turns) if layout.single_calls else turns)

@@ -5,7 +5,7 @@ written out, an optional value becomes `nullable`, and whatever else they would 
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +20,7 @@ _OF_ONE = ("items", "additionalProperties")
 _OF_MANY = ("anyOf", "oneOf", "allOf", "prefixItems")
 
 
-def with_plain_schema(tool: Tool, *, shows_nested: bool) -> Tool:
+def with_plain_schema(tool: Tool, hidden: Container[str], *, shows_nested: bool) -> Tool:
     """`shows_nested` says that the template writes the descriptions and choices inside a parameter too."""
     if not tool.parameters:
         return tool
@@ -30,7 +30,7 @@ def with_plain_schema(tool: Tool, *, shows_nested: bool) -> Tool:
         if inliner.has_left_some:
             rest |= {key: tool.parameters[key] for key in _DEFINITIONS if key in tool.parameters}
         rest.pop("type", None)
-        parameters = {"type": "object", "properties": {}, **_take_members(rest, shows_nested)}
+        parameters = {"type": "object", "properties": {}, **_take_members(rest, hidden, shows_nested)}
         return replace(tool, description=_described(tool.description, rest), parameters=parameters)
     except RecursionError:
         return tool
@@ -76,7 +76,7 @@ def _without_null(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
-def _plain(schema: object, shows_nested: bool) -> dict[str, Any]:
+def _plain(schema: object, hidden: Container[str], shows_nested: bool) -> dict[str, Any]:
     rest = dict(schema) if isinstance(schema, Mapping) else {}
     description = rest.pop("description") if isinstance(rest.get("description"), str) else ""
     kind = rest.pop("type") if rest.get("type") in (*_SCALARS, "array", "object") else None
@@ -91,19 +91,22 @@ def _plain(schema: object, shows_nested: bool) -> dict[str, Any]:
     # Where the template shows only the types inside a parameter, the description keeps the whole of it as well.
     inner = rest if shows_nested else dict(rest)
     if kind == "array" and isinstance(inner.get("items"), Mapping):
-        plain["items"] = _plain(inner.pop("items"), shows_nested)
+        plain["items"] = _plain(inner.pop("items"), hidden, shows_nested)
         if any(plain["items"] == {"type": each} for each in _SCALARS):
             rest.pop("items", None)
     if kind == "object":
-        plain |= {"properties": {}, **_take_members(inner, shows_nested)}
+        plain |= {"properties": {}, **_take_members(inner, hidden, shows_nested)}
     return plain | ({"description": text} if (text := _described(description, rest)) else {})
 
 
-def _take_members(schema: dict[str, Any], shows_nested: bool) -> dict[str, Any]:
-    """Takes an object's properties out of `schema`."""
+def _take_members(schema: dict[str, Any], hidden: Container[str], shows_nested: bool) -> dict[str, Any]:
+    """Takes an object's properties out of `schema`, but for the `hidden` ones."""
     members: dict[str, Any] = {}
     if isinstance(schema.get("properties"), Mapping):
-        members["properties"] = {name: _plain(each, shows_nested) for name, each in schema.pop("properties").items()}
+        properties = schema.pop("properties")
+        members["properties"] = {name: _plain(each, hidden, shows_nested) for name, each in properties.items()}
+        if skipped := {name: each for name, each in properties.items() if name in hidden}:
+            schema["properties"] = skipped
     if isinstance(schema.get("required"), list):
         members["required"] = schema.pop("required")
     if schema.get("additionalProperties") is False:  # as a model assumes
