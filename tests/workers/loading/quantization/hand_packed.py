@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from xpuray_kernels.ops.quantized import QuantizedWeight
+from xpuray_kernels.ops.quantized import FP4_GROUP_SIZES, QuantizedWeight
 from xpuray_worker.loading.weights import CheckpointWeights
 from xpuray_worker.models.quantization import read_scheme
 
@@ -77,6 +77,22 @@ def fp8(shape, block, name="weight_scale", scale_shape=None, *, seed=0):
     return Module({"weight": values, name: stored_scales}, values.double() * spread)
 
 
+def fp4(shape, group, names, *, seed=0):
+    """`names` are those of the values and of nvfp4's global scale, which differs from seed to seed."""
+    random = np.random.default_rng(seed)
+    codes, grid = random.integers(0, 16, shape), (shape[0], shape[1] // group)
+    numbers = torch.from_numpy(np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * (1 - codes // 8 * 2))
+    tensors = {names[0]: words(codes, 4).view(torch.uint8)}
+    if group == 32:
+        tensors["weight_scale"] = torch.from_numpy(random.integers(120, 130, grid)).byte()
+        scales = 2 ** (tensors["weight_scale"].double() - 127)
+    else:
+        tensors["weight_scale"] = torch.from_numpy(random.uniform(0, 448, grid)).to(torch.float8_e4m3fn)
+        scales, divisor = tensors["weight_scale"].double() / 2 ** (seed + 3), 2.0 ** (seed + 3)
+        tensors[names[1]] = torch.tensor([divisor] if names[1] == "weight_global_scale" else 1 / divisor)
+    return Module(tensors, numbers * scales.repeat_interleave(group, 1))
+
+
 def plain(shape, *, seed=0):
     matrix = torch.randn(shape, generator=torch.Generator().manual_seed(seed)).bfloat16()
     return Module({"weight": matrix}, matrix.double())
@@ -101,9 +117,10 @@ def meaning(weight, num_inputs):
     """The matrix or stack that kernels would multiply by, after a check of the form that they are promised."""
     if not isinstance(weight, QuantizedWeight):
         return weight.double()
-    assert weight.group_size % 32 == 0
+    assert weight.num_columns % 32 == 0
+    assert weight.group_size == FP4_GROUP_SIZES.get(weight.kind, weight.group_size // 32 * 32)
     assert weight.group_size * weight.scales.shape[-1] == weight.num_columns
-    parts = (weight.values, weight.scales, weight.zeros, weight.columns)
+    parts = (weight.values, weight.scales, weight.zeros, weight.columns, weight.row_scales)
     assert all(part.is_contiguous() for part in parts if part is not None)
     stored = weight.dequantize(torch.float64)
     if weight.columns is None:

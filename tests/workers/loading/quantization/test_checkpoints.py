@@ -60,6 +60,12 @@ def test_two_ranks_agree_with_the_library(name):
     assert worst_error(FIXTURES / name, world_size=2) < TOLERANCE
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in NAMES if "fp4" in name])
+def test_three_ranks_agree_with_the_library_in_fp4(name):
+    assert worst_error(FIXTURES / name, world_size=3) < TOLERANCE
+
+
 @pytest.mark.parametrize(("name", "algorithm"), [("tensor", "FP8"), ("channel", "FP8_PER_CHANNEL_PER_TOKEN")])
 def test_fp8_in_the_layout_of_modelopt_agrees_with_the_same_numbers_in_another(tmp_path, name, algorithm):
     """Its config is a file of its own, its scales have no spare dimension, and the cache has scales too."""

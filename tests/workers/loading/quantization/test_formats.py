@@ -8,6 +8,7 @@ from tests.workers.loading.quantization.hand_packed import (
     compressed,
     compressed_config,
     cut,
+    fp4,
     fp8,
     gptq,
     gptq_config,
@@ -28,6 +29,9 @@ AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "sym":
 BY_GPTQMODEL = {"meta": {"quantizer": ["gptqmodel:4.2.5"]}, "sym": False}
 asymmetric = partial(gptq, symmetric=False)
 unpacked = partial(compressed, packed=False)
+NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+nvfp4 = partial(fp4, group=16, names=("weight", "weight_scale_2"))
+mxfp4 = partial(fp4, group=32, names=("weight_packed",))
 
 FORMATS = {
     "gptq": (gptq_config(), gptq),
@@ -57,6 +61,12 @@ FORMATS = {
     "fp8 flat channel": (FP8, partial(fp8, block=(1, 320), scale_shape=(136,))),
     "fp8 block": (BLOCKS, partial(fp8, block=(128, 128), name="weight_scale_inv")),
     "fp8 block beside gptq": (gptq_config(group_size=32), partial(fp8, block=(128, 128), name="weight_scale_inv")),
+    "nvfp4 modelopt": (NVFP4, nvfp4),
+    "nvfp4 compressed": (
+        compressed_config("nvfp4-pack-quantized", type="float", group_size=16),
+        partial(nvfp4, names=("weight_packed", "weight_global_scale")),
+    ),
+    "mxfp4 compressed": (compressed_config("mxfp4-pack-quantized", type="float", group_size=32), mxfp4),
 }
 
 
@@ -76,9 +86,27 @@ def test_any_span_means_that_part_of_the_packed_matrix(tmp_path, monkeypatch, na
         for columns in COLUMNS:
             expected = cut(module.matrix, rows, columns)
             weight = load_one(weights, SHAPE, rows, columns)
-            assert weight.kind == ("fp8" if "fp8" in name else "int8" if "8" in name else "int4")
+            assert weight.kind == (name.split()[0] if "fp" in name else "int8" if "8" in name else "int4")
             assert torch.equal(meaning(weight, len(columns)), expected)
             assert torch.equal(weights.load(Slice("m.weight", SHAPE, rows, columns)).double(), expected)
+
+
+@pytest.mark.parametrize("name", ["gptq v1 zeros", "fp8 block", "nvfp4 modelopt", "mxfp4 compressed"])
+def test_a_slice_is_multiplied_by_its_factors(tmp_path, name):
+    config, make = FORMATS[name]
+    weights = open_modules(tmp_path, config, {"m": (module := make(SHAPE))})
+    part = Slice("m.weight", SHAPE, output_factor=32.0, input_factor=0.25)
+    assert torch.equal(meaning(*weights.load_matrix(part), SHAPE[1]), 8 * module.matrix)
+
+
+def test_fused_nvfp4_modules_keep_their_own_global_scales(tmp_path):
+    modules = {"q": nvfp4((16, 64)), "k": nvfp4((8, 64), seed=2), "v": fp8((8, 64), (8, 64))}
+    weights = open_modules(tmp_path, NVFP4, modules)
+    loaded = weights.load_matrix(*(Slice(f"{name}.weight", each.matrix.shape) for name, each in modules.items()))
+    assert [weight.kind for weight in loaded] == ["nvfp4", "fp8"]
+    assert torch.equal(
+        torch.cat([meaning(each, 64) for each in loaded]), torch.cat([each.matrix for each in modules.values()])
+    )
 
 
 @pytest.mark.parametrize(
@@ -133,6 +161,7 @@ EXPERTS = {
     "mixed widths": ("int8", lambda shape, seed: gptq(shape, (4, 8)[seed % 2], symmetric=seed < 4, seed=seed)),
     "awq": ("int4", lambda shape, seed: awq(shape, seed=seed)),
     "fp8": ("fp8", lambda shape, seed: fp8(shape, (128, 128), "weight_scale_inv", seed=seed)),
+    "nvfp4": ("nvfp4", lambda shape, seed: nvfp4(shape, seed=seed)),
     "one left in 16 bits": (None, lambda shape, seed: (plain if seed < 3 else gptq)(shape, seed=seed)),
 }
 
@@ -184,6 +213,10 @@ def test_fused_fp8_experts_may_have_a_block_that_straddles_gate_and_up(tmp_path)
         (BLOCKS, partial(fp8, block=(32, 128)), {}, "m.weight_scale.*group or block sizes"),
         (FP8, partial(fp8, block=SHAPE), {"weight_scale": None}, "no tensor m.weight_scale"),
         (FP8, plain, {"weight": torch.zeros(SHAPE).to(torch.float8_e5m2)}, "m.weight.*F8_E5M2"),
+        (None, nvfp4, {}, "m.weight.*U8.*no quantization_config"),
+        (NVFP4, nvfp4, {"weight_scale_2": None}, "no tensor m.weight_scale_2"),
+        (NVFP4, nvfp4, {"weight_scale_2": torch.tensor(torch.inf)}, "m.weight_scale_2.*not one positive number"),
+        (NVFP4, nvfp4, {"weight_scale": torch.zeros(136, 20, dtype=torch.uint8)}, r"m.weight_scale.*\[136, 10\]"),
     ],
 )
 def test_a_tensor_that_does_not_fit_its_module_is_named(tmp_path, config, make, changes, cause):

@@ -1,16 +1,26 @@
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from tests.workers.loading.quantization.hand_packed import meaning
-from xpuray_worker.loading.weights import CheckpointWeights
+from tests.support.built_models import build_rank, held_bytes
+from tests.workers.loading.quantization.hand_packed import compressed_config, meaning
+from xpuray_worker.config import EngineConfig
+from xpuray_worker.loading.checkpoint import canonical_name, read_config
+from xpuray_worker.loading.weights import CheckpointWeights, DummyWeights
+from xpuray_worker.models import read_architecture
 from xpuray_worker.models.quantization import read_scheme
-from xpuray_worker.models.sharding import Shard
-from xpuray_worker.models.tensors import Stack
+from xpuray_worker.models.sharding import WHOLE, Shard
+from xpuray_worker.models.split import single_stage
+from xpuray_worker.models.tensors import HEAD, Slice, Stack
+from xpuray_worker.scheduling.footprint import footprints
 
 CPU = torch.device("cpu")
 EXPERTS = "model.layers.0.mlp.experts"
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
 @pytest.mark.parametrize("kind", [None, "mxfp4"])
@@ -38,3 +48,68 @@ def test_gpt_oss_experts_mean_what_they_do_in_transformers(tmp_path, kind):
         assert torch.equal(meaning(down, len(span)), matrices["down_proj"][:, span].mT.double())
         assert torch.equal(gate_up_bias, gate_then_up(tensors["gate_up_proj_bias"], span))
         assert torch.equal(down_bias, tensors["down_proj_bias"]) if shard.rank == 0 else down_bias is None
+
+
+@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("*-??fp4*")), ids=lambda folder: folder.name)
+def test_every_matrix_stays_packed_as_its_config_says_and_means_what_its_library_says(folder):
+    architecture = read_architecture(read_config(folder))
+    scheme = read_scheme(architecture.quantization_config, None)
+    weights = CheckpointWeights(folder, CPU, torch.float32, scheme)
+    slices = {HEAD: Slice(f"{HEAD}.weight", (architecture.vocab_size, architecture.hidden_size))}
+    for block in (block for name, layer in architecture.layers.items() for block in layer.tensors(name, WHOLE)):
+        slices |= {part.module: Slice(part.name, part.shape) for matmul in block.matmuls for part in matmul.slices}
+        for stack in block.stacks:
+            parts = [part for matrix in stack.matrices for part in matrix]
+            own = (part.of_expert(stack.name, index) for part in parts for index in range(stack.num_experts))
+            slices |= {part.module: part for part in own}
+    with np.load(folder / "oracle.npz") as oracle:
+        products = {canonical_name(name): torch.from_numpy(oracle[name]) for name in oracle if "." in name}
+    assert set(products) == {
+        part.name for part in slices.values() if weights.stores(part.name) and scheme.rounds(part.module)
+    }
+    for name, expected in products.items():
+        part = slices[name.removesuffix(".weight")]
+        (weight,) = weights.load_matrix(part)
+        assert weight.kind == scheme.of(part.module).kind
+        product = meaning(weight, part.shape[1]) @ torch.arange(part.shape[1]).double().cos()
+        torch.testing.assert_close(product.float(), expected, atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["modelopt-nvfp4-qwen3.5", "modelopt-nvfp4-moe", "mxfp4-gpt-oss"])
+def test_stored_and_dummy_weights_take_the_predicted_bytes_on_three_ranks(name):
+    config, architecture = EngineConfig(model="m", max_model_len=16), read_architecture(read_config(FIXTURES / name))
+    scheme = read_scheme(architecture.quantization_config, None)
+    for rank, own in enumerate(footprints(config, architecture, scheme, single_stage(architecture.num_layers, 3), 2)):
+        for folder in (FIXTURES / name, None):
+            model, _ = build_rank(config, architecture, rank, 3, torch.bfloat16, folder=folder)
+            assert held_bytes(model) == own.weight_bytes + 16 * own.position_bytes
+
+
+def test_a_mixed_compressed_tensors_config_gives_each_module_its_own_format():
+    config = compressed_config("mixed-precision", num_bits=8, type="float") | {"ignore": ["lm_head"]}
+    config["config_groups"]["group_1"] = {
+        "targets": ["re:.*mlp.*_proj$"],
+        "format": "nvfp4-pack-quantized",
+        "weights": {"num_bits": 4, "type": "float", "group_size": 16, "strategy": "tensor_group"},
+    }
+    scheme = read_scheme(config, "compressed-tensors")
+    modules = ("model.layers.0.self_attn.q_proj", f"{EXPERTS}.0.up_proj", "model.layers.0.mlp.gate", HEAD)
+    assert [getattr(scheme.of(module), "kind", None) for module in modules] == ["fp8", "nvfp4", None, None]
+
+
+@pytest.mark.parametrize(
+    ("config", "spellings"),
+    [
+        ({"quant_method": "mxfp4"}, ["mxfp4", "gpt_oss_mxfp4"]),
+        ({"quant_algo": "NVFP4"}, ["modelopt", "modelopt_fp4", "modelopt_mixed"]),
+    ],
+    ids=["mxfp4", "nvfp4"],
+)
+def test_dummy_weights_are_packed_near_the_plain_ones_whatever_the_shard(config, spellings):
+    (scheme,) = {read_scheme(config, spelling) for spelling in spellings}
+    packed, plain = DummyWeights(CPU, torch.float32, scheme), DummyWeights(CPU, torch.float32)
+    _, whole = packed.load_experts(Stack(EXPERTS, 2, 64, 96, range(96)))
+    _, exact = plain.load_experts(Stack(EXPERTS, 2, 64, 96, range(96)))
+    _, part = packed.load_experts(Stack(EXPERTS, 2, 64, 96, range(40, 96)))
+    assert whole.kind == scheme.kind and (meaning(whole, 96) - exact).norm() < 0.15 * exact.norm()
+    assert torch.equal(meaning(part, 56), meaning(whole, 96)[..., 40:])
