@@ -103,6 +103,12 @@ def test_a_head_is_found_under_other_names_and_in_a_file_of_its_own(original, ex
             "_proj",
             marks=SLOW,
         ),
+        pytest.param(
+            partial(hand_packed.fp4, group=16, names=("weight", "weight_scale_2")),
+            {"quant_algo": "NVFP4"},
+            "",
+            marks=SLOW,
+        ),
     ],
 )
 def test_each_tensor_of_a_head_may_be_quantized_or_not(original, tmp_path, pack, quantization, packed_part):

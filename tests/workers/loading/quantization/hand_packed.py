@@ -87,8 +87,8 @@ def fp4(shape, group, names, *, seed=0):
         tensors["weight_scale"] = torch.from_numpy(random.integers(120, 130, grid)).byte()
         scales = 2 ** (tensors["weight_scale"].double() - 127)
     else:
-        tensors["weight_scale"] = torch.from_numpy(random.uniform(0, 448, grid)).to(torch.float8_e4m3fn)
-        scales, divisor = tensors["weight_scale"].double() / 2 ** (seed + 3), 2.0 ** (seed + 3)
+        tensors["weight_scale"] = torch.from_numpy(random.uniform(0, 2, grid)).to(torch.float8_e4m3fn)
+        scales, divisor = tensors["weight_scale"].double() / 2 ** (seed % 5 + 3), 2.0 ** (seed % 5 + 3)
         tensors[names[1]] = torch.tensor([divisor] if names[1] == "weight_global_scale" else 1 / divisor)
     return Module(tensors, numbers * scales.repeat_interleave(group, 1))
 
