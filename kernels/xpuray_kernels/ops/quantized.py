@@ -66,9 +66,8 @@ class QuantizedWeight:
             values = torch.stack((values & 15, values >> 4), dim=-1).flatten(-2)
         if self.kind in FP4_GROUP_SIZES:
             scales = decode_scales(self.kind, self.scales, self.row_scales)
-            return (
-                decode_e2m1(values).unflatten(-1, (-1, self.group_size)).mul_(scales[..., None]).flatten(-2).to(dtype)
-            )
+            decoded = torch.unflatten(decode_e2m1(values), -1, (-1, self.group_size))
+            return decoded.mul_(scales[..., None]).flatten(-2).to(dtype)
         numbers = (values.view(torch.float8_e4m3fn) if self.kind == "fp8" else values).float()
         groups: Tensor = numbers.unflatten(-1, (-1, self.group_size))
         if self.kind != "fp8":

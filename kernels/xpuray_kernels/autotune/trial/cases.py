@@ -174,10 +174,11 @@ class Cases:
         sizes = [(queries + 2 * shapes.num_kv_heads * shapes.head_size, hidden), (hidden, queries)]
         if shapes.mlp_width:
             sizes += [(2 * shapes.mlp_width, hidden), (hidden, shapes.mlp_width)]
-        packed = []
+        formats, packed = [shapes.weight_format] * len(sizes) + [*shapes.other_formats], []
+        sizes += [(hidden, hidden)] * len(shapes.other_formats)
         for index, (outputs, inputs) in enumerate(sizes):
             rows = min(outputs, _MOST_OUTPUTS + outputs % _WIDEST_TILE)
-            weight = random_weight(self.generator, self.shapes.dtype, shapes.weight_format, rows, inputs)
+            weight = random_weight(self.generator, self.shapes.dtype, formats[index], rows, inputs)
             packed.append(backend.pack_quantized(weight, None if index else self.random(rows)))
 
         def multiply(inputs: list[Tensor]) -> tuple[Tensor, ...]:

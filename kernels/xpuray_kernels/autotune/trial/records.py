@@ -47,6 +47,7 @@ class Shapes(Struct, frozen=True, kw_only=True):
     graphs: bool = False
     lora_rank: int = 0  # 0 without adapters
     weight_format: Format | None = None  # of dense layers, and of experts that name none
+    other_formats: tuple[Format, ...] = ()  # of the fewer dense layers of a mixed checkpoint
     experts: ExpertShapes | None = None
     delta: DeltaShape | None = None
     has_fp8_cache: bool = False
