@@ -28,7 +28,7 @@ def launch(backend, batch, empty, dtype):
         products.append((weight("nvfp4", 16), [1, 2, BATCH, LONG_PROMPT]))
         products.append((weight("mxfp4", 32), [1, 2, BATCH]))
     if dtype == torch.float16:
-        products.append((weight("nvfp4", 16), [2, BATCH]))
+        products.append((weight("nvfp4", 16), [1, 2, BATCH]))
         products.append((weight("int4", 32, has_zeros=True, bias=empty(OUTPUTS)), [1, 2, BATCH]))
         products.append((weight("int4", 128, has_zeros=True), [2]))
         products.append((weight("int4", 32, scale_dtype=torch.bfloat16), [2, BATCH]))
