@@ -84,7 +84,8 @@ def with_options(
 
     dense, sparse = _dense_and_sparse(scheme, architecture) if architecture else (scheme, scheme)
     experts = shapes.experts and replace(shapes.experts, weight_format=None if sparse == dense else format_of(sparse))
-    return replace(shapes, weight_format=format_of(dense), experts=experts)
+    others = dict.fromkeys(format_of(own) for _, own in scheme.targets if dense and own.kind != dense.kind)
+    return replace(shapes, weight_format=format_of(dense), other_formats=tuple(filter(None, others)), experts=experts)
 
 
 def _dense_and_sparse(scheme: Scheme, architecture: Architecture) -> tuple[Scheme | None, Scheme]:

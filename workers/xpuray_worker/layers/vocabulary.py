@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from xpuray_kernels.ops.lora import Routing
+from xpuray_kernels.ops.quantized import Matrix
 from xpuray_worker.layers.linear import Linear
 from xpuray_worker.layers.parts import Parts
 from xpuray_worker.models.tensors import EMBEDDING, HEAD, Slice
@@ -34,7 +35,7 @@ class Vocabulary:
             if tied and head_stored and torch.equal(head, self._table):
                 head = self._table
         hidden = range(architecture.hidden_size)
-        pieces = weights.load_matrix(self.head_rows) if packs_head else [head[: len(span)]]
+        pieces: list[Matrix] = weights.load_matrix(self.head_rows) if packs_head else [head[: len(span)]]
         self._head = Linear(parts, pieces, None, hidden, {HEAD: [span]})
         bank, padding = parts.adapters, (len(self._table) - len(span), 0)
         self._adapters = bank.allocate(span, {EMBEDDING: [hidden]}, padding) if bank else None

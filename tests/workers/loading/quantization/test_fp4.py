@@ -8,7 +8,10 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.support.built_models import build_rank, held_bytes
 from tests.workers.loading.quantization.hand_packed import compressed_config, meaning
+from xpuray_kernels.autotune.trial.cases import Cases
+from xpuray_kernels.backends.reference import ReferenceBackend
 from xpuray_worker.config import EngineConfig
+from xpuray_worker.engine.kernel_shapes import kernel_shapes, with_options
 from xpuray_worker.loading.checkpoint import canonical_name, read_config
 from xpuray_worker.loading.weights import CheckpointWeights, DummyWeights
 from xpuray_worker.models import read_architecture
@@ -83,6 +86,21 @@ def test_stored_and_dummy_weights_take_the_predicted_bytes_on_three_ranks(name):
         for folder in (FIXTURES / name, None):
             model, _ = build_rank(config, architecture, rank, 3, torch.bfloat16, folder=folder)
             assert held_bytes(model) == own.weight_bytes + 16 * own.position_bytes
+
+
+def test_the_trial_multiplies_by_both_formats_of_a_mixed_checkpoint():
+    architecture = read_architecture(read_config(FIXTURES / "modelopt-nvfp4-qwen3.5"))
+    scheme, kinds = read_scheme(architecture.quantization_config, None), set()
+    shapes = kernel_shapes(architecture, WHOLE, torch.float32, 16, False)
+    shapes = with_options(shapes, scheme, 0, has_fp8_cache=False, architecture=architecture)
+
+    class Noting(ReferenceBackend):
+        def pack_quantized(self, weight, bias):
+            kinds.add(weight.kind)
+            return super().pack_quantized(weight, bias)
+
+    next(Cases(Noting(CPU), shapes, CPU, torch.float32).quantized()).call()
+    assert kinds == {"fp8", "nvfp4"}
 
 
 def test_a_mixed_compressed_tensors_config_gives_each_module_its_own_format():
