@@ -55,7 +55,7 @@ def overlapping(log, prepare=lambda: None):
         pytest.param("gemma3", 1, 3, "gloo", marks=slow),
         pytest.param("gemma4", 1, 2, "graphs", marks=slow),
         pytest.param("gemma4-moe", 1, 3, "gloo", marks=slow),
-        pytest.param("gemma4-moe", 1, 2, "gloo", marks=slow),
+        pytest.param("gemma4-moe", 2, 2, "gloo", marks=slow),
         pytest.param("gpt-oss", 1, 2, "gloo", marks=slow),
         pytest.param("qwen2", 1, 2, "oneccl", marks=[slow, needs_oneccl]),
         pytest.param("qwen2-moe", 1, 2, "graphs", marks=slow),
@@ -90,7 +90,7 @@ def test_real_ranks_match_transformers_and_peft(tmp_path, variant, stages, tp, l
         completions = group.generate(PROMPTS, [UNSCORED, adapted, replace(UNSCORED, prompt_logprobs=1), UNSCORED])
         completions += group.generate([PROMPTS[3]], adapted)
     assert not ready.fallbacks and any(proof.startswith("Prefill in halves agrees") for proof in ready.checks)
-    assert max(map(int, log.read_text().split())) > 100
+    assert max(map(int, log.read_text().split())) > (100 if stages == 1 else 64)  # a pipeline cuts prompts finer
     assert Oracle(base).worst_error([completions[index] for index in (0, 2, 3)]) < 1e-3
     assert AdapterOracle(base, adapter).worst_error(completions[1::3]) < 1e-3
     assert ready.link.latency_s > 0 and ready.sums.count == 7 and (ready.handoff is not None) == (stages > 1)

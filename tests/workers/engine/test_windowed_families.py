@@ -17,7 +17,7 @@ from tests.support.ranks import start_ranks
 from tests.support.tiny_models import edit_config, make_checkpoint, random_prompt, randomize, tiny_config
 from xpuray.config.settings import parse_settings
 from xpuray.lora.registry import AdapterRegistry
-from xpuray_worker.config import EngineConfig
+from xpuray_worker.config import ConfigError, EngineConfig
 from xpuray_worker.protocol.messages import Sampling
 from xpuray_worker.scheduling.speculation.draft_costs import DraftCosts
 
@@ -41,6 +41,12 @@ def test_logprobs_match_transformers_and_with_an_adapter_peft(tmp_path, variant)
         served = AdapterRegistry(settings, ranks.spool).find("a")
         for digest, oracle in ((None, Oracle(base)), (served.adapter.digest, AdapterOracle(base, adapter))):
             assert oracle.worst_error(ranks.generate([PROMPT], replace(SCORED, adapter=digest))) < 1e-3
+
+
+def test_gemma_3_is_refused_in_float16(tmp_path):
+    tiny_config("gemma3").save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match="too large for float16"):
+        error_of(tmp_path, None, dtype="float16", load_format="dummy")
 
 
 @slow
@@ -136,6 +142,5 @@ def test_a_deep_model_of_dummy_weights_passes_its_checks_in_bfloat16(tmp_path, v
     config.save_pretrained(tmp_path)
     settings = LIMITS | {"dtype": "bfloat16", "load_format": "dummy", "kernels": "reference"}
     with start_ranks(EngineConfig(model=str(tmp_path), **settings)) as ranks:
-        print(*ranks.ready.checks, sep="\n")
         assert not ranks.ready.fallbacks
         assert len(ranks.generate([PROMPT[:9]], SCORED)[0].token_ids) == SCORED.max_tokens

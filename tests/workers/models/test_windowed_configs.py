@@ -9,11 +9,15 @@ from transformers import AutoModelForCausalLM
 from tests.workers.models.test_families import as_transformers_reads, stored_shapes, with_text
 from xpuray.hardware.planning.estimate import estimate
 from xpuray.hardware.planning.hardware import PRODUCTS
+from xpuray_kernels.autotune.trial.records import AttentionShapes, ExpertShapes
+from xpuray_kernels.ops.quantized import Format
 from xpuray_worker.config import ConfigError, EngineConfig
 from xpuray_worker.dtypes import choose_dtype_name
+from xpuray_worker.engine.kernel_shapes import kernel_shapes, with_options
 from xpuray_worker.layers.rotary import rotation_table
 from xpuray_worker.models import read_architecture
 from xpuray_worker.models.blocks import Mixture
+from xpuray_worker.models.quantization import read_scheme
 from xpuray_worker.models.split import single_stage
 from xpuray_worker.scheduling.cache_size import cache_layouts
 from xpuray_worker.scheduling.pages import pages_for
@@ -155,6 +159,26 @@ def test_experts_of_4_bit_floats_are_split_between_groups(world_size):
     for model in map(read_architecture, (GPT_OSS_20B, GEMMA4_26B)):
         (mixture,) = model.blocks_of(Mixture)
         assert not any(len(mixture.columns(model.shard(rank, world_size))) % 32 for rank in range(world_size))
+
+
+def test_the_trial_is_told_every_kind_of_attention_and_of_experts():
+    def shapes(config, has_images):
+        model = read_architecture(config)
+        plain = kernel_shapes(model, model.shard(1, 2), torch.bfloat16, 64, True, has_images)
+        scheme = read_scheme(model.quantization_config, None)
+        return with_options(plain, scheme, 0, has_fp8_cache=False, architecture=model)
+
+    gemma = shapes(GEMMA4_26B, True)
+    assert gemma.attentions == (AttentionShapes(8, 4, 256, 1024, has_visible_ends=True), AttentionShapes(8, 1, 512))
+    assert (gemma.activation, gemma.logit_cap, gemma.has_sandwich_norms) == ("gelu_tanh", 30, True)
+    assert gemma.experts == ExpertShapes(128, 8, 320, "gelu_tanh", has_scales=True)
+    assert not shapes(GEMMA4_26B, False).attentions[0].has_visible_ends
+
+    packing = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}
+    oss = shapes(GPT_OSS_20B | {"quantization_config": packing}, True)
+    assert oss.attentions == tuple(AttentionShapes(32, 4, 64, window, has_sinks=True) for window in (128, None))
+    assert oss.experts == ExpertShapes(32, 4, 1472, "clamped_swiglu", True, weight_format=Format("mxfp4", 32))
+    assert "quantized" not in oss.operations
 
 
 WINDOWS_NEED = 2 * 2 * (10 * 4 * 512 * 131072 + 50 * 16 * 256 * 1024)  # 11.6 GB

@@ -98,7 +98,9 @@ class ExpertsBesideMLP(MixtureOfExperts):
 
     def merge(self, outputs: Tensor) -> Tensor:
         (dense, mixed), norm = outputs.chunk(2, dim=1), self._kernels.norm
-        return norm.rms_norm(dense, self._after[0], self._eps).add_(norm.rms_norm(mixed, self._after[1], self._eps))
+        total = norm.rms_norm(mixed, self._after[1], self._eps)
+        norm.sandwich_norm(dense, self._after[0], total, self._after[0], self._eps)  # only for its sum, in one launch
+        return total
 
 
 def load_feed_forward(parts: Parts, block: MLP | Mixture, tensors: Tensors) -> GatedMLP | MixtureOfExperts:

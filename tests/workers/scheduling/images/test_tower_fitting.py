@@ -34,7 +34,9 @@ def test_the_tower_takes_its_memory_from_the_cache_and_never_from_the_context_or
             continue
         outcomes.append(True)
         assert (fit.capacity.max_model_len, fit.capacity.max_image_tokens) == (32768, 2048)
-        assert step_of(fit) == step_of(before) and fit.capacity.max_num_seqs >= before.capacity.max_num_seqs / (1 if settings else 2)
+        assert step_of(fit) == step_of(before) and fit.capacity.max_num_seqs >= before.capacity.max_num_seqs / (
+            1 if settings else 2
+        )
         assert fit.capacity.speculation is None or fit.capacity.speculation.max_rows <= fit.capacity.max_num_seqs
         if fit.capacity.max_num_seqs == before.capacity.max_num_seqs and "num_gpu_blocks_override" not in settings:
             assert fit.layouts[0].num_bytes(before.capacity.num_slabs - fit.capacity.num_slabs) > TOWER.weight_bytes(2)
