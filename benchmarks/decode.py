@@ -1,9 +1,10 @@
-"""Decode speed at a real model's shape, beside the time that one token's weights take to read in 16 bits.
+"""Decode speed at a real model's shape, beside the time that one token's weights take to read.
 
     python -m benchmarks.decode qwen2.5-32b --requests 1 64 --settings '{"quantization": "sym_int4"}'
 
 Weights and prompts (512 tokens) are random, and decoding is greedy. A step's time is the difference between runs of
-129 output tokens and of one, over 128. The weights are read at the speed of a large copy in the same run.
+129 output tokens and of one, over 128. The weights are read at the speed of a large copy in the same run:
+`read_ms` is for 16 bits, and `stored_read_ms` for the form in which they are held.
 """
 
 import argparse
@@ -20,8 +21,12 @@ from benchmarks.floors import copy_bytes_s
 from benchmarks.shapes import RANDOM_WEIGHTS, SHAPES, write_shape
 from xpuray import LLM, SamplingParams
 from xpuray.hardware.cards import resolve_device
+from xpuray_worker.config import EngineConfig
 from xpuray_worker.device import open_device
 from xpuray_worker.models import read_architecture
+from xpuray_worker.models.quantization import read_scheme
+from xpuray_worker.models.split import single_stage
+from xpuray_worker.scheduling.footprint import footprints
 from xpuray_worker.scheduling.work import count_weights
 
 PROMPT_TOKENS, STEPS = 512, 128
@@ -33,7 +38,15 @@ def start(shape: str, folder: Path, max_requests: int, settings: dict[str, Any])
     return LLM(write_shape(shape, folder), **limits | plain | settings)
 
 
-def measure(llm: LLM, shape: str, requests: int, runs: int) -> dict[str, Any]:
+def stored_read_bytes(shape: str, quantization: str | None = None) -> int:
+    """Of the weights that one token reads."""
+    architecture = read_architecture(SHAPES[shape])
+    scheme = read_scheme(architecture.quantization_config, quantization)
+    [whole] = footprints(EngineConfig(model=shape), architecture, scheme, single_stage(architecture.num_layers), 2)
+    return whole.read_bytes
+
+
+def measure(llm: LLM, shape: str, requests: int, runs: int, quantization: str | None = None) -> dict[str, Any]:
     architecture, rng = read_architecture(SHAPES[shape]), np.random.default_rng(0)
 
     def run_s(output: int) -> float:
@@ -45,8 +58,14 @@ def measure(llm: LLM, shape: str, requests: int, runs: int) -> dict[str, Any]:
 
     first_s, whole_s = (statistics.median(run_s(output) for _ in range(runs)) for output in (1, 1 + STEPS))
     step_ms = 1e3 * (whole_s - first_s) / STEPS
-    read_ms = 1e3 * 2 * count_weights(architecture).active / copy_bytes_s(open_device(resolve_device("auto"), 0))
-    figures = {"prefill_s": first_s, "whole_s": whole_s, "step_ms": step_ms, "read_ms": read_ms}
+    byte_ms = 1e3 / copy_bytes_s(open_device(resolve_device("auto"), 0))
+    figures = {
+        "prefill_s": first_s,
+        "whole_s": whole_s,
+        "step_ms": step_ms,
+        "read_ms": 2 * count_weights(architecture).active * byte_ms,
+        "stored_read_ms": stored_read_bytes(shape, quantization) * byte_ms,
+    }
     return {"shape": shape, "requests": requests} | {name: round(value, 3) for name, value in figures.items()}
 
 
@@ -62,7 +81,8 @@ def main() -> None:
         start(arguments.shape, Path(folder), max(arguments.requests), arguments.settings) as llm,
     ):
         for requests in arguments.requests:
-            print(json.dumps(measure(llm, arguments.shape, requests, arguments.runs)), flush=True)
+            figures = measure(llm, arguments.shape, requests, arguments.runs, arguments.settings.get("quantization"))
+            print(json.dumps(figures), flush=True)
 
 
 if __name__ == "__main__":

@@ -107,7 +107,7 @@ def build_rank(
     layouts = cache_layouts(config, [architecture], limits, dtype.itemsize, split, 0)
     memories = [RankMemory(own, layout, _ROOM_BYTES, None) for own, layout in zip(split, layouts, strict=True)]
     capacity = replace(Sizer(config, architecture, dtype.itemsize, memories).size(limits), **changes)
-    scheme = read_scheme(None, config.quantization)
+    scheme = read_scheme(architecture.quantization_config, config.quantization)
     weights = _Repeated(device.torch_device, dtype, scheme, architecture.norm_offset)
     parts = Parts(architecture, part.shard, weights, kernels, collective, dtype, None, scheme)
     model = Model(parts, limits.max_model_len, lambda *_: None, part.layers)

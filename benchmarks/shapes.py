@@ -50,6 +50,28 @@ def _qwen3_5(family: str, model_type: str, **sizes: int) -> Any:
     }
 
 
+def _gemma4(layers: int, hidden: int, mlp: int, heads: int, kv: int, global_kv: int) -> Any:
+    """The text-only form."""
+    return {
+        **_shape("Gemma4", layers, hidden, mlp, heads, kv, 262144, 262144),
+        "model_type": "gemma4_text",
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "num_global_key_value_heads": global_kv,
+        "attention_k_eq_v": True,
+        "sliding_window": 1024,
+        "layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * (layers // 6),
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+            "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
+        },
+        "hidden_activation": "gelu_pytorch_tanh",
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 30.0,
+        "tie_word_embeddings": True,
+    }
+
+
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.1-8b": _shape("Llama", 32, 4096, 14336, 32, 8, 128256, 32768),
     "llama-2-7b": _shape("Llama", 32, 4096, 11008, 32, 32, 32000, 4096),
@@ -87,6 +109,27 @@ SHAPES: dict[str, dict[str, Any]] = {
         moe_intermediate_size=512,
         shared_expert_intermediate_size=512,
     ),
+    "gemma-4-31b": _gemma4(60, 5376, 21504, 32, 16, 4),
+    "gemma-4-26b-a4b": {
+        **_gemma4(30, 2816, 2112, 16, 8, 2),
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+    },
+    "gpt-oss-20b": {
+        **_shape("GptOss", 24, 2880, 2880, 64, 8, 201088, 131072),
+        "model_type": "gpt_oss",
+        "head_dim": 64,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
+        "sliding_window": 128,
+        "layer_types": ["sliding_attention", "full_attention"] * 12,
+        "quantization_config": {
+            "quant_method": "mxfp4",
+            "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"],
+        },
+    },
     "toy": _shape("Llama", 2, 64, 128, 4, 2, 512, 32768),
 }
 

@@ -72,7 +72,7 @@ def test_stages_and_uneven_shards_are_predicted_to_the_byte(variant):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_shapes_of_real_models_are_predicted_to_the_byte(shape):
-    architecture = read_architecture(SHAPES[shape])
+    architecture = read_architecture(SHAPES[shape] | {"quantization_config": None})
     for world_size, rank in ((1, 0), (3, 2)):
         own = predict(CONFIG, architecture, world_size)[rank]
         model, _ = build_rank(CONFIG, architecture, rank, world_size, torch.bfloat16, on_meta=True)
