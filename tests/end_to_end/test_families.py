@@ -1,4 +1,4 @@
-"""Expert and hybrid models in a real server, through the death of a worker."""
+"""Expert, hybrid and windowed models in a real server, through the death of a worker."""
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ from tests.support.tiny_models import make_checkpoint, random_prompt
 
 NUM_TOKENS = 150
 FAMILIES = ["qwen2-moe", "qwen3-moe", "mixtral", "qwen3.5-published", "qwen3.5-moe-published", "qwen3-next"]
+FAMILIES += ["gemma3", "gemma4", "gemma4-moe", "gpt-oss"]
 QUICK = ("qwen3.5-moe-published", 2)
 CASES = [
     pytest.param(family, size, marks=pytest.mark.own_server if (family, size) == QUICK else pytest.mark.slow)
