@@ -8,6 +8,7 @@ from xpuray_worker.config import ConfigError, EngineConfig, SpeculativeConfig
 from xpuray_worker.loading.checkpoint import canonical_name, fetch_mtp_files, locate, read_config, tensor_files
 from xpuray_worker.models import Architecture, read_architecture
 from xpuray_worker.models.drafters import DrafterArchitecture, formats
+from xpuray_worker.models.drafters.assistant import read_assistant
 from xpuray_worker.models.drafters.dflash import read_dflash
 from xpuray_worker.models.drafters.draft_model import read_draft_model
 from xpuray_worker.models.drafters.eagle3 import read_eagle3
@@ -48,7 +49,7 @@ def find_drafter(config: EngineConfig, target: Architecture, folder: Path) -> Fo
         return None
     if asked.model is None or (asked.method == "mtp" and asked.model == config.model):
         return _find_mtp(config, target, folder if has_weights else None)
-    if asked.method == "mtp":
+    if asked.method == "mtp" and target.num_mtp_layers:
         raise ConfigError("The method mtp reads the model's own head. Leave the model out of --speculative-config.")
     fetch = partial(locate, asked.model, asked.revision, download_dir=config.download_dir, vocabulary=False)
     found = with_precision(config, _read_drafter(fetch(weights=False), asked.method, target), None)
@@ -59,13 +60,13 @@ def find_drafter(config: EngineConfig, target: Architecture, folder: Path) -> Fo
 def _read_drafter(folder: Path, asked: str, target: Architecture) -> DrafterArchitecture:
     config = read_config(folder)
     method = formats.method_of(config)
-    if asked not in ("auto", method):
+    if asked not in ("auto", method) and (asked, method) != ("draft_model", "mtp"):  # vLLM takes that for an assistant
         raise ConfigError(
             f"--speculative-config asks for the method {asked}, and its model is for {method}. Leave the method out."
         )
     if method == "draft_model":
         return read_draft_model(read_architecture(config), target)
-    return read_dflash(config, target) if method == "dflash" else read_eagle3(config, target)
+    return {"dflash": read_dflash, "eagle3": read_eagle3, "mtp": read_assistant}[method](config, target)
 
 
 def _find_mtp(config: EngineConfig, target: Architecture, folder: Path | None) -> FoundDrafter | None:

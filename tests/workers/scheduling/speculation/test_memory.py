@@ -9,6 +9,7 @@ from tests.support.tiny_models import SHAPE, VARIANTS
 from xpuray_worker.config import EngineConfig
 from xpuray_worker.device import Device
 from xpuray_worker.models import read_architecture
+from xpuray_worker.models.drafters.assistant import read_assistant
 from xpuray_worker.models.drafters.draft_model import read_draft_model
 from xpuray_worker.models.drafters.found import with_precision
 from xpuray_worker.models.drafters.mtp import read_mtp
@@ -30,6 +31,13 @@ def tiny(variant):
     return read_architecture(SHAPE | VARIANTS[variant] | {"mtp_num_hidden_layers": 1})
 
 
+def read_drafter(name, target):
+    if name == "assistant":
+        own = SHAPE | VARIANTS["gemma4"] | {"hidden_size": 64}
+        return read_assistant({"text_config": own, "backbone_hidden_size": target.hidden_size}, target)
+    return read_mtp(target) if name == "mtp" else read_draft_model(tiny(name), target)
+
+
 @pytest.mark.parametrize(("rank", "world_size"), [(0, 1), (2, 3)])
 @pytest.mark.parametrize(
     ("variant", "drafter", "settings"),
@@ -38,11 +46,13 @@ def tiny(variant):
         ("qwen3.5", "mtp", {"device": "xpu", "kv_cache_dtype": "fp8"}),
         ("qwen3.5-moe", "mtp", {"device": "xpu", "quantization": "sym_int4"}),
         ("llama", "qwen3.5", {"device": "xpu", "enable_lora": True}),
+        ("gemma4", "assistant", {}),
+        ("gemma4", "assistant", {"device": "xpu"}),
     ],
 )
 def test_what_a_runner_holds_for_speculation_is_predicted(variant, drafter, settings, rank, world_size):
     config, target, device = EngineConfig(model="m", max_model_len=64, **settings), tiny(variant), Device()
-    architecture = read_mtp(target) if drafter == "mtp" else read_draft_model(tiny(drafter), target)
+    architecture = read_drafter(drafter, target)
     found = with_precision(config, architecture, None)
     speculation = choose_speculation(config.speculative_config, architecture, LIMITS, 0)
     split = single_stage(target.num_layers, world_size)
@@ -61,7 +71,9 @@ def test_what_a_runner_holds_for_speculation_is_predicted(variant, drafter, sett
         runner = Runner(model, kernels, model.parts.collective, device, capacity, layout, drafter)
         return held_bytes(runner), layout.num_bytes(SLABS)
 
-    held, cache = held_and_cache_bytes([target, architecture.own], speculation, loaded)
+    held, cache = held_and_cache_bytes(
+        [target] if architecture.reads else [target, architecture.own], speculation, loaded
+    )
     plain_held, plain_cache = held_and_cache_bytes([target])
     more, predicted = held - plain_held, needs.weight_bytes + needs.buffer_bytes + cache - plain_cache
     assert 0 <= more - predicted < INDEX_BYTES

@@ -12,8 +12,10 @@ from xpuray_worker.models.tensors import HEAD, Matmul, Slice
 
 Stated = Mapping[str, Any]
 PLACE = "drafter's config.json"
+ADVICE = "In --speculative-config, name a drafter that was trained for this model."
 
 _METHODS = {
+    **dict.fromkeys(("Gemma4AssistantForCausalLM", "Gemma4UnifiedAssistantForCausalLM"), "mtp"),
     **dict.fromkeys(("dflash", "dflash2", "DFlashDraftModel", "DFlash2DraftModel"), "dflash"),
     **dict.fromkeys(("eagle3", "LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "Eagle3Qwen3ForCausalLM"), "eagle3"),
 }
@@ -56,24 +58,32 @@ def unsupported(what: str) -> ConfigError:
     return ConfigError(f"The drafter has {what}, which is not supported. Name another model in --speculative-config.")
 
 
-def read_layers(family: Family, fields: Stated, target: Architecture, taps: Sequence[int]) -> Architecture:
-    """Refuses a drafter that was trained for a model of another shape."""
+def read_own(family: Family, fields: Stated) -> Architecture:
     try:
-        own = family.read({**fields, "is_causal": True, "use_sliding_window": True})
+        return family.read({**fields, "is_causal": True, "use_sliding_window": True})
     except ConfigError as error:
         raise ConfigError(f"The drafter that --speculative-config names cannot be read. {error}") from None
+
+
+def require_sizes(sizes: Mapping[str, tuple[int | None, int]]) -> None:
+    """Each as the drafter states it, and as the model needs it."""
+    for name, (stated, actual) in sizes.items():
+        if stated not in (None, actual):
+            raise ConfigError(f"The drafter's {name} is {stated}, and the model needs {actual}. {ADVICE}")
+
+
+def read_layers(family: Family, fields: Stated, target: Architecture, taps: Sequence[int]) -> Architecture:
+    """Refuses a drafter that was trained for a model of another shape."""
+    own = read_own(family, fields)
     sizes = {
         "hidden_size": (own.hidden_size, target.hidden_size),
         "target_hidden_size": (fields.get("target_hidden_size"), target.hidden_size),
         "vocab_size": (own.vocab_size, target.vocab_size),
         "num_target_layers": (fields.get("num_target_layers"), target.num_layers),
     }
-    advice = "In --speculative-config, name a drafter that was trained for this model."
-    for name, (stated, actual) in sizes.items():
-        if stated not in (None, actual):
-            raise ConfigError(f"The drafter's {name} is {stated}, and the model needs {actual}. {advice}")
+    require_sizes(sizes)
     if not all(0 <= tap <= target.num_layers for tap in taps):
-        raise ConfigError(f"The drafter reads layers that a model of {target.num_layers} layers lacks. {advice}")
+        raise ConfigError(f"The drafter reads layers that a model of {target.num_layers} layers lacks. {ADVICE}")
     return replace(own, layers={name.removeprefix("model."): layer for name, layer in own.layers.items()})
 
 

@@ -23,7 +23,7 @@ def with_precision(config: EngineConfig, drafter: DrafterArchitecture, folder: P
     asked, on_card = config.speculative_config, config.device != "cpu"
     is_narrow = asked.draft_lm_head_quantization == "int4" if asked.draft_lm_head_quantization else on_card
     head_scheme = _INT4 if is_narrow and not (drafter.has_vocabulary or drafter.has_head) else None
-    if drafter.method != "mtp":
+    if drafter.method != "mtp" or drafter.reads:  # it has a checkpoint of its own
         scheme = read_scheme(drafter.own.quantization_config, asked.quantization)
         return FoundDrafter(drafter, folder, scheme, None, head_scheme)
     scheme = read_scheme(drafter.own.quantization_config, config.quantization)

@@ -14,10 +14,11 @@ from xpuray_worker.models.drafters.dflash import DFlashArchitecture
 from xpuray_worker.models.drafters.eagle3 import Eagle3Architecture
 from xpuray_worker.models.drafters.found import FoundDrafter
 from xpuray_worker.models.tensors import HEAD
+from xpuray_worker.running.drafters.assistant import Assistant
 from xpuray_worker.running.drafters.dflash import DFlashDrafter
 from xpuray_worker.running.drafters.draft_model import DraftModel
 from xpuray_worker.running.drafters.eagle3 import Eagle3Drafter
-from xpuray_worker.running.drafters.head import draft_head, kernels_for
+from xpuray_worker.running.drafters.head import assistant_head, draft_head, kernels_for
 from xpuray_worker.running.drafters.interface import Drafter
 from xpuray_worker.running.drafters.mtp import MTPDrafter
 from xpuray_worker.running.drafters.own_head import OwnHead
@@ -36,6 +37,9 @@ def load_drafter(found: FoundDrafter, target: Model, device: Device, limits: Lim
     if parts.cache_dtype == target.dtype:
         parts = replace(parts, cache_dtype=dtype)
     pick = Sampler(parts.kernels, collective, device, own.vocab_size, parts.shard).pick_draft
+    if architecture.reads:
+        head = assistant_head(target, parts, found.head_scheme)
+        return Assistant(architecture, parts, target, head, pick, limits.max_num_seqs + 1)
     head = target.logits if architecture.has_vocabulary else draft_head(target, found.head_scheme)
     if architecture.has_head:
         head = OwnHead(parts, architecture.matmul(HEAD), found.folder).logits

@@ -52,11 +52,17 @@ class Room:
 
     def fit(self, asked: SpeculativeConfig, found: FoundDrafter | None, measured: list[int] | None = None) -> Fit:
         """`measured` is what each rank's card lost to loading the drafter, which then replaces the prediction."""
-        plain = self.without_speculation()
+        plain, last = self.without_speculation(), self.split[0].layers
         options = [(asked, found)] * bool(found) + [(asked.without_drafter(), None)]
         chosen, too_short, too_large = plain, [], []
         for option, drafter in options:
             name = f"The {drafter.architecture.method} drafter" if drafter else "Speculative decoding"
+            if drafter and (first := min(drafter.architecture.reads, default=last.start)) < last.start:
+                too_short.append(
+                    f"{name} is off, which is slower, as it reads the cache of the last {last.stop - first} layers, "
+                    f"and the last stage has only {len(last)}. Give it more with VLLM_PP_LAYER_PARTITION."
+                )
+                continue
             if self._speculation(option, drafter, plain.capacity) is None:
                 if option.method not in ("auto", "none") or option.model:
                     too_short.append(f"{name} is off, as the context or --max-num-batched-tokens is too short for it.")
@@ -97,7 +103,7 @@ class Room:
         if measured:
             shared = config.ranks_per_device
             needs = [replace(own, weight_bytes=size // shared) for own, size in zip(needs, measured, strict=True)]
-        models = [self.architecture, *([found.architecture.own] if found else ())]
+        models = [self.architecture, *([found.architecture.own] if found and not found.architecture.reads else ())]
         largest = max(rank.total_bytes for rank in self.ranks)
         layouts = cache_layouts(config, models, limits, self.item_bytes, self.split, largest)
         ranks = []
