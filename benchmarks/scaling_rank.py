@@ -46,6 +46,8 @@ class StandIn(Alone):
         self.on_event: Callable[[str], None] = lambda _: None
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
+        if self.world_size == 1:
+            return tensor
         return self._count("layer" if tensor.is_floating_point() else "sampling", tensor)
 
     def start_all_reduce(self, tensor: Tensor) -> Callable[[], Tensor]:
