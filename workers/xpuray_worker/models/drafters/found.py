@@ -27,6 +27,6 @@ def with_precision(config: EngineConfig, drafter: DrafterArchitecture, folder: P
         scheme = read_scheme(drafter.own.quantization_config, asked.quantization)
         return FoundDrafter(drafter, folder, scheme, None, head_scheme)
     scheme = read_scheme(drafter.own.quantization_config, config.quantization)
-    usual = _INT4 if on_card and scheme and scheme.kind == "int4" else None
+    usual = _INT4 if on_card and scheme and scheme.bits == 4 else None
     rounding = AT_LOAD.get(asked.quantization) if asked.quantization else usual
     return FoundDrafter(drafter, folder, scheme, rounding, head_scheme)
