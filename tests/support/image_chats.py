@@ -4,10 +4,11 @@ import base64
 import io
 from types import SimpleNamespace
 
+import torch
 import transformers
 
 from tests.support.byte_tokenizer import make_tokenizer
-from tests.support.tiny_vision import IMAGE_TOKEN, image_processor, make_vision_checkpoint, vision_config
+from tests.support.tiny_vision import IMAGE_TOKEN, image_processor, make_vision_checkpoint, model_inputs, vision_config
 
 PLACEHOLDER, START, END = "<|image|>", "<|image_start|>", "<|image_end|>"
 _TEMPLATE = """\
@@ -77,3 +78,11 @@ def reference_prompt(folder, kind, messages, images, **options):
     first, *rest = text.split(PLACEHOLDER)
     text = first + "".join(family.replace_image_token(processor, inputs, at) + each for at, each in enumerate(rest))
     return tokenizer.encode(text, add_special_tokens=False)
+
+
+def reference_logprobs(model, kind, prompt, output, images):
+    """transformers' logprob of each token of the output."""
+    ids = torch.tensor([[*prompt, *output]])
+    with torch.no_grad():
+        logits = model(input_ids=ids, mm_token_type_ids=(ids == IMAGE_TOKEN).int(), **model_inputs(kind, images)).logits
+    return logits[0, len(prompt) - 1 : -1].log_softmax(-1)[range(len(output)), output].tolist()

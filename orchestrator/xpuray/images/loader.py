@@ -2,11 +2,12 @@
 
 import asyncio
 import hashlib
+import logging
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
@@ -35,6 +36,8 @@ MAX_TENSOR_BYTES = 256 * 2**20
 Source = str | PIL.Image.Image  # a URL, or what `LLM` was given
 _File = str | bytes | PIL.Image.Image  # here a string is a data URL
 Value = TypeVar("Value")
+
+logger = logging.getLogger(__name__)
 
 
 class _Facts(NamedTuple):
@@ -74,16 +77,25 @@ class ImageLoader:
         self.threads = ThreadPoolExecutor(NUM_THREADS, thread_name_prefix="xpuray-images")
         self.places = threading.Semaphore(MAX_WAITING)
         self._folder = folder
+        self._processor: Processor | None = None
+        self._lock = threading.Lock()  # transformers' lazy imports fail when two threads begin them at once
         self._facts: _Recent[_Facts] = _Recent(REMEMBERED_IMAGES, lambda _: 1)
         self._tensors: _Recent[bytes] = _Recent(MAX_TENSOR_BYTES, len)
 
-    @cached_property
+    @property
     def processor(self) -> Processor:
         """Only for a model whose tower is loaded."""
-        config = read_config(self._folder, self.settings.hf_overrides)
-        tower = read_tower(config)
-        assert tower is not None
-        return Processor(self._folder, config, tower, self.settings)
+        with self._lock:
+            if self._processor is None:
+                config = read_config(self._folder, self.settings.hf_overrides)
+                tower = read_tower(config)
+                assert tower is not None
+                try:
+                    self._processor = Processor(self._folder, config, tower, self.settings)
+                except (OSError, ValueError, TypeError) as error:
+                    logger.warning("The image processor's config cannot be used: %s", error)
+                    raise image_error("The model's image processor config is not valid. The log says why.") from None
+            return self._processor
 
     def check_count(self, count: int, max_tokens: int) -> None:
         if not (max_tokens and self.settings.max_images):

@@ -1,7 +1,6 @@
 """transformers' image processor for a checkpoint's tower, and the tokens that stand for an image."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from math import isqrt, sqrt
 from pathlib import Path
 from typing import Any
@@ -28,10 +27,7 @@ class Processor:
 
         self._is_qwen, self._merge = tower.kind == "qwen3_5", tower.merge
         kind: Any = Qwen2VLImageProcessorPil if self._is_qwen else Gemma4ImageProcessorPil
-        stated: dict[str, Any] = {}
-        if any((folder / name).is_file() for name in ("preprocessor_config.json", "processor_config.json")):
-            with suppress(OSError):  # the latter need not describe images
-                stated = kind.get_image_processor_dict(folder)[0]
+        stated = kind.get_image_processor_dict(folder)[0] if _is_described(folder) else {}
         frames = config["vision_config"].get("temporal_patch_size", 2) if self._is_qwen else 1
         patch_size = isqrt(tower.patch_elements // (3 * frames))
         self._token_side = patch_size * tower.merge
@@ -74,6 +70,12 @@ class Processor:
             result["image_grid_thw"][0, 1:] if self._is_qwen else result["image_position_ids"][0].max(0)[::-1] + 1
         )
         return result["pixel_values"], (int(rows) // self._merge, int(columns) // self._merge)
+
+
+def _is_described(folder: Path) -> bool:
+    newer = folder / "processor_config.json"
+    is_in_newer = newer.is_file() and b'"image_processor"' in newer.read_bytes()
+    return is_in_newer or (folder / "preprocessor_config.json").is_file()
 
 
 def _shrunk(grid: Grid, max_tokens: int) -> Grid:

@@ -3,6 +3,7 @@
 #   refused:  400
 #   accepted: 200 and no change. A hint, an id, a default, or another way to say the same thing.
 # `a<kind>.b=value` is the field b, with that value, in an a of that type or role.
+# Images are refused here, as the model has no vision tower. test_images.py has them for one that does.
 
 completions:
   honoured: >

@@ -162,7 +162,7 @@ def said_by_assistant(**block):
         ({"max_tokens": -1}, "max_tokens"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "tool", "content": "x"}]}, "role"),
-        ({"messages": user({"type": "image", "source": {"type": "base64", "data": ""}})}, "'image'"),
+        ({"messages": user({"type": "image", "source": {"type": "base64", "data": ""}})}, "text only"),
         ({"messages": user({"type": "document", "source": {"type": "base64", "data": ""}})}, "'document'"),
         ({"messages": user({"type": "text"})}, "field text"),
         ({"messages": user({"type": "tool_result"})}, "tool_use_id"),

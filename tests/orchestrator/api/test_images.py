@@ -1,5 +1,7 @@
 """What the engine is given for a request with images, against transformers' templates and image processors."""
 
+import json
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -178,7 +180,7 @@ def test_no_image_has_more_tokens_than_the_engine_takes(folders, kind):
             server.capacity = replace(server.capacity, max_image_tokens=most)
             spans = spans_of(server, *images)
             assert all(0 < span.length == span.grid[0] * span.grid[1] <= most for span in spans)
-            assert spans[0].length >= most / 2
+        assert spans[0].grid == (5, 3)
 
 
 @pytest.mark.parametrize(
@@ -198,6 +200,20 @@ def test_a_template_that_would_lose_an_image_gets_it_in_the_text(folders, templa
     with serving(folders, chat_template=template) as server:
         by_chat(server)
         assert list(server.opened[0][0]) == reference_prompt(folders["qwen3.5"], "qwen3.5", LOOP, [FIRST, SECOND])
+
+
+def test_the_processors_config_may_be_in_either_file_or_in_none_but_not_damaged(folders, tmp_path):
+    folder = shutil.copytree(folders["qwen3.5"], tmp_path / "copy")
+    stated = json.loads((folder / "preprocessor_config.json").read_text())
+    (folder / "preprocessor_config.json").unlink()
+    for config, mean in (({"image_processor": stated}, [0.4, 0.5, 0.6]), ({}, [0.5] * 3)):
+        (folder / "processor_config.json").write_text(json.dumps(config))
+        with serving({"qwen3.5": str(folder)}) as server:
+            [span] = spans_of(server, FIRST)
+        assert load(server.tensors[span.digest])["image_mean"].tolist() == pytest.approx(mean)
+    (folder / "preprocessor_config.json").write_text("{")
+    with serving({"qwen3.5": str(folder)}) as server:
+        assert "config is not valid" in refusal(ask(server, FIRST))
 
 
 def test_a_reply_that_has_begun_goes_on_after_an_image(server):

@@ -1,7 +1,20 @@
 import pytest
+from msgspec.structs import replace
 
 from tests.support.browser import open_browser
-from tests.support.staged_status import KEY, MODEL, incident, linked, pipeline, replica, unreachable, worker
+from tests.support.image_chats import file_of, make_chat_checkpoint
+from tests.support.staged_status import (
+    KEY,
+    MODEL,
+    incident,
+    linked,
+    pipeline,
+    replica,
+    serve_staged,
+    unreachable,
+    worker,
+)
+from tests.support.tiny_vision import random_image
 
 HTML = '<img src=x onerror="document.title=1"><script>document.title=2</script><u>&amp;</u>'
 TAB, ENTER, CONTROL = "\ue004", "\ue007", "\ue009"  # WebDriver's codes
@@ -180,3 +193,30 @@ def test_prefill_card_memory_hits_uptime_and_requests_are_shown(page, staged):
     requests, errors = page.driver.execute_async_script(script, records)
     assert requests.index("429") < requests.index("1,234") and "2.5 s" in requests
     assert errors.count(HTML) == 2 and "1,234" not in errors
+
+
+def test_picked_and_pasted_images_go_with_a_chat_until_they_are_removed(browser, tmp_path):
+    make_chat_checkpoint(tmp_path, "qwen3.5", weights=False)
+    random_image(24, 40).save(picked := tmp_path / "<b>cat.png")
+    paste = """const data = new DataTransfer();
+        data.items.add(new File([new Uint8Array(arguments[1])], "pasted.png", { type: "image/png" }));
+        arguments[0].dispatchEvent(new ClipboardEvent("paste", { clipboardData: data }));"""
+
+    def grids(reply):
+        service.reply = reply
+        browser.find("#prompt").send_keys("Look", CONTROL, ENTER)
+        browser.wait_for("#reply", reply)
+        browser.wait_for("#send", "Send")
+        return [span.grid for span in service.opened[0][1].images]
+
+    with serve_staged(str(tmp_path)) as (service, url):
+        service.capacity = replace(service.capacity, max_image_tokens=64)
+        browser.open(url)
+        browser.wait_for("#state", "ready")
+        browser.find("#files").send_keys(str(picked))
+        browser.driver.execute_script(paste, browser.find("#prompt"), list(file_of(random_image(32, 16))))
+        browser.wait_for("#attached", "<b>cat.png")
+        assert grids("Two") == [(3, 5), (4, 2)]
+        browser.find("#attached button").click()
+        assert grids("One") == [(4, 2)] and browser.complaints() == []
+        browser.open("about:blank")
