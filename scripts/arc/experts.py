@@ -24,8 +24,9 @@ STEPS = {
     ],
     torch.float16: [
         (QWEN, Format("int4", 128, has_zeros=True), [ONE, BATCH, PROMPT]),
-        (QWEN, Format("fp8", 128), [BATCH]),
+        (QWEN, Format("fp8", 128), [ONE, BATCH]),
         (QWEN, Format("int4", 32, has_zeros=True), [BATCH]),
+        (GEMMA, Format("int4", 32, has_zeros=True), [ONE]),
     ],
     torch.float32: [],
 }

@@ -134,13 +134,13 @@ def _mix_vectors(
     experts_vector.activate_experts[(per_token, len(x), 1 + count_tiles(width, tile.rows))](
         x, logits, activations, chosen, shares, x.stride(0), logits.stride(0), experts.limit, experts.activation,
         *gate_up.arguments, *experts.routing, tile.rows, *_steps(gate_up, tile, 1), tiles.denormals,
-        num_warps=tile.warps, **register_options(tiles.large_gathers and gate_up.columns is not None),
+        num_warps=tile.warps, **register_options(tiles.large_vectors and _spills(gate_up, tile, 1, ("int4", "int8"))),
     )  # fmt: skip
     tile = down.tiles(tiles).down
     experts_vector.project_experts[(len(x), count_tiles(down.outputs, tile.rows))](
         activations, chosen, shares, mixed, *down.arguments, width, per_token, padded(per_token),
         tile.rows, *_steps(down, tile, padded(per_token)), tiles.denormals, num_warps=tile.warps,
-        **register_options(tiles.large_gathers and down.columns is not None),
+        **register_options(tiles.large_vectors and _spills(down, tile, padded(per_token), ("int8",))),
     )  # fmt: skip
     return mixed
 
@@ -149,6 +149,12 @@ def _steps(stack: Stack, tile: VectorTile, num_experts: int) -> tuple[int, int]:
     """The columns of a step, and the steps whose loads are in flight together."""
     step = max(GROUP_UNIT, min(tile.columns // num_experts, padded(stack.stored)))
     return step, min(padded(count_tiles(stack.stored, step)), tile.steps)
+
+
+def _spills(stack: Stack, tile: VectorTile, num_experts: int, kinds: tuple[Kind, ...]) -> bool:
+    """With small registers on Intel's cards. Gathered inputs do, and so does a masked last step in these `kinds`."""
+    is_masked = stack.stored % math.prod(_steps(stack, tile, num_experts)) != 0
+    return stack.columns is not None or (is_masked and stack.kind in kinds)
 
 
 def _mix_blocks(

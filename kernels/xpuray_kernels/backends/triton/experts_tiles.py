@@ -41,7 +41,7 @@ class ExpertTiles:
     wide: BlockTile  # for float32 activations, which no matrix engine multiplies
     denormals: bool = False  # whether float32 multiplies them exactly and at full speed
     has_ptx: bool = False
-    large_gathers: bool = False  # Intel only: large registers for the vector kernels, where inputs are gathered
+    large_vectors: bool = False  # Intel only: large registers for the vector kernels that gather or mask their inputs
     sort_pairs: int = 4096
     sort_warps: int = 8
     sum_columns: int = 1024
@@ -110,7 +110,7 @@ _BATTLEMAGE = ExpertTiles(
     by_bits={4: _BATTLEMAGE_INT4, 8: _BATTLEMAGE_PACKED, 16: _BATTLEMAGE_16, 32: _BATTLEMAGE_16},
     fp4=_BATTLEMAGE_INT4,
     wide=_PLAIN_BLOCK,
-    large_gathers=True,
+    large_vectors=True,
     sort_pairs=2048,
     sort_warps=16,
     sum_warps=8,
