@@ -33,6 +33,12 @@ BROAD_MODELS = [
     for dtype in (torch.float16, torch.bfloat16)
     for kv_heads, group in ((4, 6), (2, 6), (1, 6), (2, 8), (1, 8), (1, 4))
 ]
+# Likewise, with what else their attention has.
+OTHER_ATTENTION = [
+    ((torch.bfloat16, 4, 8, 512, 64), ()),  # Gemma 4's global layers
+    ((torch.bfloat16, 8, 8, 64, 64), ("sinks",)),  # gpt-oss
+    ((torch.bfloat16, 8, 2, 128, 64), ("cap", "images")),  # Gemma 3
+]
 MODELS = {
     "battlemage": HALF_MODELS + OTHER_MODELS,
     # An A770 is served in float16.
@@ -56,7 +62,7 @@ def record(card, model, **choices):
     launches = []
     dtype, kv_heads, group, head_size, block_size = model
     label = f"{_dtype_name(dtype)}, {kv_heads} x {group} heads of {head_size}, {block_size}-token pages"
-    tuned = dtype.itemsize == 2 and head_size in (64, 128, 256)
+    tuned = dtype.itemsize == 2 and head_size in (64, 128, 256, 512)
 
     def note(kernel, *arguments, grid, warmup, **options):
         described = [_describe(argument) for argument in arguments]
@@ -102,6 +108,8 @@ def main(triton_version):
         recorded = [launch for model in MODELS[card] for launch in record(card, model)]
         if card == "battlemage":
             recorded += [launch for model in BROAD_MODELS for launch in record(card, model, only_attention=True)]
+            for model, extras in OTHER_ATTENTION:
+                recorded += record(card, model, only_attention=True, extras=extras)
             recorded += record_descriptors(card, HALF_MODELS[-1])
         if missing := kernels_in(jit) - {launch.kernel for launch in recorded}:
             sys.exit(f"Never launched for {card}: {', '.join(sorted(missing))}. Add a call to scripts/arc/step.py.")

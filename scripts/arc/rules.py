@@ -44,7 +44,7 @@ class Launch:
     arguments: list
     options: dict
     model: str
-    tuned: bool  # in 16 bits, at head size 64, 128 or 256
+    tuned: bool  # in 16 bits, at head size 64, 128, 256 or 512
     has_descriptors: bool = False
 
 

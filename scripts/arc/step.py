@@ -12,14 +12,18 @@ from xpuray_kernels.ops.interface import Batch, CacheShape, SamplingInputs
 from xpuray_kernels.ops.lora import LoraWeights, decode_routing
 
 VOCABULARY = 151_936
-FP8_GROUPS = (3, 4)  # only these groups, and heads of 256, also get an FP8 cache, which bounds the variants
+FP8_GROUPS = (3, 4)  # only these groups, and heads from 256, also get an FP8 cache, which bounds the variants
 DECODE_WIDTHS = (2, 5, 16)  # between them they take each of a decode's tiles
 
 
 def launch_everything(
-    kind, model, query_lens, table_width=1, offset=0, window=None, *, only_attention=False, backend_class=TritonBackend
-):
-    """One step's launches with the tiles of `kind`. The batch's tensors start `offset` elements into their storage."""
+    kind, model, query_lens, table_width=1, offset=0, window=None, *, only_attention=False, backend_class=TritonBackend,
+    extras=(),
+):  # fmt: skip
+    """One step's launches with the tiles of `kind`. The batch's tensors start `offset` elements into their storage.
+
+    `extras` names what attention has of "sinks", "cap" and "images".
+    """
     dtype, kv_heads, group, head_size, block_size = model
     device = torch.device("meta")
 
@@ -39,22 +43,27 @@ def launch_everything(
     x, cos_sin = empty(tokens, hidden), empty(1, head_size, dtype=torch.float32)
     logits = sliced(rows * VOCABULARY, dtype).view(rows, -1)
 
-    for cache_dtype in (dtype, torch.float8_e4m3fn) if group in FP8_GROUPS or head_size == 256 else (dtype,):
+    sinks = empty(kv_heads * group, dtype=torch.float32) if "sinks" in extras else None
+    scoring = 1.0, window, sinks, 50.0 if "cap" in extras else None
+
+    for cache_dtype in (dtype, torch.float8_e4m3fn) if group in FP8_GROUPS or head_size >= 256 else (dtype,):
         cache = backend.allocate_cache(CacheShape(kv_heads, head_size, cache_dtype), 2, block_size, device)
-        backend.attend(query, cache, batch, 1.0, window)
-        backend.attend(query, cache, replace(batch, num_decodes=0, host_context_lens=None), 1.0, window)
+        backend.attend(query, cache, batch, *scoring)
+        if "images" in extras:
+            backend.attend(query, cache, replace(batch, visible_ends=ids), *scoring)
+        backend.attend(query, cache, replace(batch, num_decodes=0, host_context_lens=None), *scoring)
         for width in DECODE_WIDTHS:
             wide = replace(batch, num_decodes=rows, host_query_lens=[width] * rows, decode_width=width)
             wide_query = empty(rows * width, *fused.shape[1:])[:, : query.shape[1]]
-            backend.attend(wide_query, cache, replace(wide, is_causal=offset % 2 == 0), 1.0, window)
-        if not only_attention:
+            backend.attend(wide_query, cache, replace(wide, is_causal=offset % 2 == 0), *scoring)
+        if not only_attention or head_size > 256:
+            backend.norm_query_key_and_value(query, key, value, x[0], x[0], x[0], 1e-6)
             backend.write_cache(key, value, cache, ids)
             backend.rope_and_write_cache(query, key, value, cos_sin, cache, batch)
     if only_attention:
         return
     backend.rms_norm(x, x[0], 1e-6)
     backend.norm_query_and_key(query, key, x[0], x[0], 1e-6)
-    backend.norm_query_key_and_value(query, key, value, x[0], x[0], x[0], 1e-6)
     backend.add_rms_norm(x, x, x[0], 1e-6)
     for scale in (None, x[0]):
         backend.sandwich_norm(empty(tokens, 5376), x[0], empty(tokens, 5376), x[0], 1e-6, scale)

@@ -55,7 +55,12 @@ def _halve_tile(kernel, arguments):
     return arguments | {"ROWS": arguments["ROWS"] // 2} if kernel == "prefill" else arguments
 
 
+def _only(attention):
+    return {"attentions": (attention,), "block_windows": ()}
+
+
 _HALF = {"dtype": "float16"}
+_WINDOW = {"attentions": (AttentionShapes(12, 2, 256, 100),)}
 _LLAMA = {"head_size": 128, "num_heads": 8, "delta": None}
 
 # With 2,100 tokens, a split of a lone decode has more than one tile of keys.
@@ -73,9 +78,12 @@ CHECKS = [
     Check(
         "attention",
         "head 256, no splits, window",
-        {"attentions": (AttentionShapes(12, 2, 256, 100),)},
+        _WINDOW,
         tiles={"decode_programs": 1},
     ),
+    Check("attention", "head 512", _only(AttentionShapes(8, 1, 512)), prompt=20),
+    Check("attention", "head 64, sinks", _only(AttentionShapes(8, 1, 64, 128, has_sinks=True))),
+    Check("attention", "head 128, cap, images", _only(AttentionShapes(2, 1, 128, soft_cap=50, has_visible_ends=True))),
     Check("sample", changes={"is_sharded": True}),
     Check("norm", changes={"has_sandwich_norms": True}),
     Check("linear"),

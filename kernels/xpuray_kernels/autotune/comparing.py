@@ -66,6 +66,28 @@ class ComparingBackend(
             query, key = self._chosen.norm.norm_query_and_key(query, key, query_weight, key_weight, eps)
             return self._note("norm", query, expected[0]), self._note("norm", key, expected[1])
 
+    def norm_query_key_and_value(
+        self, query: Tensor, key: Tensor, value: Tensor, query_weight: Tensor, key_weight: Tensor,
+        value_weight: Tensor, eps: float,
+    ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+        inputs, weights = (query, key, value), (query_weight, key_weight, value_weight)
+        expected = [self._reference.rms_norm(x.float(), w.float(), eps) for x, w in zip(inputs, weights, strict=True)]
+        with _blaming("norm"):
+            normed = self._chosen.norm.norm_query_key_and_value(*inputs, *weights, eps)
+            for actual, standard in zip(normed, expected, strict=True):
+                self._note("norm", actual, standard)
+            return normed
+
+    def sandwich_norm(
+        self, x: Tensor, x_weight: Tensor, residual: Tensor, weight: Tensor, eps: float, scale: Tensor | None = None
+    ) -> Tensor:
+        total = _wide(residual)
+        expected = self._reference.sandwich_norm(x.float(), x_weight.float(), total, weight.float(), eps, scale)
+        with _blaming("norm"):
+            normed = self._chosen.norm.sandwich_norm(x, x_weight, residual, weight, eps, scale)
+            self._note("norm", residual, total)
+            return self._note("norm", normed, expected)
+
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         total = _wide(residual)
         expected = self._reference.add_rms_norm(x.float(), total, weight.float(), eps)

@@ -19,6 +19,7 @@ SHARED_MEMORY_BYTES = 227 << 10
 ROOT = Path(__file__).parents[3]
 # dtype, KV heads, group, head size, block size
 LARGE_MODEL = (torch.bfloat16, 8, 4, 128, 64)
+WIDEST_MODEL = (torch.bfloat16, 4, 8, 512, 64)
 OTHER_MODELS = [
     (torch.float32, 3, 3, 64, 16),
     (torch.float32, 1, 16, 256, 256),
@@ -137,6 +138,7 @@ def compile_all():
     compiled = compile_instead_of_launching()
     for model in [LARGE_MODEL, *OTHER_MODELS]:
         launch_everything(model, [1, 2])
+    launch_everything(WIDEST_MODEL, [1, 2], only_attention=True, extras=("sinks", "cap", "images"))
     assert {kernel.name for kernel in compiled} == names
     for kernel in compiled:
         assert kernel.metadata.shared <= SHARED_MEMORY_BYTES, (kernel.name, kernel.metadata.shared)
@@ -147,7 +149,7 @@ def compile_descriptors():
 
     launch_everything, _ = nvidia_step_and_kernel_names()
     compiled = compile_instead_of_launching()
-    for model in [LARGE_MODEL, OTHER_MODELS[1], OTHER_MODELS[-1]]:
+    for model in [LARGE_MODEL, OTHER_MODELS[1], OTHER_MODELS[-1], WIDEST_MODEL]:
         launch_everything(model, [1, 2], only_attention=True, backend_class=DescriptorBackend)
     for kernel in compiled:
         assert ("cp.async.bulk.tensor" in kernel.asm["ptx"]) == (kernel.name in ("prefill", "decode")), kernel.name

@@ -44,15 +44,13 @@ def attend(
     cap = soft_cap / scale if soft_cap else None
     scoring = _Scoring(sinks, cap, scale * _LOG2_E, min(window or _NO_WINDOW, _NO_WINDOW))
     if batch.num_decodes < len(batch.host_query_lens):
-        tile = _tile_for(
-            query, tiles.narrow_prefill, tiles.prefill, tiles.broad_prefill, tiles.widest_prefill, tiles.wide_prefill
-        )
+        choices = tiles.narrow_prefill, tiles.prefill, tiles.broad_prefill, tiles.widest_prefill, tiles.wide_prefill
+        tile = _tile_for(query, *choices, needs_room=cap is not None or batch.visible_ends is not None)
         tile = _with_descriptors(tile, cache, tiles) if descriptors else tile
         _prefill(query, cache, batch, scoring, tiles, tile, output)
     if batch.num_decodes:
-        tile = _tile_for(
-            query, tiles.narrow_decode, tiles.decode, tiles.broad_decode, tiles.widest_decode, tiles.wide_decode
-        )
+        choices = tiles.narrow_decode, tiles.decode, tiles.broad_decode, tiles.widest_decode, tiles.wide_decode
+        tile = _tile_for(query, *choices, needs_room=cap is not None)
         tile = _tall_enough(tile, batch.decode_width, query.shape[1] // cache.keys.shape[1], tiles)
         tile = _with_descriptors(tile, cache, tiles) if descriptors else tile
         _decode(query, cache, batch, scoring, tiles, tile, output)
@@ -61,16 +59,24 @@ def attend(
 
 def _tile_for(
     query: Tensor, narrow: AttentionTile | None, usual: AttentionTile, broad: AttentionTile | None,
-    widest: AttentionTile | None, wide: AttentionTile,
+    widest: AttentionTile | None, wide: AttentionTile, *, needs_room: bool,
 ) -> AttentionTile:  # fmt: skip
-    """By dtype and head size. The fields of `Tiles` say what each of the five is for."""
+    """By dtype and head size. The fields of `Tiles` say what each of the five is for.
+
+    A cap or an image needs more registers, which a broad tile with a `depth` has to spare at smaller heads.
+    """
     if query.itemsize > 2 or query.shape[2] > 512:
         return wide
     if query.shape[2] > 256:
         return widest or wide
-    if query.shape[2] > 128:
+    if query.shape[2] > 128 or (needs_room and broad and broad.depth):
         return broad or wide
     return narrow if narrow and query.shape[2] <= 64 else usual
+
+
+def _depth(tile: AttentionTile, width: int) -> int:
+    """A tile with a `depth` sums at least two parts, as only then do its warps share out the keys."""
+    return max(MIN_DOT_SIZE, min(tile.depth, width // 2)) if tile.depth else width
 
 
 def _tall_enough(tile: AttentionTile, decode_width: int, group: int, tiles: Tiles) -> AttentionTile:
@@ -118,7 +124,7 @@ def _prefill(
         query, cache.keys, cache.values, target, choice, *_row_descriptors(cache, tile), batch.page_tables,
         starts, lengths, ends, *scoring, decodes, sequences, batch.page_tables.stride(0), *query.stride()[:2],
         kv_heads, group, cache.block_size, head_size, width,
-        tile.rows, tile.keys, tile.depth or width, tile.lean, tiles.has_fp8,
+        tile.rows, tile.keys, _depth(tile, width), tile.lean, tiles.has_fp8,
         partial, splits > 1 and _as_float16(query, cache, tiles), DESCRIPTORS=tile.descriptors,
         num_warps=tile.warps, num_stages=tile.stages, **register_options(tile.large_registers),
     )  # fmt: skip
@@ -183,7 +189,7 @@ def _decode(
         short_splits, count_tiles(tiles.split_keys, tile.keys),
         batch.page_tables.stride(0), query.stride(0), query.stride(1),
         kv_heads, group, cache.block_size, head_size, width,
-        tile.rows, tile.keys, tile.depth or width, partial, has_several, _as_float16(query, cache, tiles),
+        tile.rows, tile.keys, _depth(tile, width), partial, has_several, _as_float16(query, cache, tiles),
         tiles.has_fp8, DESCRIPTORS=tile.descriptors, num_warps=tile.warps, num_stages=tile.stages,
         **register_options(tile.large_registers),
     )  # fmt: skip

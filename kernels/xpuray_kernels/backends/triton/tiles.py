@@ -121,7 +121,7 @@ _BATTLEMAGE = Tiles(
     ),
     widest_prefill=_arc_tile(rows=32, keys=32, warps=16, depth=128),
     widest_decode=growing(
-        _arc_tile(rows=8, keys=64, warps=16, depth=128), _arc_tile(rows=32, keys=32, warps=16, depth=128)
+        _arc_tile(rows=16, keys=32, warps=16, depth=128), _arc_tile(rows=32, keys=32, warps=16, depth=64)
     ),
     wide_prefill=_arc_tile(rows=16, keys=16, warps=16),
     wide_decode=growing(_arc_tile(rows=8, keys=16, warps=16), _arc_tile(rows=16, keys=16, warps=16)),

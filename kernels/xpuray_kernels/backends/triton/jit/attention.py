@@ -95,11 +95,12 @@ def _empty_softmax(ROWS: tl.constexpr, HEAD_PAD: tl.constexpr):
 
 
 @triton.jit
-def _sink_softmax(sinks, heads):
-    """The peak and total after a sink, which is one more key, with no value. Only the first split has it."""
-    is_first = tl.program_id(1) == 0
-    peak = tl.maximum(tl.load(sinks + heads).to(tl.float32) * 1.4426950408889634, -1e30)  # log2(e)
-    return tl.where(is_first, peak, -1e30), tl.zeros(heads.shape, tl.float32) + is_first.to(tl.float32)
+def _add_sinks(sinks, peak, total, weighted):
+    """A sink is one more key, with no value. Only the first split has it. `sinks` points at each row's."""
+    scores = tl.where(tl.program_id(1) == 0, tl.load(sinks).to(tl.float32) * 1.4426950408889634, float("-inf"))
+    new_peak = tl.maximum(peak, scores)
+    decay = tl.exp2(peak - new_peak)
+    return new_peak, total * decay + tl.exp2(scores - new_peak), weighted * decay[:, None]
 
 
 @triton.jit
@@ -186,8 +187,6 @@ def decode(
     first_tile = first // KEYS + split * share
     table = page_tables + sequence * table_stride
     peak, total, weighted = _empty_softmax(ROWS, HEAD_PAD)
-    if sinks is not None:
-        peak, total = _sink_softmax(sinks, kv_head * GROUP + (first_row + tl.arange(0, ROWS)) % GROUP)
     for tile in range(first_tile, tl.minimum(first_tile + share, tl.cdiv(end, KEYS))):
         scores, values = _scores_and_values(
             queries, key_cache, value_cache, table, kv_head, tile * KEYS, first, end,
@@ -209,6 +208,9 @@ def decode(
         # This adds zero, which the compiler cannot know, so it works the rows out again in place of keeping them.
         first_row += (tl.load(query_starts + sequence, volatile=True) - first_token) * ROWS
         tokens, heads, exists = _decode_rows(first_token, count, first_row, kv_head, GROUP, ROWS, SEVERAL)
+    if sinks is not None:
+        own_sinks = sinks + kv_head * GROUP + (first_row + tl.arange(0, ROWS)) % GROUP
+        peak, total, weighted = _add_sinks(own_sinks, peak, total, weighted)
     outputs, inside = tokens * (KV_HEADS * GROUP) + heads, exists[:, None] & (columns < HEAD)
     if splits == 1:
         tl.store(output + outputs[:, None] * HEAD + columns, weighted / total[:, None], inside)
@@ -355,8 +357,6 @@ def prefill(
 
     table = page_tables + sequence.to(tl.int64) * table_stride
     peak, total, weighted = _empty_softmax(ROWS, HEAD_PAD)
-    if sinks is not None:
-        peak, total = _sink_softmax(sinks, kv_head * GROUP + (first_row + tl.arange(0, ROWS)) % GROUP)
     if LEAN:
         end_full = first_full
     elif key_rows is not None:
@@ -385,15 +385,15 @@ def prefill(
             KV_HEADS, BLOCK, HEAD, HEAD_PAD, KEYS, DEPTH, HAS_FP8, True, DESCRIPTORS,
         )  # fmt: skip
         positions = _positions(start, first, end, KEYS, DESCRIPTORS)
-        if visible_ends is not None:
-            seen = (positions < own_end) & (positions > own - window)
-        elif LEAN:
+        if LEAN:
             # The rows that see a key are a run, so the bounds go with the keys and no row has to keep its own.
             run_start = (positions - cached) * GROUP - first_row
             tile_rows = tl.arange(0, ROWS)[:, None]
-            seen = (tile_rows >= run_start) & (tile_rows < run_start + tl.minimum(window, end) * GROUP)
+            is_due = tile_rows >= run_start if visible_ends is None else positions < own_end
+            seen = is_due & (tile_rows < run_start + tl.minimum(window, end) * GROUP)
         else:
-            seen = (positions <= own) & (positions > own - window)
+            is_due = positions <= own if visible_ends is None else positions < own_end
+            seen = is_due & (positions > own - window)
         scores = tl.where(seen, _capped(scores, cap), float("-inf"))
         peak, total, weighted = _accumulate(scores, values, scale, peak, total, weighted, end, DEPTH < HEAD_PAD)
 
@@ -404,6 +404,9 @@ def prefill(
         tokens = (first_token + rows // GROUP).to(tl.int64)
         heads = kv_head * GROUP + rows % GROUP
         inside = (rows < count * GROUP) & (columns < HEAD)
+    if sinks is not None:
+        own_sinks = sinks + kv_head * GROUP + (first_row + tl.arange(0, ROWS)) % GROUP
+        peak, total, weighted = _add_sinks(own_sinks, peak, total, weighted)
     if PARTIAL:
         outputs = (tokens - num_decodes) * (KV_HEADS * GROUP) + heads
         partial, exists = output + (outputs * tl.num_programs(1) + tl.program_id(1)) * PARTIAL, rows < count * GROUP
