@@ -127,8 +127,9 @@ class Bench:
         for digest in [each for each in places.asked if self.has_arrived()]:
             self.model.images[digest] = False
             self.scheduler.receive_image(digest, is_usable=not digest.startswith(LOST))
-        for output in self.scheduler.take_refusals():
+        for output in self.scheduler.take_refusals():  # the engine would take another step for them
             self.outputs[output.id].append(output)
+            self.order_copies()
 
     def _plan_and_retire(self):
         if (plan := self.scheduler.plan()) is not None:

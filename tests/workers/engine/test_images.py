@@ -62,7 +62,7 @@ def group_of(engine):
     return Group(engine.ready, engine.submit, poll, spool)
 
 
-def converse(subject, group):
+def converse(subject, group, tolerance=TOLERANCE):
     """One image, several and none, side by side. Then the next turn, another image in its place, and a resume."""
     assert group.ready.images_off_reason is None
     first = subject.generate(group, [ONE, SEVERAL, [text(30, 4)]], GREEDY)
@@ -74,7 +74,7 @@ def converse(subject, group):
     assert other.num_cached_tokens <= other.request.sampling.images[0].start
     assert len(group.spool.fetched_images) == 3
     print(f"worst logprob error: {(error := subject.worst_error([*first, turn, other, resumed, scored])):.1e}")
-    assert error < TOLERANCE
+    assert error < tolerance
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -96,6 +96,13 @@ def test_images_give_the_logprobs_of_transformers_on_several_ranks(subjects, kin
     config = config_for(subject.folder, pipeline_parallel_size=stages, max_num_batched_tokens=32 if ranks == 2 else 9)
     with start_ranks(config, ranks, with_graphs if ranks == 2 else None) as group:
         converse(subject, group)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_images_in_bfloat16_stay_near_transformers(subjects, kind):
+    with start_ranks(config_for(subjects(kind).folder, dtype="bfloat16")) as group:
+        converse(subjects(kind), group, tolerance=0.3)
 
 
 @pytest.mark.gpu
