@@ -177,6 +177,7 @@ TREE = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$r
     ("schema", "good", "bad"),
     [
         (TREE, "{kids:[{kids:[{}]},{}]}", "{kids:[{kids:[1]}]}"),
+        ({"properties": {f"p{index:03}": {} for index in range(300)}}, "{p007:1,p299:2}", "{p299:1,p007:2}"),
         ({"type": "object"}, "{a b:[1.5,null,{c:'d'}],e:''}", "{a:b}"),
         ({"properties": {"b": {}, "a": {}, "C": {}}, "required": ["b"]}, "{a:1,b:2,C:3}", "{a:1,C:3}"),
         ({"properties": {"a": {"anyOf": [POINT, {"enum": ["", "x"]}]}}}, "{a:''}", "{a:'y'}"),

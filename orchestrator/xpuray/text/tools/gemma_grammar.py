@@ -53,6 +53,8 @@ class _Values:
         if given is False:
             return self._lark.json({"allOf": [False]})
         schema = follow(given, self._root) or _ANYTHING
+        if schema is given:  # only a reference can lead back, and equal rules are shared
+            return self._lark.rule(self.body(schema))
         return self._lark.recursive(schema, lambda: self.body(schema))
 
     def body(self, schema: Schema) -> str:
@@ -104,18 +106,24 @@ class _Values:
         if not values and extra is not False:
             pair = self._lark.rule(f"/{_BARE_KEY}:/ {self.rule(extra)}")
             return f'"{{" ({pair} ("," {pair})*)? "}}"'
-        # From the last key to the first: what may follow the brace, and what may follow an earlier pair.
-        first = later = '"}"'
-        for key in sorted(values, key=str.lower, reverse=True):
-            if values[key] is False and key not in required:
-                continue
-            name = literal(f"{key if write_key(key) == key else json.dumps(key)}:")
-            rest = self._lark.rule(f"{name} {self.rule(values[key])} {later}")
-            if key in required:
-                first, later = rest, self._lark.rule(f'"," {rest}')
-            else:
-                first, later = self._lark.either([rest, first]), self._lark.either([f'"," {rest}', later])
-        return f'"{{" {first}'
+        pairs = []
+        for key in sorted(values, key=str.lower):
+            if values[key] is not False or key in required:
+                name = literal(f"{key if write_key(key) == key else json.dumps(key)}:")
+                pairs.append((f"{name} {self.rule(values[key])}", key in required))
+        if not pairs:
+            return '"{" "}"'
+        return f'"{{" ({self._some_of(pairs)}){"" if required else "?"} "}}"'
+
+    def _some_of(self, pairs: list[tuple[str, bool]]) -> str:
+        """One or more in their order, with all that are required. By halves, as llguidance recurses along a chain."""
+        if len(pairs) == 1:
+            return pairs[0][0]
+        halves = pairs[: len(pairs) // 2], pairs[len(pairs) // 2 :]
+        first, second = (self._lark.rule(self._some_of(half)) for half in halves)
+        needs_first, needs_second = (any(is_required for _, is_required in half) for half in halves)
+        both = f'{first} ("," {second}){"" if needs_second else "?"}'
+        return both if needs_first else f"{both} | {second}"
 
     def _json(self, schema: Schema) -> str:
         if (inner := moved(schema, _ROOT)) != schema:
