@@ -41,3 +41,18 @@ def test_a_tower_that_is_missing_packed_or_of_another_shape_is_refused(tmp_path,
     save_file(weights | ({name: change(weight).contiguous()} if change else {}), path)
     with pytest.raises(ConfigError, match=message):
         load_tower(tower_in(tmp_path), tmp_path, CPU, torch.float32)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("model_type", "grid"), [("qwen3_5", (32, 64)), ("gemma4", (28, 40))])
+@torch.inference_mode()
+def test_a_tower_of_the_usual_size_stays_within_its_working_memory(model_type, grid):
+    tower = read_tower({"model_type": model_type, "text_config": {}, "vision_config": {}})
+    encoder = load_tower(tower, None, torch.accelerator.current_accelerator(), torch.bfloat16)
+    tokens, api = grid[0] * grid[1], torch.get_device_module()
+    pixels = torch.randint(256, (tokens * tower.merge**2, tower.patch_elements), dtype=torch.uint8)
+    api.reset_peak_memory_stats()
+    before = api.memory_allocated()
+    assert encoder.encode({"pixel_values": pixels}, grid).isfinite().all()
+    assert api.max_memory_allocated() - before < tower.working_bytes(tokens, 2)

@@ -36,6 +36,7 @@ LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidd
 HEAD = tensors("mtp.norm.weight")
 HYBRID = json.dumps(SHAPE | QWEN3_5 | {"mtp_num_hidden_layers": 1}).encode()
 HEADED = SMALL | SHARDS | {"config.json": HYBRID, "head.safetensors": HEAD}
+SEEING = json.dumps({"model_type": "gemma4", "text_config": {}, "vision_config": {}}).encode()
 REPOSITORIES = {
     "chatty": SHARDED | {"generation_config.json": b"{}", "hf_quant_config.json": b"{}"},
     "llamacpp": {"config.json": b"{}", "Q4_K_M/model-00001-of-00002.gguf": b"GGUF"},
@@ -46,6 +47,8 @@ REPOSITORIES = {
     "pickled": SMALL | {"pytorch_model.bin": b"z"},
     "gated": SMALL,
     "headed": HEADED | {INDEX_FILE: index(a="one.safetensors", **{"mtp.norm.weight": "head.safetensors"})},
+    "seeing": SHARDED
+    | {"config.json": SEEING, INDEX_FILE: index(a="one.safetensors", **{"model.vision_tower.b": "two.safetensors"})},
     "head-put-back": HEADED | {INDEX_FILE: index(a="one.safetensors"), "model-mtp.safetensors": HEAD},
     "small": {"config.json": json.dumps(LLAMA).encode(), "model.safetensors": tensors("a")},
     "tokenizer": {"tokenizer.json": b"{}"},
@@ -334,3 +337,21 @@ print("done")
     assert fetched("indexed") == {"headed/one", "headed/head"} and fetched("off") == {"headed/one"}
     assert fetched("beside") == fetched("unlike") == {"head-put-back/one", "head-put-back/model-mtp"}
     assert fetched("named") == {"wordless/model", "small/model"}
+
+
+@pytest.mark.slow
+def test_a_vision_tower_s_files_are_downloaded_only_if_it_is_wanted(hub):
+    printed = hub.run("""
+from xpuray_worker.config import EngineConfig
+from xpuray_worker.device import Device
+from xpuray_worker.engine.tower_choice import TowerChoice
+from xpuray_worker.loading.checkpoint import locate, read_config
+for settings in ({"language_model_only": True}, {"limit_mm_per_prompt": {"image": 0}}, {}):
+    folder = locate("acme/seeing", None, weights=True)
+    TowerChoice(EngineConfig(model="acme/seeing", **settings), folder, read_config(folder), Device())
+    print("files:", *sorted(path.stem for path in folder.glob("*.safetensors")))
+""")
+    assert [line for line in printed.splitlines() if line.startswith("files:")] == [
+        *["files: one"] * 2,
+        "files: one two",
+    ], printed

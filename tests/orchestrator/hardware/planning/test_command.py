@@ -383,3 +383,17 @@ def test_a_plan_counts_a_draft_model_and_says_when_one_cannot_be_used(shape, pla
     assert drafted["drafts"]["memory_bytes"] > drafted["weight_bytes"] and drafted["drafts"]["speed_up"] < 1
     refused = plan(shape("llama-3.1-8b"), f"{flags} '{shape('llama-2-7b')}'")
     assert refused["chosen"]["drafts"]["drafter"] is None and "the same tokenizer" in refused["notes"][0]
+
+
+def test_a_vision_tower_is_counted_unless_it_is_switched_off_or_would_shorten_the_context(plan, tmp_path):
+    text = SHAPES["qwen3.5-27b"]
+    config = {"architectures": ["Qwen3_5ForConditionalGeneration"], "model_type": "qwen3_5", "text_config": text}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"vision_config": {"out_hidden_size": 5120}}))
+    flags = "--cards 1xB70 --quantization sym_int4 --max-num-seqs 4 --max-model-len"
+    seeing, off, longest = (
+        plan(tmp_path, f"{flags} {rest}") for rest in ("32768", "32768 --language-model-only", "auto")
+    )
+    taken = off["chosen"]["cache_bytes"] - seeing["chosen"]["cache_bytes"]
+    assert 0.9e9 < seeing["chosen"]["tower_bytes"] == pytest.approx(taken, abs=seeing["chosen"]["slab_bytes"])
+    assert "--language-model-only" in off["command"] and "vision tower" not in str(off["notes"])
+    assert not longest["chosen"]["tower_bytes"] and "vision tower is left out" in str(longest["notes"])
