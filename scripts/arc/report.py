@@ -13,7 +13,7 @@ from pathlib import Path
 from scripts.arc import toolchain
 from scripts.arc.rules import Launch, violations
 
-_ROW = "{:<22}{:<12}{:>9}{:>16}{:>14}{:>13}{:>17}"
+_ROW = "{:<26}{:<12}{:>9}{:>16}{:>14}{:>13}{:>17}"
 # Each process holds a compiler of nearly a gigabyte.
 _MAX_PROCESSES = 8
 
