@@ -15,7 +15,11 @@ from xpuray_worker.models.vision import Tower
 Grid = tuple[int, int]  # rows and columns of tokens
 
 # What the family's checkpoints state, for one that has lost the file. The class's own defaults are an older model's.
-_QWEN = {"size": {"shortest_edge": 2**16, "longest_edge": 2**24}, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+_QWEN: dict[str, Any] = {
+    "size": {"shortest_edge": 2**16, "longest_edge": 2**24},
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+}
 
 
 class Processor:
@@ -27,7 +31,7 @@ class Processor:
 
         self._is_qwen, self._merge = tower.kind == "qwen3_5", tower.merge
         kind: Any = Qwen2VLImageProcessorPil if self._is_qwen else Gemma4ImageProcessorPil
-        stated = kind.get_image_processor_dict(folder)[0] if _is_described(folder) else {}
+        stated: dict[str, Any] = kind.get_image_processor_dict(folder)[0] if _is_described(folder) else {}
         frames = config["vision_config"].get("temporal_patch_size", 2) if self._is_qwen else 1
         patch_size = isqrt(tower.patch_elements // (3 * frames))
         self._token_side = patch_size * tower.merge

@@ -30,8 +30,9 @@ def render_with_images(
     tokenizer: Tokenizer,
     processor: Processor,
 ) -> Rendered:
-    placeholder, *frame = map(tokenizer.backend.id_to_token, (processor.token_id, *processor.template_frame))
-    if placeholder not in tokenizer.added_tokens or None in frame:
+    ids = processor.token_id, *processor.template_frame
+    placeholder, *frame = (tokenizer.backend.id_to_token(each) or "" for each in ids)
+    if placeholder not in tokenizer.added_tokens or not all(frame):
         raise image_error("The tokenizer lacks the model's tokens for images. Serve the model with its own tokenizer.")
     order = marked(message.get("content") for message in messages)
     for roles in _ROLES_WITH_PARTS:
