@@ -244,8 +244,9 @@ class Cases:
             for scale in (None, half):
                 yield Case(name, partial(norm_twice, self.random(rows, size), self.random(rows, size), scale))
         for kind in self._distinct_heads():
-            weights = [self.random(kind.head_size) for _ in range(3)]
-            yield Case("heads", partial(backend.norm_query_key_and_value, *self._qkv(kind, 3), *weights, _EPS), False)
+            query, key, value = self._qkv(kind, 3)
+            weights = self.random(kind.head_size), self.random(kind.head_size), self.random(kind.head_size)
+            yield Case("heads", partial(backend.norm_query_key_and_value, query, key, value, *weights, _EPS), False)
 
     def _pick_from_shard(self, logits: Tensor, inputs: SamplingInputs | None, size: int) -> Tensor:
         kernels = self.kernels.sample
