@@ -80,7 +80,7 @@ def with_options(
 
     def format_of(own: Scheme | None) -> Format | None:
         name = str(scales).removeprefix("torch.") if own and own.kind in ("int4", "int8") else None
-        return own and Format(own.kind, own.group_size, own.has_zeros, own.has_columns, name)
+        return Format(own.kind, own.group_size, own.has_zeros, own.has_columns, name) if own else None
 
     dense, sparse = _dense_and_sparse(scheme, architecture) if architecture else (scheme, scheme)
     experts = shapes.experts and replace(shapes.experts, weight_format=None if sparse == dense else format_of(sparse))
