@@ -37,7 +37,7 @@ def pickle_instead(folder, edit=dict, **options):
 
 
 def read(folder, base, max_rank=64):
-    return list(read_adapter(folder, base, max_rank))
+    return list(read_adapter(folder, base, max_rank).factors)
 
 
 def refusal(folder, base, max_rank=64):

@@ -1,5 +1,6 @@
 """Reads a PEFT LoRA adapter as factors for the served model, or refuses it."""
 
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from xpuray.lora.peft_config import MERGE, PeftConfig, read_peft_config
 from xpuray.lora.weights import equal_when_rounded, map_tensors
 from xpuray_worker.models.tensors import EMBEDDING, HEAD
 
+_TOWER_OUTPUT = re.compile(r"(^|\.)(visual|vision_tower|embed_vision)\.(.+\.)?lora_(embedding_)?B(\.|$)")
+
 
 class Factors(NamedTuple):
     """The module's weight, as [outputs, inputs], gains scale * b @ a."""
@@ -24,7 +27,12 @@ class Factors(NamedTuple):
     scale: float
 
 
-def read_adapter(folder: Path, base: Base, max_rank: int, *, stated_base: str | None = None) -> Iterator[Factors]:
+class Reading(NamedTuple):
+    factors: Iterator[Factors]
+    changes_tower: bool  # training on text alone leaves a vision tower's B factors at 0
+
+
+def read_adapter(folder: Path, base: Base, max_rank: int, *, stated_base: str | None = None) -> Reading:
     """In the order of `lora_targets`. `stated_base` replaces the base model that the adapter names.
 
     The call makes every check but one: a value out of range is refused when the iterator comes to it.
@@ -32,7 +40,7 @@ def read_adapter(folder: Path, base: Base, max_rank: int, *, stated_base: str | 
     config = read_peft_config(folder)
     check_base(stated_base or config.base_model_name_or_path, base, is_stated=bool(stated_base))
     targets = base.architecture.lora_targets()
-    pairs, whole_weights = sort_tensors(map_tensors(weight_file(folder)), targets)
+    pairs, whole_weights = sort_tensors(tensors := map_tensors(weight_file(folder)), targets)
     tied = base.architecture.tied_embeddings and config.ties_factors()
     if tied:
         pairs |= _tied_pairs(pairs)
@@ -49,7 +57,8 @@ def read_adapter(folder: Path, base: Base, max_rank: int, *, stated_base: str | 
         raise AdapterError(f"The adapter has rank {rank}, and the limit is {max_rank}. Set --max-lora-rank {rank}.")
     if base.has_weights:
         _check_unchanged(whole_weights, base)
-    return (_load(module, pairs[module], sizings[pairs[module].name].scale) for module in targets if module in pairs)
+    factors = (_load(each, pairs[each], sizings[pairs[each].name].scale) for each in targets if each in pairs)
+    return Reading(factors, any(tensor.any() for key, tensor in tensors.items() if _TOWER_OUTPUT.search(key)))
 
 
 def _tied_pairs(pairs: Mapping[str, Pair]) -> dict[str, Pair]:

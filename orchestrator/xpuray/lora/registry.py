@@ -73,8 +73,8 @@ class AdapterRegistry:
         try:
             folder, max_rank = locate_adapter(module.path, self._settings.download_dir), self._settings.max_lora_rank
             base = dataclasses.replace(self._base, may_compare_files=not is_for_a_client)
-            factors = read_adapter(folder, base, max_rank, stated_base=module.base_model_name)
-            return self.spool.keep(encode_parts(factors))
+            factors, changes_tower = read_adapter(folder, base, max_rank, stated_base=module.base_model_name)
+            return self.spool.keep(encode_parts(factors), changes_tower=changes_tower)
         except AdapterError as error:
             raise RequestError(f"The adapter {module.name!r} cannot be loaded. {error}", "lora_path") from None
         except OSError as error:

@@ -13,8 +13,9 @@ from xpuray_worker.protocol.messages import AdapterPart, Fetch
 class Adapter:
     """Its file has no name, so it goes with this object, or with the process however that ends."""
 
-    def __init__(self, parts: Iterable[bytes]) -> None:
-        content = hashlib.blake2b(digest_size=16)
+    def __init__(self, parts: Iterable[bytes], *, changes_tower: bool = False) -> None:
+        self.changes_tower = changes_tower  # those factors are not among its parts, so it serves only text
+        content = hashlib.blake2b(b"tower" * changes_tower, digest_size=16)
         self._starts = [0]
         with ExitStack() as stack:
             self._file = stack.enter_context(tempfile.TemporaryFile(prefix="xpuray-adapter-"))
@@ -37,8 +38,8 @@ class Spool:
     def __init__(self) -> None:
         self._adapters: weakref.WeakValueDictionary[str, Adapter] = weakref.WeakValueDictionary()
 
-    def keep(self, parts: Iterable[bytes]) -> Adapter:
-        adapter = Adapter(parts)
+    def keep(self, parts: Iterable[bytes], *, changes_tower: bool = False) -> Adapter:
+        adapter = Adapter(parts, changes_tower=changes_tower)
         return self._adapters.setdefault(adapter.digest, adapter)
 
     def names(self, digest: str) -> frozenset[str]:

@@ -164,6 +164,8 @@ class Chat:
 
         With `cap_max_tokens`, a limit beyond the end of the context is lowered to it and not refused.
         """
+        if images and adapter and adapter.changes_tower:
+            raise image_error("This adapter changes the vision tower, which takes none. Merge it into the model.")
         tools = _callable_tools(conversation)
         rendered = self._render(conversation, images)
         thinking = self._dialect.thinking(rendered.text)

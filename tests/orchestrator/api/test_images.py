@@ -13,7 +13,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 from PIL import Image
-from safetensors.torch import load
+from safetensors.torch import load, save_file
 
 from tests.support.image_chats import (
     END,
@@ -27,7 +27,9 @@ from tests.support.image_chats import (
     url_of,
 )
 from tests.support.scripted import TEMPLATE, serve_scripted
+from tests.support.tiny_models import SHAPE
 from tests.support.tiny_vision import IMAGE_TOKEN, processed, random_image
+from xpuray.config.settings import LoraModule
 from xpuray.images import loader
 from xpuray.supervision import open_images
 from xpuray_worker.protocol.messages import FetchImage
@@ -281,3 +283,22 @@ def test_a_file_is_read_again_for_each_request(folders, tmp_path):
             image.save(path)
             server.http.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": content}]})
             assert server.opened[0][1].images == spans_of(server, image)
+
+
+def test_an_adapter_that_changes_the_tower_serves_text_and_refuses_images(folders, tmp_path):
+    adapters = {"untrained": tmp_path / "a", "trained": tmp_path / "b"}
+    for in_tower, folder in enumerate(adapters.values()):
+        folder.mkdir()
+        (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2}))
+        modules = {"language_model.layers.0.mlp.up_proj": (96, SHAPE["intermediate_size"], 1)}
+        modules["visual.blocks.0.attn.proj"] = 48, 48, in_tower
+        tensors = {}
+        for module, (inputs, outputs, value) in modules.items():
+            tensors[f"base_model.model.model.{module}.lora_A.weight"] = torch.ones(2, inputs)
+            tensors[f"base_model.model.model.{module}.lora_B.weight"] = value * torch.ones(outputs, 2)
+        save_file(tensors, folder / "adapter_model.safetensors")
+    modules = tuple(LoraModule(name=name, path=str(folder)) for name, folder in adapters.items())
+    with serving(folders, enable_lora=True, lora_modules=modules, load_format="dummy") as server:
+        assert spans_of(server, FIRST, "Well?", model="untrained")
+        assert ask(server, "Well?", model="trained").status_code == 200
+        assert "changes the vision tower" in refusal(ask(server, FIRST, "Well?", model="trained"))

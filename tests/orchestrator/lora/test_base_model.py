@@ -33,7 +33,7 @@ def adapter(base, tmp_path_factory):
 def read(adapter, trained_on, base, **options):
     path = adapter / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": trained_on}))
-    return list(read_adapter(adapter, base, 8, **options))
+    return list(read_adapter(adapter, base, 8, **options).factors)
 
 
 def named(base, name):

@@ -28,6 +28,7 @@ class StartUp(Struct, frozen=True):
 class CatalogEntry(Struct, frozen=True):
     digest: str
     source: str
+    changes_tower: bool = False
 
 
 class Catalog(Struct, frozen=True, kw_only=True):

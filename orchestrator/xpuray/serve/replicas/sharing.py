@@ -51,7 +51,7 @@ class SharedAdapters:
 
         def change(old: Catalog) -> Catalog:
             self._registry.check_room(module.name, replace)
-            loaded = old.loaded | {module.name: CatalogEntry(adapter.digest, module.path)}
+            loaded = old.loaded | {module.name: CatalogEntry(adapter.digest, module.path, adapter.changes_tower)}
             return Catalog(version=old.version + 1, loaded=loaded, withdrawn=old.withdrawn)
 
         return self._commit(change, [adapter])
@@ -99,7 +99,10 @@ class SharedAdapters:
         """Fetches first, so that a failure changes nothing."""
         held = self._held(new)
         try:
-            held |= {digest: self._registry.spool.keep(self._parts(digest)) for digest in catalog.digests - held.keys()}
+            for entry in catalog.loaded.values():
+                if entry.digest not in held:
+                    parts = self._parts(entry.digest)
+                    held[entry.digest] = self._registry.spool.keep(parts, changes_tower=entry.changes_tower)
         except OSError as error:
             raise _no_room(str(error)) from None
         for name, entry in catalog.loaded.items():

@@ -6,7 +6,9 @@ from contextlib import asynccontextmanager
 
 import httpx
 import pytest
+import torch
 from fastapi import FastAPI
+from safetensors.torch import load_file, save_file
 
 from tests.support.adapters import make_adapter
 from tests.support.fleet import local_fleet
@@ -96,6 +98,21 @@ def test_a_change_has_reached_every_replica_when_it_is_answered(settings, digest
     asyncio.run(scene())
 
 
+def test_every_replica_knows_that_an_adapter_changes_the_vision_tower(root, settings):
+    path = shutil.copytree(root / "a", root / "seeing") / "adapter_model.safetensors"
+    tower = {"base_model.model.model.visual.merger.linear_fc1.lora_B.weight": torch.ones(4, 8)}
+    save_file(load_file(path) | tower, path)
+
+    async def scenario():
+        async with two_fronts(settings) as (_, one, other):
+            for name in ("a", "seeing"):
+                (await one.post("load", name, lora_path=str(root / name))).raise_for_status()
+            assert one.held == other.held
+            assert [other.registry.find(name).adapter.changes_tower for name in ("a", "seeing")] == [False, True]
+
+    asyncio.run(scenario())
+
+
 def test_of_two_loads_under_one_name_at_once_one_wins_everywhere(settings, digests):
     async def scene():
         async with two_fronts(settings) as (_, one, other):
@@ -137,7 +154,7 @@ def test_an_unreachable_replica_is_named_in_the_answer_and_follows_on_its_return
 
 
 def test_a_replica_with_a_full_disk_says_so_and_follows_when_there_is_room(settings, digests):
-    def fail(parts):
+    def fail(parts, **_options):
         raise OSError("No space left on device")
 
     async def scene():
