@@ -57,6 +57,13 @@ class ImageSpan(Struct, frozen=True, array_like=True):
         return self.start + self.length
 
 
+class Pooling(Struct, frozen=True, array_like=True, gc=False):
+    """Marks a sequence that generates nothing. It is answered by one `Output`, with `pooled` and no tokens."""
+
+    second_segment: int | None = None  # the position from which tokens have type 1, as a pair's second text has
+    request: int = 0  # the same for the inputs of one request; requests share the steps of an encoder evenly
+
+
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How one sequence picks its tokens, with every default already filled in."""
 
@@ -79,6 +86,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cache_salt: bytes = b""  # a digest; only sequences with the same one share pages
     priority: int = 0  # a lower one starts sooner
     images: tuple[ImageSpan, ...] = ()  # in order
+    pooling: Pooling | None = None  # then `max_tokens` is 1, and the prompt may fill the whole context
 
     @property
     def penalties(self) -> tuple[float, float, float]:
@@ -92,6 +100,7 @@ class Fork(WithPrompt, frozen=True, array_like=True):
     seed: int
     prompt: Tokens | None  # None for that of the sequence before it
     output: list[int]
+    pooling: Pooling | None = None  # None for that of the `Submit`
 
 
 class Submit(WithPrompt, frozen=True, tag=True):
@@ -109,7 +118,8 @@ class Submit(WithPrompt, frozen=True, tag=True):
         prompt = self.prompt
         for fork in self.forks:
             prompt = prompt if fork.prompt is None else fork.prompt
-            yield Submit(fork.id, prompt, replace(self.sampling, seed=fork.seed), fork.output)
+            sampling = replace(self.sampling, seed=fork.seed, pooling=fork.pooling or self.sampling.pooling)
+            yield Submit(fork.id, prompt, sampling, fork.output)
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -117,7 +127,10 @@ class Abort(Struct, frozen=True, tag=True):
 
 
 class Canary(Struct, frozen=True, tag=True):
-    """Asks for an `Output` with `CANARY_ID`. Its tokens are forced to be these, and are greedy if there are none."""
+    """Asks for an `Output` with `CANARY_ID`. Its tokens are forced to be these, and are greedy if there are none.
+
+    A group that pools answers with `pooled` and no tokens, or with the error "not_finite".
+    """
 
     token_ids: list[int] = []
 
@@ -170,6 +183,7 @@ class Output(Struct, array_like=True, omit_defaults=True, gc=False):
     num_cached_tokens: int = 0  # prompt tokens found in the prefix cache, with the first token
     error: str | None = None  # for the client to read
     error_kind: ErrorKind | None = None
+    pooled: bytes | None = None  # float32: the vector before it is cut and normalized, or a classifier's logits
 
 
 class DraftCounts(Struct, frozen=True, array_like=True):
@@ -319,7 +333,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     max_num_seqs: int
     max_num_batched_tokens: int
     block_size: int
-    num_pages: int  # of the first group, were all the cache its own; page 0 is a spare for the writes of padding
+    num_pages: int  # of the first group, were all the cache its own; page 0 is a spare. 0 for an encoder
     vocab_size: int
     max_chunk_beside_decodes: int = 0  # tokens of one prompt; 0 is no limit
     graph_buckets: tuple[int, ...] = ()
@@ -333,6 +347,11 @@ class Capacity(Struct, frozen=True, kw_only=True):
     num_stages: int = 1
     max_image_tokens: int = 0  # of one image; 0 if the group has no vision tower
     images_attend_both_ways: bool = False  # so no chunk ends inside one
+    pooled_size: int = 0  # the values in `Output.pooled`; 0 if the group generates
+
+    @property
+    def pools(self) -> bool:
+        return self.pooled_size > 0
 
     @property
     def max_step_tokens(self) -> int:
