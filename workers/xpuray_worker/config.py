@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, InstanceOf, NonNegativeInt
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, InstanceOf, NonNegativeInt
 
 from xpuray_worker.protocol.messages import Capacity
 
@@ -40,6 +40,21 @@ class SpeculativeConfig(BaseModel):
         return self if self.model is None and self.method != "mtp" else SpeculativeConfig()
 
 
+class PoolerConfig(BaseModel):
+    """vLLM's keys. None leaves a choice to the checkpoint."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    pooling_type: Literal["CLS", "MEAN", "LAST"] | None = Field(
+        default=None, validation_alias=AliasChoices("pooling_type", "seq_pooling_type")
+    )
+    # Whether a vector is normalized, or a score goes through its activation.
+    use_activation: bool | None = Field(
+        default=None, validation_alias=AliasChoices("use_activation", "normalize", "activation", "softmax")
+    )
+    dimensions: int | None = Field(default=None, gt=0)  # for requests that name none
+
+
 class EngineSettings(BaseModel):
     """None, or "auto", leaves a choice to the engine. A field's docstring is its help text."""
 
@@ -61,6 +76,16 @@ class EngineSettings(BaseModel):
     """How weights are loaded. `dummy` uses random weights, for benchmarks."""
     hf_overrides: dict[str, Any] = Field(default_factory=dict)
     """Values that replace those in the model's config.json, as JSON."""
+    runner: Literal["auto", "generate", "pooling"] = "auto"
+    """Whether the model generates text, or gives [embeddings or scores](embeddings.md). By default, detected from the
+    checkpoint."""
+    convert: Literal["auto", "none", "embed", "classify"] = "auto"
+    """Use a text model for embeddings (`embed`) or for scores (`classify`)."""
+    task: Literal["auto", "generate", "embed", "embedding", "classify", "score"] = "auto"
+    """The older flag for `--runner` and `--convert` together."""
+    pooler_config: PoolerConfig = PoolerConfig()
+    """How embeddings and scores are made, as JSON: `pooling_type` (`CLS`, `MEAN` or `LAST`), `use_activation` (or
+    `normalize`) and `dimensions`. By default, as the checkpoint says."""
     dtype: Literal["auto", DTypeName] = "auto"
     """The data type for computing. `auto` is float32 on the CPU, and on a GPU the checkpoint's 16-bit type if the GPU
     supports it."""
@@ -153,6 +178,7 @@ class EngineConfig(EngineSettings):
 
     device: DeviceKind = "cpu"
     layer_partition: tuple[int, ...] | None = None  # each stage's number of layers, if the operator has chosen them
+    memory_share_bytes: int | None = None  # what one rank may use of a card that it shares with other models
 
 
 class RestartConfig(EngineConfig):

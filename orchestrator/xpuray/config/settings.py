@@ -56,6 +56,7 @@ _SPELLINGS: dict[object, Callable[[object], object]] = {
     "block_size": spellings.as_count,
     "kv_cache_memory_bytes": spellings.as_bytes,
     "limit_mm_per_prompt": spellings.as_counts,
+    "pooler_config": spellings.as_object,
     int: spellings.as_count,
     int | None: spellings.as_count,
     float: spellings.as_real,

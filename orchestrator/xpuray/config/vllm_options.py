@@ -41,7 +41,6 @@ _REQUEST_LOG = "Failed requests are logged, and the others only with --enable-lo
 _MASKS = "Structured output always uses llguidance."
 _STATES = "Recurrent states are kept in float32, and --enable-prefix-caching covers them."
 _ROPE = "It is part of the model's config. Give it as --hf-overrides '{{\"{}\": ...}}'."
-_GENERATION = "Only text generation is served. Serve embeddings, scores and rewards with another server."
 _CLIENT_CERTIFICATES = "Ray Serve cannot check clients' certificates. Use --api-key, or a proxy in front that does."
 
 OPTIONS: dict[str, Option] = {
@@ -94,9 +93,7 @@ OPTIONS: dict[str, Option] = {
     "disable_mm_preprocessor_cache": _switch(_IMAGE_CACHE),
     "mm_encoder_tp_mode": Option("The vision tower is never split across ranks."),
     "skip_mm_profiling": _switch("Memory is always reserved for the vision tower's work."),
-    "task": Option("Text generation is the only task.", ("auto", "generate"), _GENERATION),
-    "runner": Option("Text generation is the only task.", ("auto", "generate"), _GENERATION),
-    "convert": Option("Text generation is the only task.", ("auto", "none"), _GENERATION),
+    "override_pooler_config": _refused("It has a new name. Give the same value as --pooler-config."),
     "rope_scaling": _refused(_ROPE.format("rope_scaling")),
     "rope_theta": _refused(_ROPE.format("rope_theta")),
     "tokenizer_mode": Option(

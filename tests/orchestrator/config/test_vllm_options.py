@@ -33,7 +33,6 @@ HARMLESS = [
     "--enable-request-id-headers",
     "--disable-frontend-multiprocessing",
     "--swap-space 0",
-    "--task generate",
     "--cudagraph-capture-sizes 1 2 4",
     "--structured-outputs-config.backend xgrammar",
     "--no-return-tokens-as-token-ids",
@@ -55,7 +54,7 @@ def test_a_flag_that_makes_no_difference_is_accepted_with_one_notice(caplog, fla
     ("flags", "way_out"),
     [
         ("--cpu-offload-gb 2", "--pipeline-parallel-size"),
-        ("--task embed", "another server"),
+        ("--override-pooler-config {}", "--pooler-config"),
         ("--distributed-executor-backend external_launcher", "without torchrun"),
         ("--rope-scaling {}", """--hf-overrides '{"rope_scaling": ...}'"""),
         ("--logprobs-mode processed_logprobs", "Leave it out"),
