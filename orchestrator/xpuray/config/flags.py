@@ -12,8 +12,9 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
+from xpuray.config.models import Model, parse_models
 from xpuray.config.setting_errors import nearest
-from xpuray.config.settings import OTHER_NAMES, Settings, parse_settings, spell_keys
+from xpuray.config.settings import OTHER_NAMES, Settings, spell_keys
 from xpuray.config.settings_file import read_settings_file
 from xpuray.config.speculation import KEY_FLAGS
 from xpuray.config.spellings import as_object, flag
@@ -64,6 +65,14 @@ def add_flag(parser: argparse._ActionsContainer, name: str, shown_default: str |
 
 
 def settings_from(arguments: argparse.Namespace) -> Settings:
+    """For a command that takes one model."""
+    first, *others = models_from(arguments)
+    if others:
+        raise ConfigError(f"{arguments.config} lists several models, and this command takes one.")
+    return first.settings
+
+
+def models_from(arguments: argparse.Namespace) -> tuple[Model, ...]:
     named = spell_keys(vars(arguments))
     given = {name: value for name, value in named.items() if name in (*Settings.model_fields, *OPTIONS, *KEY_FLAGS)}
     if (model := arguments.model_argument) is not None and given.setdefault("model", model) != model:
@@ -71,7 +80,7 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
         both = "" if "api_key" in given else f", {model!r} and {given['model']!r}"
         raise ConfigError(f"Two models were named{both}. Give one.")
     filed, places = read_settings_file(arguments.config) if arguments.config else ({}, {})
-    return parse_settings(filed | given, {name: place for name, place in places.items() if name not in given})
+    return parse_models(filed, places, given)
 
 
 def choices(name: str) -> list[str]:

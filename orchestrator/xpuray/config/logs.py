@@ -4,11 +4,13 @@ import contextlib
 import logging
 import re
 from collections.abc import Iterator
+from contextvars import ContextVar
 
 from xpuray.escaping import harmless
 
 _STAMP = re.compile(r"[A-Z]+ \d{4}-\d\d-\d\d \d\d:\d\d:\d\d")  # ours, and also Serve's
 _STYLE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_MODEL = ContextVar("model", default="")
 
 
 class LineFormatter(logging.Formatter):
@@ -17,8 +19,18 @@ class LineFormatter(logging.Formatter):
         self._prefix = prefix
 
     def format(self, record: logging.LogRecord) -> str:
-        start = f"{record.levelname} {self.formatTime(record)} {self._prefix}"
+        start = f"{record.levelname} {self.formatTime(record)} {_plain(_MODEL.get() + self._prefix)}"
         return "\n".join(start + _plain(line) for line in super().format(record).split("\n"))
+
+
+@contextlib.contextmanager
+def about_model(name: str) -> Iterator[None]:
+    """Lines that are logged within the block begin with this name."""
+    token = _MODEL.set(f"{name}: ")
+    try:
+        yield
+    finally:
+        _MODEL.reset(token)
 
 
 def stamped(text: str, source: str = "", level: str = "INFO") -> str:

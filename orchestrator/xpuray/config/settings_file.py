@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from xpuray.config.models import MODELS, Entry
 from xpuray.config.settings import OTHER_NAMES, Settings, spell_keys
 from xpuray.config.spellings import field_name, truth_of
 from xpuray.config.vllm_options import OPTIONS
@@ -40,23 +41,42 @@ def read_settings_file(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
 
 
 def _read(loader: yaml.SafeLoader, path: Path) -> tuple[dict[str, Any], dict[str, str]]:
-    def place(node: yaml.Node) -> str:
-        return f"{path}, line {node.start_mark.line + 1}"
-
     root = loader.get_single_node()
     if root is None or root.tag == _STANDARD_TAG + "null":
         return {}, {}
     if not isinstance(root, yaml.MappingNode):
-        raise ConfigError(f"{place(root)} should hold settings by name, such as `tensor-parallel-size: 2`.")
+        raise ConfigError(f"{_place(root, path)} should hold settings by name, such as `tensor-parallel-size: 2`.")
+    lists = [node for key, node in root.value if key.value == MODELS and isinstance(node, yaml.SequenceNode)]
+    holders = [root, *(entry for node in lists for entry in node.value)]
     for node in _walk(root):
         if node.tag not in loader.yaml_constructors and node.tag != _STANDARD_TAG + "merge":
-            raise ConfigError(f"{place(node)}: YAML reads this value as a tag. Put it in quotes.")
+            raise ConfigError(f"{_place(node, path)}: YAML reads this value as a tag. Put it in quotes.")
         if isinstance(node, yaml.MappingNode):
-            _check_keys(node, path, is_root=node is root)
-    loader.flatten_mapping(root)
-    values, places = {}, {}
-    for key, node in root.value:
+            _check_keys(node, path, holds_settings=node in holders)
+    return _settings(loader, root, path)
+
+
+def _place(node: yaml.Node, path: Path) -> str:
+    return f"{path}, line {node.start_mark.line + 1}"
+
+
+def _entry(loader: yaml.SafeLoader, node: yaml.Node, path: Path) -> Entry:
+    if not isinstance(node, yaml.MappingNode):
+        raise ConfigError(
+            f"{_place(node, path)}: An entry of models should hold settings by name, such as `model: NAME`."
+        )
+    return Entry(*_settings(loader, node, path), _place(node, path))
+
+
+def _settings(loader: yaml.SafeLoader, mapping: yaml.MappingNode, path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    loader.flatten_mapping(mapping)
+    values: dict[str, Any] = {}
+    places = {}
+    for key, node in mapping.value:
         name = field_name(key.value)
+        if name == MODELS and isinstance(node, yaml.SequenceNode):
+            values[name], places[name] = [_entry(loader, item, path) for item in node.value], _place(key, path)
+            continue
         try:
             value = _value(loader, name, node)
             if name in _NEGATED:  # as in vLLM, true gives the flag and false leaves it out
@@ -64,10 +84,12 @@ def _read(loader: yaml.SafeLoader, path: Path) -> tuple[dict[str, Any], dict[str
                     continue
                 name, value = _NEGATED[name], False
         except ConfigError as error:
-            raise ConfigError(f"{place(key)}: {error}") from None
+            raise ConfigError(f"{_place(key, path)}: {error}") from None
         except (ValueError, LookupError, AttributeError):  # PyYAML's constructors check nothing
-            raise ConfigError(f"{place(key)}: YAML cannot read a date or number here. Put it in quotes.") from None
-        values[name], places[name] = value, place(key)
+            raise ConfigError(
+                f"{_place(key, path)}: YAML cannot read a date or number here. Put it in quotes."
+            ) from None
+        values[name], places[name] = value, _place(key, path)
     for name, other in OTHER_NAMES.items():
         if other in places:
             places.setdefault(name, places[other])
@@ -82,13 +104,13 @@ def _walk(node: yaml.Node) -> Iterator[yaml.Node]:
                 yield from _walk(child)
 
 
-def _check_keys(node: yaml.MappingNode, path: Path, *, is_root: bool) -> None:
+def _check_keys(node: yaml.MappingNode, path: Path, *, holds_settings: bool) -> None:
     lines: dict[str, int] = {}
     for key, _ in node.value:
         line = key.start_mark.line + 1
         if not isinstance(key, yaml.ScalarNode):
             raise ConfigError(f"{path}, line {line}: a name should stand before the colon. Put the value in quotes.")
-        name = _NEGATED.get(field_name(key.value), field_name(key.value)) if is_root else key.value
+        name = _NEGATED.get(field_name(key.value), field_name(key.value)) if holds_settings else key.value
         if name in lines:
             raise ConfigError(f"{path}, line {line}: {key.value} is already set on line {lines[name]}. Remove one.")
         lines[name] = line
