@@ -57,6 +57,9 @@ _RENAMES = (
     (re.compile(r"(?<=\d)\.w1\."), ".gate_proj."),
     (re.compile(r"(?<=\d)\.w3\."), ".up_proj."),
     (re.compile(r"(?<=\d)\.w2\."), ".down_proj."),
+    (re.compile(r"^(bert|roberta)\."), ""),
+    (re.compile(r"(?<=LayerNorm)\.gamma$"), ".weight"),  # the first BERT checkpoints
+    (re.compile(r"(?<=LayerNorm)\.beta$"), ".bias"),
 )
 
 
