@@ -61,14 +61,15 @@ class Journal:
         return entry
 
     def send(self, entries: Iterable[Entry]) -> list[Submit]:
-        """Neighbours that differ only in seed and tokens, as the choices of a request do, go in one message."""
+        """Neighbours that differ only in seed, pooling and tokens, as those of one request do, go in one message."""
         submits = []
-        for _, alike in itertools.groupby(entries, lambda entry: replace(entry.sampling, seed=0)):
+        for _, alike in itertools.groupby(entries, lambda entry: replace(entry.sampling, seed=0, pooling=None)):
             first, *rest = alike
             submit = Submit(self._issue_id(first), first.prompt, first.sampling, list(first.output))
             for before, entry in itertools.pairwise([first, *rest]):
                 prompt = None if entry.prompt is before.prompt else entry.prompt
-                submit.forks.append(Fork(self._issue_id(entry), entry.sampling.seed, prompt, list(entry.output)))
+                own = entry.sampling
+                submit.forks.append(Fork(self._issue_id(entry), own.seed, prompt, list(entry.output), own.pooling))
             submits.append(submit)
         return submits
 

@@ -22,7 +22,7 @@ class Meter:
             if output.finish_reason:
                 entry.ending = output.finish_reason
                 traffic.num_corrupted += output.error_kind == "not_finite"
-            if not (num_new := len(output.token_ids)):
+            if not (num_new := len(output.token_ids)) and output.pooled is None:
                 continue
             if entry.first_token_s is None:
                 entry.first_token_s = now_s

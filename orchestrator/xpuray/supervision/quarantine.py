@@ -85,5 +85,7 @@ def _digest(entry: Entry) -> bytes:
 
     The cache salt counts too, so that one API key neither suffers nor learns of another's ban.
     """
-    request = msgpack.encode((entry.prompt, replace(entry.sampling, seed=0, max_tokens=0, priority=0)))
+    pooling = entry.sampling.pooling and replace(entry.sampling.pooling, request=0)
+    sampling = replace(entry.sampling, seed=0, max_tokens=0, priority=0, pooling=pooling)
+    request = msgpack.encode((entry.prompt, sampling))
     return hashlib.blake2b(request, digest_size=16).digest()

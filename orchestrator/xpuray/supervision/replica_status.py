@@ -74,7 +74,7 @@ def describe_capacity(capacity: Capacity | None) -> dict[str, Any] | None:
 
 
 def describe_cache(settings: Settings, capacity: Capacity | None) -> Cache | None:
-    if capacity is None:
+    if capacity is None or not capacity.num_pages:  # an encoder has none
         return None
     return Cache(
         block_size=capacity.block_size,

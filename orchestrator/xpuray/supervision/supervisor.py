@@ -55,6 +55,7 @@ class Supervisor:
         self._executor = executor
         self.spool = Spool()
         self.images = OpenImages()
+        self.lingering: list[int] = []  # the ranks that `stop` did not see end
         self._state: State = "starting"
         self._cause = LOADING
         self._draining = False
@@ -240,7 +241,7 @@ class Supervisor:
             with contextlib.closing(self._executor):
                 self._book.close()
                 if self._monitor:
-                    await self._monitor.group.stop(GENTLE_S)
+                    self.lingering = await self._monitor.group.stop(GENTLE_S)
         if not self._started.done():
             self._started.set_exception(failure)
 
