@@ -20,6 +20,15 @@ logger = logging.getLogger(__name__)
 _LISTING_TIMEOUT_S = 10
 _CACHED_LISTING_TIMEOUT_S = 3  # the cache may well do without an answer
 
+# What sentence-transformers keeps beside a model. Without them an embedder would pool in another way, or would chat.
+SENTENCE_FILES = (
+    "modules.json",
+    "sentence_*_config.json",
+    "config_sentence_transformers.json",
+    "*Pooling/config.json",
+    "*LogitScore/config.json",
+)
+
 _shortfalls: dict[str, str] = {}
 
 
@@ -37,12 +46,13 @@ class Repository:
     def fetch(
         self, patterns: Sequence[str], is_usable: Callable[[Path], bool], check: Callable[[Sequence[str]], None]
     ) -> Path:
-        """The snapshot, with all files that match `patterns`. A cached one is completed at its own commit.
+        """The snapshot, with `patterns` and `SENTENCE_FILES`. A cached one is completed at its own commit.
 
         `is_usable` says whether a cached snapshot will do when the hub cannot complete it.
         `check` sees the names of the repository's files before any is fetched, and may refuse them.
         """
         _shortfalls.pop(self.name, None)
+        patterns = [*patterns, *SENTENCE_FILES]
         folder = self._cached()
         if folder is not None:
             names = _stored_listing(folder) or _listing_if_reachable(self.name, folder.name)
@@ -50,7 +60,8 @@ class Repository:
                 check(names)
                 return self._complete(folder, names, patterns, is_usable)
             if is_usable(folder):
-                if not (folder / "generation_config.json").is_file() or not _has_chat_template(folder):
+                is_whole = (folder / "generation_config.json").is_file() and _has_chat_template(folder)
+                if not is_whole and not _never_chats(folder):
                     self._fall_short(
                         f"The cached copy of {self.name} has no chat template or no generation config, and the hub "
                         "cannot be asked whether the model has them. If it does, start once with the network."
@@ -68,12 +79,12 @@ class Repository:
     def _complete(
         self, folder: Path, names: Sequence[str], patterns: Sequence[str], is_usable: Callable[[Path], bool]
     ) -> Path:
-        wanted = [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
+        wanted = [name for name in names if _matches(name, patterns)]
         if missing := [name for name in wanted if not (folder / name).is_file()]:
             try:
                 self._download(folder.name, patterns)
             except ConfigError as error:
-                if not is_usable(folder):
+                if not is_usable(folder) or any(_matches(name, SENTENCE_FILES) for name in missing):
                     raise
                 self._fall_short(f"Going on without {', '.join(missing)}. {error}")
                 return folder
@@ -134,6 +145,15 @@ class Repository:
         return ConfigError(text)
 
 
+def may_lack_files(folder: Path) -> bool:
+    """Whether it is a snapshot that another program cached, and that could not be compared with the hub."""
+    return folder.parent.name == "snapshots" and _stored_listing(folder) is None
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
 def _listing(name: str, revision: str, timeout_s: float) -> Sequence[str]:
     from huggingface_hub import model_info
 
@@ -163,6 +183,12 @@ def _store_listing(snapshot: Path, names: Sequence[str]) -> None:
         with suppress(OSError):
             _listing_path(snapshot).parent.mkdir(exist_ok=True)
             _listing_path(snapshot).write_text(json.dumps(names))
+
+
+def _never_chats(folder: Path) -> bool:
+    config = folder / "config.json"
+    is_classifier = config.is_file() and b"ForSequenceClassification" in config.read_bytes()
+    return is_classifier or (folder / "modules.json").is_file()
 
 
 def _has_chat_template(folder: Path) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_args
 
 from xpuray_worker.config import ConfigError
 from xpuray_worker.models.blocks import Attention, Block, Layer
+from xpuray_worker.models.pooling import Pooler
 from xpuray_worker.models.rope import Rope
 from xpuray_worker.models.sharding import WHOLE, Shard
 from xpuray_worker.models.tensors import EMBEDDING, HEAD, Tensors
@@ -32,6 +33,7 @@ class Architecture:
     embedding_scale: float = 1.0
     logit_cap: float | None = None
     overflows_float16: bool = False
+    pooler: Pooler | None = None  # with one, it has no head and generates nothing
 
     @property
     def num_layers(self) -> int:
