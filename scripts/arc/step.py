@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from scripts.arc import delta, experts, quantized
+from scripts.arc import delta, encoder, experts, quantized
 from xpuray_kernels.backends.triton.backend import TritonBackend
 from xpuray_kernels.backends.triton.tiles import TILES
 from xpuray_kernels.ops.candidates import MAX_CANDIDATES, Place
@@ -82,7 +82,7 @@ def launch_everything(
         backend.lora_expand_joined(empty(tokens, sum(widths) + 256), adapters, routing)
     embedding = LoraWeights.zeros(3, 16, 1, (4096,), dtype, device)
     backend.lora_expand(empty(1, tokens, 16), embedding, routing, empty(tokens, 4096))
-    for operation in (quantized, experts, delta):
+    for operation in (quantized, experts, delta, encoder):
         operation.launch(backend, batch, empty, dtype)
     for inputs in (None, SamplingInputs(numbers, numbers, lengths, numbers, ids, ids)):
         backend.sample(logits, inputs)

@@ -62,6 +62,7 @@ def _only(attention):
 _HALF = {"dtype": "float16"}
 _WINDOW = {"attentions": (AttentionShapes(12, 2, 256, 100),)}
 _LLAMA = {"head_size": 128, "num_heads": 8, "delta": None}
+_BERT = {"hidden_size": 96, "num_heads": 2, "num_kv_heads": 2, "head_size": 64, "mlp_width": 160}
 
 # With 2,100 tokens, a split of a lone decode has more than one tile of keys.
 CHECKS = [
@@ -90,6 +91,8 @@ CHECKS = [
     Check("rope"),
     Check("activation"),
     Check("activation", "GELU, soft cap", {"activation": "gelu_tanh", "logit_cap": 30.0}),
+    Check("encoder", "head 64", _BERT | {"encoder": "gelu"}, context=130),
+    Check("encoder", "head 32", _HALF | _BERT | {"head_size": 32, "encoder": "gelu_tanh"}, context=130),
     Check("delta", changes=_HALF),
     Check("attention", "head 256", _HALF, context=2100),
     Check("attention", "head 256, FP8 cache", _HALF | {"has_fp8_cache": True}),

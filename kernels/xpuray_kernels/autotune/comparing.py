@@ -14,6 +14,7 @@ from torch import Tensor
 from xpuray_kernels.backends.reference import ReferenceBackend
 from xpuray_kernels.ops import interface as ops
 from xpuray_kernels.ops.delta import Accepted, DeltaWeights, States
+from xpuray_kernels.ops.encoder import Gelu, Spans
 from xpuray_kernels.ops.experts import Experts
 from xpuray_kernels.ops.interface import Batch, CacheShape, Kernels, KVCache
 from xpuray_kernels.ops.quantized import QuantizedWeight
@@ -33,8 +34,9 @@ class KernelError(RuntimeError):
 
 
 class ComparingBackend(
-    ops.Norm, ops.Activation, ops.Rope, ops.Attention, ops.Linear, ops.QuantizedLinear, ops.Mixture, ops.DeltaNet
-):
+    ops.Norm, ops.Activation, ops.Rope, ops.Attention, ops.Linear, ops.QuantizedLinear, ops.Mixture, ops.DeltaNet,
+    ops.Encoder,
+):  # fmt: skip
     """It returns the chosen kernel's results. Adapters and sampling are not compared."""
 
     name = "comparing"
@@ -200,6 +202,27 @@ class ComparingBackend(
         self._reference.accept_tokens(weights, self._states[id(states)], accepted)
         with _blaming("delta"):
             self._chosen.delta.accept_tokens(weights, states, accepted)
+
+    def pack_projection(self, weight: Tensor, bias: Tensor | None) -> Any:
+        plain = _wide(weight), None if bias is None else _wide(bias)
+        with _blaming("encoder"):
+            return _Pair(plain, self._chosen.encoder.pack_projection(weight, bias))
+
+    def project(self, x: Tensor, packed: Any, activation: Gelu | None = None) -> Tensor:
+        expected = self._reference.project(x.float(), packed.plain, activation)
+        with _blaming("encoder"):
+            return self._note("encoder", self._chosen.encoder.project(x, packed.chosen, activation), expected)
+
+    def add_layer_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        expected = self._reference.add_layer_norm(_wide(x), residual, weight.float(), bias.float(), eps)
+        with _blaming("encoder"):
+            return self._note("encoder", self._chosen.encoder.add_layer_norm(x, residual, weight, bias, eps), expected)
+
+    def attend_both_ways(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float) -> Tensor:
+        expected = self._reference.attend_both_ways(query.float(), key.float(), value.float(), spans, scale)
+        with _blaming("encoder"):
+            actual = self._chosen.encoder.attend_both_ways(query, key, value, spans, scale)
+            return self._note("encoder", actual, expected)
 
     def _note(self, operation: str, actual: Tensor, expected: Tensor) -> Tensor:
         """A token whose right result the dtype cannot hold says nothing of the kernel."""

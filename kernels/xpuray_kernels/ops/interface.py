@@ -15,12 +15,13 @@ from torch import Tensor
 
 from xpuray_kernels.ops.candidates import Place
 from xpuray_kernels.ops.delta import Accepted, DeltaWeights, States
+from xpuray_kernels.ops.encoder import Gelu, Spans
 from xpuray_kernels.ops.experts import Experts
 from xpuray_kernels.ops.lora import LoraWeights, Routing
 from xpuray_kernels.ops.quantized import QuantizedWeight
 
-OPERATIONS = ("norm", "activation", "rope", "attention", "linear", "sample")  # every model needs these
-OPTIONAL_OPERATIONS = ("lora", "quantized", "experts", "delta")
+OPERATIONS = ("norm", "activation", "rope", "attention", "linear", "sample")  # every decoder needs these
+OPTIONAL_OPERATIONS = ("lora", "quantized", "experts", "delta", "encoder")
 
 
 class UnsupportedError(RuntimeError):
@@ -387,8 +388,28 @@ class Sampler(Backend, Protocol):
         """From the sum of all shards' tables. It equals `sample` for rows with no filter, or a top_k under `size`."""
 
 
+class Encoder(Backend, Protocol):
+    """All that the layers of a BERT-style encoder compute. No graph records it."""
+
+    def pack_projection(self, weight: Tensor, bias: Tensor | None) -> Any:
+        """Whatever `project` wants in place of a weight of [outputs, inputs] and its bias."""
+        return weight, bias
+
+    def project(self, x: Tensor, packed: Any, activation: Gelu | None = None) -> Tensor:
+        """A new, contiguous [tokens, outputs]: the linear layer, and then the activation."""
+
+    def add_layer_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        """LayerNorm of the sum, as [tokens, hidden]. It may overwrite `x`, and leaves `residual` as it was."""
+
+    def attend_both_ways(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float) -> Tensor:
+        """Each token sees all of its own input. All are [tokens, heads, head_size], and the result is contiguous.
+
+        What one input holds, NaN included, has no effect on another.
+        """
+
+
 class EveryOperation(
-    Norm, Activation, Rope, Attention, Linear, Sampler, Lora, QuantizedLinear, Mixture, DeltaNet, Protocol
+    Norm, Activation, Rope, Attention, Linear, Sampler, Lora, QuantizedLinear, Mixture, DeltaNet, Encoder, Protocol
 ):
     """For a backend that has them all."""
 
@@ -407,6 +428,7 @@ class Kernels:
     quantized: QuantizedLinear
     experts: Mixture
     delta: DeltaNet
+    encoder: Encoder
 
     @classmethod
     def of(cls, backends: Mapping[str, Backend]) -> "Kernels":

@@ -67,8 +67,8 @@ def test_a_kernel_is_reported_once_and_a_refusal_is_no_failure(monkeypatch, spoi
             return spoil(super().gated_silu(gate_up))
 
     def try_here(name, device, shapes, on_progress):
-        _, outcome = trial.run_trial(Request(name, device, shapes))
-        return Findings({outcome.operation: outcome})
+        _, *outcomes = trial.run_trial(Request(name, device, shapes))
+        return Findings({outcome.operation: outcome for outcome in outcomes})
 
     monkeypatch.setattr(trial, "load_backend", lambda name, device: Planted(device))
     monkeypatch.setattr(selftest, "try_backend", try_here)
@@ -77,7 +77,9 @@ def test_a_kernel_is_reported_once_and_a_refusal_is_no_failure(monkeypatch, spoi
 
 
 def test_a_crash_at_later_shapes_is_not_hidden_by_an_earlier_pass(monkeypatch):
-    outcomes = iter([Outcome("norm", 0.0), Outcome("norm", problem="it crashed (Aborted)"), Outcome("norm", 0.0)])
+    outcomes = iter(
+        [Outcome("norm", 0.0), Outcome("norm", problem="it crashed (Aborted)"), *[Outcome("norm", 0.0)] * 2]
+    )
     monkeypatch.setattr(selftest, "try_backend", lambda *_: Findings({"norm": next(outcomes)}))
     rows = selftest.try_kernels("planted", Device(), shapes_to_try(CONFIG, Device(), None))
     assert [row["state"] for row in rows] == ["passed", "failed"]

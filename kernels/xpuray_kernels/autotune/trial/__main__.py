@@ -23,6 +23,7 @@ _PR_SET_PDEATHSIG = 1
 _TOLERANCES = {"float32": 1e-4, "float16": 8e-3, "bfloat16": 4e-2}
 # These have other kernels for prompts, which no step records. To fail under a graph must not count against them.
 _EAGER_PROMPTS = ("attention", "delta")
+_NEVER_RECORDED = ("sample", "encoder")
 
 
 def run_trial(request: Request) -> Iterator[Loaded | Outcome]:
@@ -50,7 +51,8 @@ def run_trial(request: Request) -> Iterator[Loaded | Outcome]:
 def _judge(backend: Backend, operation: str, shapes: Shapes, device: torch.device) -> Outcome:
     cases = CASES[operation](Cases(backend, shapes, device, getattr(torch, shapes.dtype)))
     standards = CASES[operation](Cases(ReferenceBackend(device), shapes, device, torch.float32))
-    records = shapes.graphs and operation != "sample" and (operation != "attention" or _is_capturable(backend))
+    records = shapes.graphs and operation not in _NEVER_RECORDED
+    records = records and (operation != "attention" or _is_capturable(backend))
     worst = 0.0
     times_us, eager_times_us = defaultdict[str, float](float), defaultdict[str, float](float)  # summed over kinds
     for case, standard in zip(cases, standards, strict=True):

@@ -13,6 +13,7 @@ from xpuray_kernels.autotune.trial.records import AttentionShapes, Shapes
 from xpuray_kernels.backends.reference import ReferenceBackend
 from xpuray_kernels.ops.candidates import MAX_CANDIDATES, Place
 from xpuray_kernels.ops.delta import Accepted, DeltaShape, DeltaWeights, States
+from xpuray_kernels.ops.encoder import Spans
 from xpuray_kernels.ops.experts import Experts
 from xpuray_kernels.ops.interface import Backend, Batch, CacheShape, Kernels, SamplingInputs
 from xpuray_kernels.ops.lora import BASE_SLOT, LoraWeights, Routing, decode_routing, encode_routing, find_segments
@@ -219,6 +220,29 @@ class Cases:
             yield self._delta_case(name, weights, step)
         yield self._tentative_case(weights)
 
+    def encoder(self) -> Iterator[Case]:
+        """The calls of one layer, each on inputs of its own, so that no error adds to another."""
+        shapes, backend = self.shapes, self.kernels.encoder
+        hidden, kind = shapes.hidden_size, shapes.attention_kinds[0]
+        sizes = [(3 * hidden, hidden), (shapes.mlp_width, hidden), (hidden, shapes.mlp_width)]
+        qkv, up, down = (backend.pack_projection(self.random(*size) / 32, self.random(size[0])) for size in sizes)
+        norm = self.random(hidden), self.random(hidden), _EPS
+
+        def layer(spans: Spans, x: Tensor, wide: Tensor, heads: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            query, key, value = heads
+            return (
+                backend.project(x, qkv),
+                backend.attend_both_ways(query, key, value, spans, kind.head_size**-0.5),
+                backend.project(x, up, shapes.encoder),
+                backend.add_layer_norm(backend.project(wide, down), x, *norm),
+                backend.add_layer_norm(x + 1, None, *norm),
+            )
+
+        for name, lengths in {"query": [12], "prompt": [1, 7, 7, 33, self.prompt, self.context]}.items():
+            rows, spans = sum(lengths), Spans.of(lengths, self.device)
+            inputs = self.random(rows, hidden), self.random(rows, shapes.mlp_width), self._qkv(kind, rows)
+            yield Case(name, partial(layer, spans, *inputs))
+
     def sample(self) -> Iterator[Case]:
         def column(*values: float, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.tensor(values, dtype=dtype, device=self.device)
@@ -381,7 +405,7 @@ CASES: dict[str, Callable[[Cases], Iterator[Case]]] = {
     each.__name__: each
     for each in (
         *(Cases.norm, Cases.activation, Cases.rope, Cases.attention, Cases.linear, Cases.sample),
-        *(Cases.lora, Cases.quantized, Cases.experts, Cases.delta),
+        *(Cases.lora, Cases.quantized, Cases.experts, Cases.delta, Cases.encoder),
     )
 }
 

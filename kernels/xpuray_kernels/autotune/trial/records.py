@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from xpuray_kernels.ops.delta import DeltaShape
+from xpuray_kernels.ops.encoder import Gelu
 from xpuray_kernels.ops.experts import ActivationName
 from xpuray_kernels.ops.interface import OPERATIONS
 from xpuray_kernels.ops.quantized import Format
@@ -52,6 +53,7 @@ class Shapes(Struct, frozen=True, kw_only=True):
     delta: DeltaShape | None = None
     has_fp8_cache: bool = False
     is_sharded: bool = False  # other ranks have the rest of the vocabulary
+    encoder: Gelu | None = None  # the activation of an encoder, which needs no other operation
 
     @property
     def attention_kinds(self) -> tuple[AttentionShapes, ...]:
@@ -60,6 +62,8 @@ class Shapes(Struct, frozen=True, kw_only=True):
     @property
     def operations(self) -> tuple[str, ...]:
         """Those that the model needs."""
+        if self.encoder:
+            return ("encoder",)
         needs = {"lora": self.lora_rank, "quantized": self.weight_format, "experts": self.experts, "delta": self.delta}
         return OPERATIONS + tuple(operation for operation, need in needs.items() if need)
 

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from xpuray_kernels.backends.reference import attention, candidates, delta, experts, lora, quantized, sampling
+from xpuray_kernels.backends.reference import attention, candidates, delta, encoder, experts, lora, quantized, sampling
+from xpuray_kernels.ops.encoder import Gelu
 from xpuray_kernels.ops.interface import Batch, CacheShape, EveryOperation, KVCache
 from xpuray_kernels.ops.quantized import QuantizedWeight
 
@@ -68,6 +69,11 @@ class ReferenceBackend(EveryOperation):
     def quantized_linear(self, x: Tensor, packed: tuple[QuantizedWeight, Tensor | None]) -> Tensor:
         return quantized.linear(x, *packed)
 
+    def project(self, x: Tensor, packed: tuple[Tensor, Tensor | None], activation: Gelu | None = None) -> Tensor:
+        return encoder.activate(functional.linear(x, *packed), activation)
+
+    add_layer_norm = staticmethod(encoder.add_layer_norm)
+    attend_both_ways = staticmethod(encoder.attend_both_ways)
     mix_experts = staticmethod(experts.mix)
     delta_net = staticmethod(delta.delta_net)
     accept_tokens = staticmethod(delta.accept_tokens)

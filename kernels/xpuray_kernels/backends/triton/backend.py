@@ -8,13 +8,23 @@ import triton
 from torch import Tensor
 
 from xpuray_kernels.alchemist import is_alchemist
-from xpuray_kernels.backends.triton import attention, candidates, delta, delta_tentative, experts, quantized, sampling
+from xpuray_kernels.backends.triton import (
+    attention,
+    candidates,
+    delta,
+    delta_tentative,
+    encoder,
+    experts,
+    quantized,
+    sampling,
+)
 from xpuray_kernels.backends.triton.experts_tiles import TILES as EXPERT_TILES
 from xpuray_kernels.backends.triton.jit import activations, elementwise, lora, matvec, rotary
 from xpuray_kernels.backends.triton.quantized_tiles import TILES as QUANTIZED_TILES
 from xpuray_kernels.backends.triton.tiles import MIN_DOT_SIZE, TILES, Tiles, count_tiles, padded, register_options
 from xpuray_kernels.ops.candidates import Place
 from xpuray_kernels.ops.delta import Accepted, DeltaWeights, States
+from xpuray_kernels.ops.encoder import Gelu, Spans
 from xpuray_kernels.ops.experts import ActivationName
 from xpuray_kernels.ops.interface import (
     Batch,
@@ -238,6 +248,17 @@ class TritonBackend(EveryOperation):
 
     def pick_candidate(self, table: Tensor, inputs: SamplingInputs | None) -> Tensor:
         return candidates.pick_candidate(table, inputs, self.tiles)
+
+    def project(self, x: Tensor, packed: tuple[Tensor, Tensor | None], activation: Gelu | None = None) -> Tensor:
+        output = torch.nn.functional.linear(x, *packed)
+        return encoder.gelu(output, activation, self.tiles) if activation else output
+
+    def add_layer_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return encoder.add_layer_norm(x, residual, weight, bias, eps, self.tiles)
+
+    def attend_both_ways(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float) -> Tensor:
+        _refuse_interpreted_bfloat16(query)
+        return encoder.attend_both_ways(query, key, value, spans, scale, self.tiles)
 
     def _prepare_product(self, x: Tensor) -> None:
         _refuse_interpreted_bfloat16(x)

@@ -40,6 +40,7 @@ class Tiles:
     # For float32, and for heads over 128 with no tile of their own: these would overflow the tiles above.
     wide_prefill: AttentionTile
     wide_decode: AttentionTile
+    encoder: AttentionTile  # for 16-bit heads up to 64; others take `wide_prefill`
     decode_programs: int  # contexts are split until a step has about this many programs,
     max_splits: int  # but no further than this
     short_splits: int = 16  # and past this many,
@@ -99,6 +100,7 @@ _CUDA = Tiles(
     widest_decode=growing(
         AttentionTile(rows=16, keys=32, warps=4, stages=3), AttentionTile(rows=32, keys=32, warps=8, stages=5)
     ),
+    encoder=AttentionTile(rows=64, keys=64, warps=4, stages=2),
     has_fp8=True,
     decode_programs=1056,
     max_splits=132,
@@ -125,6 +127,7 @@ _BATTLEMAGE = Tiles(
     ),
     wide_prefill=_arc_tile(rows=16, keys=16, warps=16),
     wide_decode=growing(_arc_tile(rows=8, keys=16, warps=16), _arc_tile(rows=16, keys=16, warps=16)),
+    encoder=_arc_tile(rows=64, keys=16, warps=8),
     decode_programs=320,
     max_splits=160,
     short_splits=32,
@@ -150,6 +153,7 @@ _A770 = replace(
     broad_decode=None,
     widest_prefill=None,
     widest_decode=None,
+    encoder=_BATTLEMAGE.wide_prefill,
     decode_programs=256,
     shrink=LoraTile(columns=32, depth=16, warps=16, parts=8, large_registers=True),
     expand=LoraTile(columns=32, depth=16, warps=16, large_registers=True),
@@ -177,6 +181,7 @@ TILES = {
         decode=growing(AttentionTile(16, keys=32, warps=1, stages=1), AttentionTile(32, keys=32, warps=1, stages=1)),
         wide_prefill=AttentionTile(rows=64, keys=32, warps=1, stages=1),
         wide_decode=AttentionTile(rows=16, keys=32, warps=1, stages=1),
+        encoder=AttentionTile(rows=64, keys=32, warps=1, stages=1),
         decode_programs=12,
         max_splits=3,
         short_splits=2,

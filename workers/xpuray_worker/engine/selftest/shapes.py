@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -45,6 +46,9 @@ _CPU = Shapes(
     experts=ExpertShapes(count=8, per_token=2, width=128),
     delta=DeltaShape(key_heads=2, value_heads=4, key_size=32, value_size=32, conv_width=4),
 )
+_ENCODER: dict[str, Any] = {  # all-MiniLM-L6-v2
+    "hidden_size": 384, "num_heads": 12, "num_kv_heads": 12, "head_size": 32, "mlp_width": 1536, "encoder": "gelu",
+}  # fmt: skip
 
 
 def shapes_to_try(config: EngineConfig, device: Device, part: ModelPart | None) -> list[Shapes]:
@@ -73,6 +77,7 @@ def shapes_to_try(config: EngineConfig, device: Device, part: ModelPart | None) 
         replace(plain, weight_format=Format("fp8", 128), has_fp8_cache=True),
         # A card's kernels have other tiles for the heads of Llama and Qwen3.
         plain if device.kind == "cpu" else replace(plain, num_heads=16, num_kv_heads=4, head_size=128),
+        replace(plain, **_ENCODER),
     ]
 
 
@@ -98,7 +103,7 @@ def left_out(all_shapes: list[Shapes], *, has_model: bool) -> Iterator[tuple[str
     if not has_model:
         yield "quantized", "other formats", "name a MODEL that has int8, zero points or act-order"
     for operation in OPTIONAL_OPERATIONS:
-        if not any(operation in shapes.operations for shapes in all_shapes):
+        if operation != "encoder" and not any(operation in shapes.operations for shapes in all_shapes):
             yield operation, "", "this model does not use it"
     if not any(shapes.has_fp8_cache for shapes in all_shapes):
         yield "attention", "FP8 cache", "pass --kv-cache-dtype fp8"
