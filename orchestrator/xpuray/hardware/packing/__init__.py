@@ -1,0 +1,1 @@
+"""Places several models on the cards and hosts of one server."""
