@@ -77,11 +77,9 @@ def test_a_kernel_is_reported_once_and_a_refusal_is_no_failure(monkeypatch, spoi
 
 
 def test_a_crash_at_later_shapes_is_not_hidden_by_an_earlier_pass(monkeypatch):
-    outcomes = iter(
-        [Outcome("norm", 0.0), Outcome("norm", problem="it crashed (Aborted)"), *[Outcome("norm", 0.0)] * 2]
-    )
+    outcomes = iter([Outcome("norm", 0.0), Outcome("norm", problem="it crashed (Aborted)"), Outcome("norm", 0.0)])
     monkeypatch.setattr(selftest, "try_backend", lambda *_: Findings({"norm": next(outcomes)}))
-    rows = selftest.try_kernels("planted", Device(), shapes_to_try(CONFIG, Device(), None))
+    rows = selftest.try_kernels("planted", Device(), shapes_to_try(CONFIG, Device(), None)[:3])
     assert [row["state"] for row in rows] == ["passed", "failed"]
 
 
