@@ -20,6 +20,8 @@ from xpuray_worker.distributed.rendezvous import host_store, join_store, listen_
 from xpuray_worker.distributed.selection import choose_collective, open_collective
 from xpuray_worker.distributed.star import Gathered, Star
 from xpuray_worker.engine.copying import Copier
+from xpuray_worker.engine.encoder.loop import EncoderEngine
+from xpuray_worker.engine.encoder.startup import names_an_encoder, start_encoder
 from xpuray_worker.engine.following import EarlierFollower, Follower
 from xpuray_worker.engine.loop import Engine, Shared
 from xpuray_worker.engine.pipeline_loop import PipelineEngine
@@ -45,6 +47,7 @@ from xpuray_worker.protocol.messages import (
     Wiring,
 )
 from xpuray_worker.protocol.progress import BEAT_S, ProgressPage, offer_stacks
+from xpuray_worker.running.encoder import Encoded, EncoderRunner
 from xpuray_worker.running.launched import Launched
 from xpuray_worker.running.marks import Marks
 from xpuray_worker.running.runner import Runner
@@ -96,6 +99,9 @@ def _serve(config: EngineConfig, wiring: Wiring, supervisor: Channel[ToRank], pe
     collective, pipeline, fallbacks = _join_group(config, wiring, supervisor, peers, device, progress)
     if device.kind != "cpu":
         on_compilation(progress.started_compiling)
+    if names_an_encoder(config, supervisor.send):
+        _serve_encoder(config, wiring, supervisor, device, progress)
+        return
     runner, ready = start_runner(config, device, collective, supervisor.send, wiring.host_segment, pipeline)
     runner.mark = Marks(progress, device).add
     ready = _with_timings(ready, runner, device, pipeline.group if pipeline else collective, supervisor)
@@ -119,6 +125,18 @@ def _serve(config: EngineConfig, wiring: Wiring, supervisor: Channel[ToRank], pe
         store.close()
     device.release_memory()
     collective.close()
+
+
+def _serve_encoder(
+    config: EngineConfig, wiring: Wiring, supervisor: Channel[ToRank], device: Device, progress: ProgressPage
+) -> None:
+    runner, ready = start_encoder(config, device, supervisor.send, wiring.world_size)
+    runner.mark = Marks(progress, device).add
+    progress.stopped_compiling()
+    gc.freeze()
+    supervisor.send(ready)
+    _lead(EncoderEngine(config, runner, ready, device, progress, supervisor.send), supervisor, progress)
+    device.release_memory()
 
 
 def _with_timings(
@@ -197,7 +215,7 @@ def _find_leader(wiring: Wiring, supervisor: Channel[ToRank], peers: Peers) -> t
     raise CollectiveError(f"rank 0 did not open the rendezvous within {JOIN_DEADLINE_S:.0f} s")
 
 
-def _lead(engine: Engine, supervisor: Channel[ToRank], progress: ProgressPage) -> None:
+def _lead(engine: Engine | EncoderEngine, supervisor: Channel[ToRank], progress: ProgressPage) -> None:
     """Returns when the supervisor says so or goes away."""
     is_held_up = False  # by an adapter or an image that is on its way
     while True:
@@ -240,6 +258,14 @@ def _describe(error: Exception) -> Failed:
         return Failed("wrong_answer", message, trace)
     calls = {frame.f_code.co_qualname for frame, _ in traceback.walk_tb(error.__traceback__)}
     stages = LastStage.open, LastStage.resume, EarlierStage.launch, EarlierStage.settle
-    parts = Runner.launch, Runner.sample, Launched.read_drafts, Launched.wait, *stages
+    parts = (
+        Runner.launch,
+        Runner.sample,
+        Launched.read_drafts,
+        Launched.wait,
+        EncoderRunner.launch,
+        Encoded.wait,
+        *stages,
+    )
     is_in_a_step = any(part.__qualname__ in calls for part in parts)
     return Failed("out_of_memory" if is_out_of_memory(error) else "exception", message, trace, is_in_a_step)

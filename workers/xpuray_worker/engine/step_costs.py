@@ -15,6 +15,7 @@ _CLEARLY_SLOWER = 1.5
 _LEAST_SHARE = 0.1  # of a step's time: a smaller difference may be noise, so it counts as this much
 MARGIN = 2.0  # the predictor soon lowers a cost that is too high, and is slow to raise one
 _FIRST_CHUNK, _FIRST_CONTEXT = 16, 512
+_LONG_INPUT = 256
 
 
 def measure_costs_s(
@@ -46,6 +47,17 @@ def measure_costs_s(
     prompts_s = token_s, position_s / chunk
     costs_s = step_s, decode_s, *prompts_s, context_s, scored_s, *drafts_s, *(images_s or prompts_s)
     return tuple(MARGIN * cost for cost in costs_s)
+
+
+def measure_encoder_costs_s(capacity: Capacity, time_s: Callable[[tuple[int, ...]], float]) -> tuple[float, ...]:
+    """Likewise for an encoder. `time_s` takes the lengths of a step's inputs."""
+    time_s = cache(time_s)
+    short, long = min(_FIRST_CHUNK, capacity.max_model_len), min(_LONG_INPUT, capacity.max_model_len)
+    most = min(capacity.max_num_seqs, capacity.max_num_batched_tokens // short)
+    input_s, _ = _slope(lambda count: time_s((short,) * count), 1, _GROWTH, most)
+    attention_s = max(time_s((long,)) - time_s((short,) * (long // short)), _LEAST_SHARE * time_s((long,)))
+    costs_s = {"steps": time_s((short,)), "prefill_tokens": input_s / short, "attention_pairs": attention_s / long**2}
+    return tuple(MARGIN * costs_s.get(kind, 0.0) for kind in Work._fields)
 
 
 def decode_costs(ready: Ready) -> DecodeCosts | None:

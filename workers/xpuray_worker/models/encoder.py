@@ -13,7 +13,7 @@ from xpuray_worker.models.tensors import Slice
 
 Activation = Literal["gelu", "gelu_tanh"]
 
-_CLASS_PREFIXES = {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"}  # by `model_type`
+_CLASS_PREFIXES = {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta", "camembert": "Camembert"}
 _CLASSIFIER = "ForSequenceClassification"
 _CLASS_SUFFIXES = ("Model", "ForMaskedLM", "ForPreTraining", _CLASSIFIER)
 _ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}

@@ -1,11 +1,12 @@
 """What an encoder can be asked for, how large its steps are, and the memory that it needs."""
 
-from xpuray_worker.config import ConfigError, EngineConfig, EngineSettings
+from xpuray_worker.config import AUTO_LENGTH, ConfigError, EngineConfig, EngineSettings
 from xpuray_worker.models.encoder import Encoder
+from xpuray_worker.models.pooling import Pooler
 from xpuray_worker.protocol.messages import Capacity
 
 _CPU_STEP = 256, 2048  # inputs and tokens
-_CARD_STEP = 512, 8192
+_CARD_STEP = 1024, 16384
 _SLACK_BYTES = 256 << 20  # library workspaces, fragmentation, and the self-check's layer in float32
 
 
@@ -22,7 +23,11 @@ def check_encoder_config(config: EngineSettings, world_size: int = 1) -> None:
         raise ConfigError("An encoder generates no tokens. Leave out --speculative-config.")
 
 
-def encoder_capacity(config: EngineConfig, encoder: Encoder, max_model_len: int, pooled_size: int) -> Capacity:
+def encoder_capacity(config: EngineConfig, encoder: Encoder, pooler: Pooler) -> Capacity:
+    """By default the context is the length that the checkpoint asks for, which may be less than its positions."""
+    max_model_len = config.max_model_len
+    if not max_model_len or max_model_len == AUTO_LENGTH:
+        max_model_len = min(pooler.max_length or encoder.max_positions, encoder.max_positions)
     if max_model_len > encoder.max_positions:
         raise ConfigError(
             f"--max-model-len is {max_model_len:,}, and the model has {encoder.max_positions:,} positions. Lower it."
@@ -35,7 +40,7 @@ def encoder_capacity(config: EngineConfig, encoder: Encoder, max_model_len: int,
         block_size=1,
         num_pages=0,
         vocab_size=encoder.vocab_size,
-        pooled_size=pooled_size,
+        pooled_size=pooler.size,
     )
 
 

@@ -86,6 +86,7 @@ class EncoderScheduler:
         elif not (inputs := self._take_turns()):
             return None
         self._num_planned += 1
+        inputs.sort(key=lambda each: len(each.prompt))  # neighbours of equal length can attend in one call
         return EncoderStep(self._num_planned, inputs)
 
     def retire(self, step: EncoderStep, results: list[bytes | None]) -> list[Output]:

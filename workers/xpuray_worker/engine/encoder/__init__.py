@@ -1,0 +1,1 @@
+"""The engine of an encoder, which has one rank and no cache."""
