@@ -1,5 +1,6 @@
 """The one place that knows how a CPU, a CUDA card and an XPU differ."""
 
+import ctypes
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -7,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal, Protocol
 
 import numpy as np
+import psutil
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
@@ -53,6 +55,14 @@ class Device:
     memory_bytes = 0
     max_allocation_bytes: int | None = None
     fallbacks: tuple[str, ...] = ()
+    _share_bytes: int | None = None
+
+    def keep_within(self, share_bytes: int, runtime_bytes: int) -> None:
+        """From now on that share counts as all its memory, and only this process's use counts against it.
+
+        `runtime_bytes` stands for what a process holds on a card outside torch, which no driver tells by process.
+        """
+        self._share_bytes = share_bytes
 
     def upload(self, values: ArrayLike, dtype: type[np.generic] = np.int64) -> Tensor:
         return torch.from_numpy(np.asarray(values, dtype))
@@ -77,11 +87,15 @@ class Device:
         raise NotImplementedError(f"{self.name} has no graphs")
 
     def free_and_total_bytes(self) -> tuple[int, int] | None:
-        """None where the device has no memory of its own."""
-        return None
+        """None where the device has no memory of its own, and no share of the host's."""
+        if self._share_bytes is None:
+            return None
+        ctypes.CDLL(None).malloc_trim(0)  # or what loading has freed would count
+        own = psutil.Process().memory_info()
+        return max(0, self._share_bytes - (own.rss - own.shared)), self._share_bytes
 
     def used_and_total_bytes(self) -> tuple[int, int] | None:
-        """Likewise. It disturbs nothing, so what the allocator keeps for later steps counts as used."""
+        """None on the CPU. It disturbs nothing, so what the allocator keeps for later steps counts as used."""
         return None
 
     def release_memory(self) -> None:
@@ -100,6 +114,7 @@ class Card(Device):
         self._api.set_device(index)
         self._graph_type = getattr(self._api, "XPUGraph" if kind == "xpu" else "CUDAGraph", None)
         self._graph_pool: Any = None
+        self._runtime_bytes = 0
         self.kind = kind
         self.name = self._api.get_device_name(index)
         self.torch_device = torch.device(kind, index)
@@ -117,6 +132,19 @@ class Card(Device):
                     f"The driver reports no bfloat16 for {self.name}, so float16 takes its place. "
                     "If the card has bfloat16, install intel-ocloc."
                 )
+
+    def keep_within(self, share_bytes: int, runtime_bytes: int) -> None:
+        self.memory_bytes = self._share_bytes = min(share_bytes, self.memory_bytes)
+        self._runtime_bytes = runtime_bytes
+        if not hasattr(self._api, "set_per_process_memory_fraction"):
+            self._fall_back(
+                f"torch {torch.__version__} cannot limit a process's memory on this card, so the model is sized for "
+                "its share, and is not held to it. Update torch."
+            )
+            return
+        index = self.torch_device.index
+        total = self._api.get_device_properties(index).total_memory
+        self._api.set_per_process_memory_fraction(max(0, self.memory_bytes - runtime_bytes) / total, index)
 
     def upload(self, values: ArrayLike, dtype: type[np.generic] = np.int64) -> Tensor:
         # From pageable memory the copy would wait for the step in flight.
@@ -166,6 +194,8 @@ class Card(Device):
         return total - free, total
 
     def _read_free_and_total_bytes(self) -> tuple[int, int]:
+        if self._share_bytes is not None:
+            return max(0, self._share_bytes - self._runtime_bytes - self._api.memory_reserved()), self._share_bytes
         if self.kind != "xpu":
             free, total = self._api.mem_get_info()
             return free, total
