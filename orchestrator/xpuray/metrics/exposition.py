@@ -1,7 +1,7 @@
 """The names and help texts of the metrics, and Prometheus's text format."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from xpuray.metrics.snapshot import STATES, Cache, Histogram, Snapshot
+from xpuray.metrics.snapshot import ON_DEMAND_STATES, STATES, Cache, Histogram, Snapshot
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -63,6 +63,12 @@ _COUNTERS: dict[str, tuple[str, _Figure]] = {
     "xpuray:restarts": ("Times that the workers were replaced.", lambda s: s.num_restarts),
     "xpuray:resumed_requests": ("Sequences carried over a fault.", lambda s: s.traffic.num_resumed),
 }
+_ON_DEMAND_COUNTERS: dict[str, tuple[str, _Figure]] = {
+    "xpuray:model_loads": ("Times that the model was loaded on demand.", lambda s: s.traffic.num_loads),
+    "xpuray:model_load_seconds": ("Time that those loads took.", lambda s: s.traffic.load_s),
+    "xpuray:model_load_failures": ("Loads that failed.", lambda s: s.traffic.num_failed_loads),
+    "xpuray:model_swaps": ("Times that the model was unloaded to make room.", lambda s: s.traffic.num_unloads),
+}
 _HISTOGRAMS = {  # each with its field of `Traffic`
     "vllm:time_to_first_token_seconds": ("From joining the queue to the first token.", "first_token_s"),
     "vllm:inter_token_latency_seconds": (
@@ -88,13 +94,17 @@ _HISTOGRAMS = {  # each with its field of `Traffic`
 }
 
 
-def render(snapshots: Sequence[Snapshot]) -> bytes:
-    """The body of `/metrics`. The snapshots differ in their `engine`."""
-    return generate_latest(_Replicas(snapshots))
+def render(snapshots: Sequence[Snapshot], responses: Mapping[str, Mapping[int, int]] | None = None) -> bytes:
+    """The body of `/metrics`. The snapshots differ in their model or their `engine`.
+
+    `responses` are those that reached none of several models, by route and status.
+    """
+    return generate_latest(_Replicas(snapshots, responses or {}))
 
 
 class _Replicas(Collector):
-    def __init__(self, snapshots: Sequence[Snapshot]) -> None:
+    def __init__(self, snapshots: Sequence[Snapshot], responses: Mapping[str, Mapping[int, int]]) -> None:
+        self._responses = responses
         self._labelled = [([each.model_name, each.engine], each) for each in snapshots]
 
     def collect(self) -> Iterator[Metric]:
@@ -104,6 +114,7 @@ class _Replicas(Collector):
                 for labels, snapshot in self._rows_of(family):
                     family.add_metric(labels, figure(snapshot))
                 yield family
+        yield from self._on_demand()
         for name, (text, attribute) in _HISTOGRAMS.items():
             yield self._histogram(name, text, attribute)
         yield self._split(
@@ -124,10 +135,14 @@ class _Replicas(Collector):
         )
         yield self._split(
             GaugeMetricFamily("xpuray:replica_state", "1 for the state in /status.", labels=(*_LABELS, "state")),
-            lambda each: [(state, state == each.state) for state in STATES],
+            lambda each: [(one, one == each.state) for one in (ON_DEMAND_STATES if each.is_on_demand else STATES)],
         )
+        responses = CounterMetricFamily("xpuray:http_responses", "HTTP requests that have ended.", labels=_HTTP_LABELS)
+        for route, counts in self._responses.items():
+            for status, count in counts.items():
+                responses.add_metric(["", "", route, str(status)], count)
         yield self._split(
-            CounterMetricFamily("xpuray:http_responses", "HTTP requests that have ended.", labels=_HTTP_LABELS),
+            responses,
             lambda each: [(route, *count) for route, counts in each.responses.items() for count in counts.items()],
         )
         yield self._split(
@@ -138,6 +153,15 @@ class _Replicas(Collector):
             GaugeMetricFamily("vllm:lora_requests_info", "The adapters in use, as labels.", labels=_LORA_LABELS),
             _adapter_info,
         )
+
+    def _on_demand(self) -> Iterator[Metric]:
+        for name, (text, figure) in _ON_DEMAND_COUNTERS.items():
+            family = CounterMetricFamily(name, text, labels=_LABELS)
+            for labels, snapshot in self._rows_of(family):
+                if snapshot.is_on_demand:
+                    family.add_metric(labels, figure(snapshot))
+            if family.samples:
+                yield family
 
     def _rows_of(self, family: Metric) -> list[tuple[list[str], Snapshot]]:
         return [(labels, each) for labels, each in self._labelled if each.has_counts or family.type == "gauge"]

@@ -2,10 +2,13 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from typing import Any
 
 from msgspec import Struct, field
+from msgspec.structs import asdict, replace
 
 STATES = ("starting", "ready", "degraded", "recovering", "draining", "failed", "stopped", "unreachable")
+ON_DEMAND_STATES = (*STATES, "unloaded")
 ENDINGS = ("stop", "length", "abort", "error")
 
 _SHORT_S = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.025, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75)
@@ -46,6 +49,10 @@ class Traffic(Struct, kw_only=True):
     host_queried_tokens: int = 0
     restored_tokens: int = 0
     num_damaged_entries: int = 0
+    num_loads: int = 0  # on demand
+    num_failed_loads: int = 0
+    num_unloads: int = 0
+    load_s: float = 0.0
     endings: dict[str, int] = field(default_factory=lambda: dict.fromkeys(ENDINGS, 0))
 
     first_token_s: Histogram = field(default_factory=_empty(_LONG_REQUEST_S))
@@ -93,6 +100,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     state: str
     is_healthy: bool
     has_counts: bool = True  # False where they are unknown, as zeros would make the counters run backwards
+    is_on_demand: bool = False
     is_full: bool = False  # it may refuse one more prompt
     num_running: int = 0
     num_waiting: int = 0
@@ -130,3 +138,25 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     def acceptance_length(self) -> float | None:
         """The mean number of tokens that a sequence gains in a step with a draft."""
         return 1 + self.num_accepted_tokens / self.traffic.num_drafts if self.traffic.num_drafts else None
+
+
+def add_counts(old: Snapshot, new: Snapshot) -> Snapshot:
+    """`new`, with its counters going on from those of `old`."""
+    return replace(
+        new,
+        num_preemptions=old.num_preemptions + new.num_preemptions,
+        num_restarts=old.num_restarts + new.num_restarts,
+        incidents=_add(old.incidents, new.incidents),
+        responses=_add(old.responses, new.responses),
+        cache=new.cache or old.cache,  # the count of prefix queries is zero without one
+        traffic=Traffic(**_add(asdict(old.traffic), asdict(new.traffic))),
+    )
+
+
+def _add(one: Any, other: Any) -> Any:
+    if isinstance(one, dict):
+        return one | {key: _add(one[key], value) if key in one else value for key, value in other.items()}
+    if isinstance(one, Histogram):
+        counts = [first + second for first, second in zip(one.counts, other.counts, strict=True)]
+        return Histogram(one.bounds, counts, one.total + other.total)
+    return one + other

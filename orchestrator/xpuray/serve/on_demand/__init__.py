@@ -1,0 +1,1 @@
+"""Models that are loaded by their first request, and take turns on their cards."""
