@@ -23,8 +23,10 @@ from xpuray_worker.protocol.messages import (
     Hello,
     ImageData,
     Load,
+    Pooling,
     Ready,
     Rendezvous,
+    Sampling,
     StepReport,
     Submit,
     Wiring,
@@ -108,6 +110,18 @@ class Group:
                     if output.finish_reason is not None:
                         unfinished.remove(output.id)
         return list(completions.values())
+
+    def pool(self, prompts):
+        """The one output of each, from a model that embeds or scores."""
+        ids, outputs = range(self._num_requests + 1, self._num_requests + 1 + len(prompts)), {}
+        self._num_requests += len(prompts)
+        for number, prompt in zip(ids, prompts, strict=True):
+            self._submit(Submit(number, prompt, Sampling(max_tokens=1, pooling=Pooling())))
+        deadline = time.monotonic() + DEADLINE_S
+        while len(outputs) < len(prompts):
+            assert time.monotonic() < deadline, f"only {len(outputs)} of {len(prompts)} inputs were answered"
+            outputs |= {output.id: output for report in self._poll() for output in report.outputs}
+        return [outputs[number] for number in ids]
 
 
 @contextmanager

@@ -22,7 +22,7 @@ class RerankerPrompt:
         self._plain.pre_tokenizer = tokenizer.backend.pre_tokenizer
 
     def encode(self, query: str, document: str, instruction: str | None = None, limit: int | None = None) -> list[int]:
-        """With a `limit`, the document is cut, and then the query. The model answers after the suffix, so that stays."""
+        """With a `limit`, the document is cut, and then the query. The suffix stays, as the model answers it."""
         for name, text in (("query", query), ("document", document), ("instruction", instruction or "")):
             check_text(name, text)
         if query.startswith(_PREFIX):  # vLLM's clients write the template themselves

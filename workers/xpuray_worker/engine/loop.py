@@ -35,6 +35,7 @@ from xpuray_worker.running.structured_output.vocabulary import Vocabulary
 from xpuray_worker.scheduling.copies import Entry
 from xpuray_worker.scheduling.host.tier import Order
 from xpuray_worker.scheduling.plan import Resume, Staging, StepMasks, StepPlan, StepResult, Verified
+from xpuray_worker.scheduling.pooling import PoolingScheduler
 from xpuray_worker.scheduling.scheduler import Scheduler
 from xpuray_worker.scheduling.work import layer_costs, work_of
 
@@ -171,7 +172,7 @@ class Engine:
     def _new_scheduler(self, entries: list[Entry]) -> Scheduler:
         costs = layer_costs(self.ready.costs_s, self.ready.mark_shares)
         memory = self._copier.memory(self.ready, entries) if self._copier else None
-        return Scheduler(
+        return (PoolingScheduler if self.capacity.pools else Scheduler)(
             self.capacity,
             prefix_caching=self._prefix_caching,
             layer_costs=costs,

@@ -26,19 +26,23 @@ from xpuray_worker.engine.proving import Proving
 from xpuray_worker.engine.self_check import SelfCheck
 from xpuray_worker.engine.step_check import StepCheck
 from xpuray_worker.engine.tower_choice import TowerChoice
+from xpuray_worker.layers.classifier import load_classifier
 from xpuray_worker.layers.model import Model, load_model
 from xpuray_worker.loading.checkpoint import locate, read_config
 from xpuray_worker.loading.drafters import search_drafter
 from xpuray_worker.loading.lora.bank import AdapterBank
-from xpuray_worker.models import Architecture, read_architecture
+from xpuray_worker.loading.pooling import label_ids, read_decoder
+from xpuray_worker.models import Architecture
 from xpuray_worker.models.quantization import Scheme, read_scheme
 from xpuray_worker.models.split import stages_of
 from xpuray_worker.offloading.fingerprint import describe_content
 from xpuray_worker.offloading.opening import StoreUnavailableError, open_store
 from xpuray_worker.protocol.messages import Capacity, HostSegment, Loading, Ready, Stage, Sums
+from xpuray_worker.running.pooling import PoolingRunner
 from xpuray_worker.running.runner import Runner
 from xpuray_worker.running.stages import EarlierStage, LastStage, Pipeline, StageRunner
 from xpuray_worker.running.warm_up import warm_up_plans
+from xpuray_worker.scheduling.pooling import without_generation
 from xpuray_worker.scheduling.sizing import Limits, graph_buckets
 from xpuray_worker.scheduling.splitting import choose_split
 from xpuray_worker.scheduling.work import mark_shares
@@ -64,7 +68,10 @@ def start_runner(
     report(Loading("download"))
     has_weights = config.load_format != "dummy"
     folder = locate(config.model, config.revision, weights=has_weights, download_dir=config.download_dir)
-    architecture = read_architecture(stated := read_config(folder, config.hf_overrides))
+    architecture, stated = read_decoder(folder, config), read_config(folder, config.hf_overrides)
+    if pooler := architecture.pooler:
+        config = without_generation(config)
+    labels = label_ids(pooler, config) if pooler else None
     scheme = read_scheme(architecture.quantization_config, config.quantization)
     search = search_drafter(config, architecture, folder, collective.world_size)
     vision = TowerChoice(config, folder, stated, device)
@@ -120,6 +127,8 @@ def start_runner(
         )
         if adapters:
             adapters.fill_with_dummy()
+        if pooler and pooler.task == "score":
+            model.classifier = load_classifier(model.parts, labels, is_tied=bool(stated.get("tie_word_embeddings")))
         return model, chosen, tried
 
     with _explaining(_weights_advice(config, device, scheme)):
@@ -138,7 +147,7 @@ def start_runner(
     if not all(gather_numbers(kernels.attention.capturable and not graph_problem, device, group)):
         obstacle = obstacle or graph_problem or "one of a rank's backends is of no use under a graph"
     with _explaining(_cache_advice(capacity, device)):
-        kind = (LastStage if part.is_last else EarlierStage) if pipeline else Runner
+        kind = (LastStage if part.is_last else EarlierStage) if pipeline else PoolingRunner if pooler else Runner
         runner = kind(model, kernels, collective, device, capacity, layout, drafter, vision.images)
         if pipeline and isinstance(runner, StageRunner):
             runner.join(pipeline, capacity, fit.found.architecture.taps if fit.found else ())
@@ -176,7 +185,8 @@ def start_runner(
         checks=[*chosen.proofs, *check.proofs, *vision.proofs],
         images_off_reason=vision.off_reason,
     )
-    if segment and config.enable_prefix_caching:  # last, since its threads may not run while graphs are recorded
+    wants_host_store = config.enable_prefix_caching and (not pooler or config.kv_offloading_size)
+    if segment and wants_host_store:  # last, since its threads may not run while graphs are recorded
         report(Loading("self-check"))
         content = describe_content(config, folder, architecture, part, limits.max_model_len, fit.found, ready)
         ready = _add_host_store(runner, ready, segment, content, device, group)

@@ -117,6 +117,7 @@ class Model:
         self.dtype = parts.weights.dtype
         self.adapters = parts.adapters
         self.cache_shapes = [layer.attention.cache_shape for layer in self.layers]
+        self.classifier: Tensor | None = None  # [hidden], of a model that scores
         self._inlet: Tensor | None = None
         self._tapped: tuple[int, ...] = ()
         self.overlap_from: int | None = None  # eager steps with prompts run in halves from so many tokens
@@ -184,6 +185,10 @@ class Model:
     def logits(self, hidden: Tensor, routing: Routing | None = None) -> Tensor:
         """[rows, tokens of this rank's shard] in the model's dtype."""
         return self._vocabulary.logits(hidden, routing)
+
+    def pool(self, hidden: Tensor) -> Tensor:
+        """In float32: the hidden states themselves, or [rows, 1] with the classifier's logits."""
+        return hidden.float() if self.classifier is None else (hidden.float() * self.classifier).sum(1, keepdim=True)
 
     def _overlaps(self, batch: Batch) -> bool:
         if self.overlap_from is None or batch.host_context_lens is None:  # a graph

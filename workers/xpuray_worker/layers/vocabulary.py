@@ -24,6 +24,8 @@ class Vocabulary:
             return weights.load(rows_of(name), zero_rows=int(world_size > 1))
 
         tied, head_stored = architecture.tied_embeddings, weights.stores(f"{HEAD}.weight")
+        if architecture.pooler and weights.stores(f"{EMBEDDING}.weight"):
+            head_stored = False  # it has no use for one
         self.head_rows = rows_of(EMBEDDING if tied and not head_stored else HEAD)
         packs_head = not tied and parts.scheme is not None and parts.scheme.rounds(HEAD)
         if tied and head_stored and not weights.stores(f"{EMBEDDING}.weight"):

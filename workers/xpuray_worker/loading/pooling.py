@@ -1,12 +1,14 @@
 """Reads what a checkpoint says of embeddings and scores, in one way for the API and for the ranks."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+from tokenizers import Tokenizer
 
-from xpuray_worker.config import ConfigError, EngineSettings
-from xpuray_worker.loading.checkpoint import explaining_permissions, read_config
+from xpuray_worker.config import AUTO_LENGTH, ConfigError, EngineSettings
+from xpuray_worker.loading.checkpoint import explaining_permissions, locate_tokenizer, read_config
 from xpuray_worker.loading.hub import may_lack_files
 from xpuray_worker.models import Architecture, read_architecture
 from xpuray_worker.models.pooling import Pooler, SentenceFiles, read_pooler, read_task
@@ -44,7 +46,29 @@ def find_pooler(folder: Path, settings: EngineSettings) -> Pooler | None:
 
 def read_decoder(folder: Path, settings: EngineSettings) -> Architecture:
     """Any model but an encoder, with its `pooler` if it has one."""
-    return read_architecture(read_config(folder, settings.hf_overrides), find_pooler(folder, settings))
+    pooler = find_pooler(folder, settings)
+    architecture = read_architecture(read_config(folder, settings.hf_overrides), pooler)
+    if pooler and pooler.max_length and settings.max_model_len in (None, AUTO_LENGTH):
+        return replace(architecture, max_context=min(architecture.max_context, pooler.max_length))
+    return architecture
+
+
+def label_ids(pooler: Pooler, settings: EngineSettings) -> tuple[int, int] | None:
+    """Of the two tokens whose logits give a score. None where the checkpoint has a classifier."""
+    if pooler.label_tokens is None:
+        return None
+    first, second = pooler.label_tokens
+    if isinstance(first, int) and isinstance(second, int):
+        return first, second
+    folder = locate_tokenizer(settings.model, settings.revision, settings.tokenizer, settings.download_dir)
+    path, needed = folder / "tokenizer.json", f"This model scores by the tokens {first!r} and {second!r}"
+    try:
+        no, yes = map(Tokenizer.from_file(str(path)).token_to_id, (first, second))
+    except Exception as error:  # tokenizers raises the base class
+        raise ConfigError(f"{needed}, and {path} cannot be read ({error}). Name another with --tokenizer.") from None
+    if no is None or yes is None:
+        raise ConfigError(f"{needed}, and its tokenizer lacks one. Set classifier_from_token in --hf-overrides.")
+    return no, yes
 
 
 def _read_modules(folder: Path) -> dict[str, dict[str, Any]]:

@@ -86,7 +86,8 @@ class Decoder:
         guesses = (speculation.max_rows, 2 + longest_guess(speculation)) if speculation else (0, 0)
         self._guesses = empty(guesses, dtype=torch.int64)
         self._features = empty(tokens, len(drafter.taps) * model.hidden_size if drafter else 0, dtype=model.dtype)
-        self.logits = empty(tokens, len(sampler.span) * model.is_last, dtype=torch.float32)
+        has_logits = model.is_last and not capacity.pools
+        self.logits = empty(tokens, len(sampler.span) * has_logits, dtype=torch.float32)
 
     def capture(self, bucket: int, width: int) -> None:
         """Records every variant. With adapter slots there are two of the model's, so base requests pay nothing."""

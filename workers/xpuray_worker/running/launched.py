@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
 from torch import Tensor
 
 from xpuray_worker.device import Event
@@ -19,6 +20,7 @@ class Launched:
     drafts: tuple[Tensor, Event] | None = None  # for the masks, as `Decoder.drafts` gives them
     logprobs: tuple[list[int], Scores] | None = None
     prompt_logprobs: dict[int, list[Scores]] = field(default_factory=dict)
+    pooled: Tensor | None = None  # [sequences, size] in float32, in place of all the above
 
     def read_drafts(self) -> list[list[int]]:
         """Of each sequence. They are there long before the step's logits."""
@@ -30,6 +32,10 @@ class Launched:
     def wait(self) -> StepResult:
         self.done.synchronize()
         self.progress.completed(self.plan.step)
+        if self.pooled is not None:
+            vectors = self.pooled.numpy()
+            verdicts = np.where(np.isfinite(vectors).all(axis=1), 0, -1)
+            return StepResult(verdicts.tolist(), pooled=[vector.tobytes() for vector in vectors])
         token_ids, counts = [], []
         if self.token_ids is not None:
             width, table = self.plan.width, self.token_ids.numpy()

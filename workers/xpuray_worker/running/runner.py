@@ -94,7 +94,7 @@ class Runner:
         self._update(plan)
         self.storage.copy_states(plan.state_restores)
         if plan.num_decodes == len(plan.rows):
-            hidden = self.decoder.verify(self.decoder.begin(plan))[: sum(plan.counts)]
+            hidden = self._compute_decodes(plan)
         elif plan.token_bucket:
             hidden = self.turns.compute(self.turns.begin(plan))[: sum(plan.counts)]
         else:
@@ -102,6 +102,9 @@ class Runner:
             hidden = self._forward(inputs.token_ids, inputs.batch, None, Taps())
         self.storage.copy_states(plan.state_saves)
         return hidden
+
+    def _compute_decodes(self, plan: StepPlan) -> Tensor:
+        return self.decoder.verify(self.decoder.begin(plan))[: sum(plan.counts)]
 
     def _update(self, plan: StepPlan) -> None:
         self._batch.update(plan)

@@ -28,7 +28,7 @@ def warm_up_plans(capacity: Capacity) -> Iterator[StepPlan]:
     rounds.append([(1, _EVERYTHING)] * capacity.max_num_seqs)
 
     # A pipeline's scheduler would cut these requests into small steps, and only far longer prompts into full ones.
-    plain = replace(capacity, speculation=None, token_buckets=(), num_stages=1)
+    plain = replace(capacity, speculation=None, token_buckets=(), num_stages=1, pooled_size=0)
     for requests in rounds:
         scheduler = Scheduler(plain, prefix_caching=False)
         for number, (length, sampling) in enumerate(requests):

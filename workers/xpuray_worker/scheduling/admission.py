@@ -20,10 +20,22 @@ def refusal(request: Submit, capacity: Capacity) -> str | None:
         return "There is no token left to generate. Raise max_tokens."
     if request.sampling.adapter is not None and not capacity.max_loras:
         return "Adapters are switched off. Pass --enable-lora."
+    if capacity.pools or request.sampling.pooling:
+        return _pooling_refusal(request, capacity)
     wanted = len(request.prompt) + request.sampling.max_tokens
     if wanted > (limit := capacity.max_model_len):  # the cache holds that many
         return f"Prompt and output need {wanted:,} tokens, and {limit:,} fit. Shorten the prompt or lower max_tokens."
     return image_refusal(request, capacity) if request.sampling.images else None
+
+
+def _pooling_refusal(request: Submit, capacity: Capacity) -> str | None:
+    if not capacity.pools:
+        return "This model generates text. For embeddings, serve it with --convert embed."
+    if not request.sampling.pooling or request.sampling.max_tokens != 1:
+        return "This model gives embeddings or scores, and generates no text."
+    if (length := len(request.prompt)) > capacity.max_model_len:
+        return f"The input has {length:,} tokens, and {capacity.max_model_len:,} fit. Shorten it."
+    return None
 
 
 class Queue:

@@ -170,3 +170,4 @@ class StepResult:
     logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by place in `token_ids`
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)  # by sequence of the plan
     counts: list[int] = field(default_factory=list)  # in a step with drafts: how many of each one's tokens stand
+    pooled: list[bytes] = field(default_factory=list)  # of a model that pools, whose `token_ids` are then 0 or -1

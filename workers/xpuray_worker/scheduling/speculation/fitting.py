@@ -15,6 +15,7 @@ from xpuray_worker.models.split import Split
 from xpuray_worker.protocol.messages import Capacity, Speculation
 from xpuray_worker.scheduling.cache_size import ONLY_JUST_FITS, ContextTooLongError, RankMemory, Sizer, cache_layouts
 from xpuray_worker.scheduling.layout import Layout
+from xpuray_worker.scheduling.pooling import pooling_capacity
 from xpuray_worker.scheduling.resizing import resize_cache
 from xpuray_worker.scheduling.sizing import Limits, step_bytes
 from xpuray_worker.scheduling.speculation.choice import choose_speculation
@@ -89,6 +90,8 @@ class Room:
 
     def without_speculation(self) -> Fit:
         capacity, said = self._size(self.limits, self.ranks)
+        if pooler := self.architecture.pooler:
+            capacity = pooling_capacity(capacity, self.config, pooler)
         fit = Fit(capacity, [rank.layout for rank in self.ranks], [Needs()] * len(self.ranks))
         return replace(fit, fallbacks=said) if said == [ONLY_JUST_FITS] else replace(fit, losses=said)
 
@@ -157,6 +160,8 @@ class Room:
     def _speculation(
         self, asked: SpeculativeConfig, found: FoundDrafter | None, within: Limits | Capacity
     ) -> Speculation | None:
+        if self.architecture.pooler:
+            return None
         return choose_speculation(asked, found.architecture if found else None, limits_of(within), self.card_bytes)
 
     def _require_room(self, capacity: Capacity, ranks: list[RankMemory]) -> None:
