@@ -10,6 +10,8 @@ from xpuray_worker.config import EngineConfig
 from xpuray_worker.device import Device, open_device
 from xpuray_worker.distributed.interface import Alone
 from xpuray_worker.engine.copying import Copier
+from xpuray_worker.engine.encoder.loop import EncoderEngine
+from xpuray_worker.engine.encoder.startup import names_an_encoder, start_encoder
 from xpuray_worker.engine.startup import Report, start_runner
 from xpuray_worker.engine.step_costs import decode_costs
 from xpuray_worker.protocol.messages import (
@@ -28,6 +30,7 @@ from xpuray_worker.protocol.messages import (
     Timing,
     Work,
 )
+from xpuray_worker.protocol.progress import ProgressPage
 from xpuray_worker.running.launched import Launched
 from xpuray_worker.running.runner import Runner
 from xpuray_worker.running.structured_output.masks import Masks
@@ -262,9 +265,14 @@ def start_engine(
     report: Report = lambda _: None,
     device: Device | None = None,
     segment: HostSegment | None = None,
-) -> Engine:
+) -> Engine | EncoderEngine:
     """An engine of one rank, in this process."""
-    device = device or open_device(config.device, 0)
+    device = device or open_device(config.device, 0, config.memory_share_bytes)
+    if names_an_encoder(config, report):
+        encoder, ready = start_encoder(config, device, report)
+        for fallback in ready.fallbacks:
+            logger.warning(fallback)
+        return EncoderEngine(config, encoder, ready, device, ProgressPage())
     runner, ready = start_runner(config, device, Alone(), report, segment)
     for fallback in ready.fallbacks:
         logger.warning(fallback)
