@@ -267,7 +267,7 @@ def start_engine(
     segment: HostSegment | None = None,
 ) -> Engine | EncoderEngine:
     """An engine of one rank, in this process."""
-    device = device or open_device(config.device, 0, config.memory_share_bytes)
+    device = device or open_device(config.device, 0)
     if names_an_encoder(config, report):
         encoder, ready = start_encoder(config, device, report)
         for fallback in ready.fallbacks:
