@@ -34,4 +34,5 @@ def open_weights(
             norms_outputs=any(layer.output_norms for layer in architecture.layers.values()),
         )
     with_mtp = any(name.startswith(PREFIX) for name in architecture.layers)
-    return CheckpointWeights(folder, device, dtype, scheme, rounding, with_mtp=with_mtp)
+    pools = architecture.pooler is not None
+    return CheckpointWeights(folder, device, dtype, scheme, rounding, with_mtp=with_mtp, may_be_bare=pools)

@@ -33,6 +33,7 @@ DTYPES = {
 }
 FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
 
+_BARE = re.compile(r"^(?=(embed_tokens|layers|norm)\.)")
 _FUSED_EXPERTS = re.compile(r"(.+\.experts)\.(gate_up_proj|down_proj)(?:\.weight)?(_scale|_scale_inv)?")
 _ALTERNATING_EXPERTS = re.compile(r"(.+\.experts)\.(gate_up_proj|down_proj)(_bias|_blocks|_scales)?")
 _ALTERNATING_NAMES = {"": "weight", "_bias": "bias", "_blocks": "weight_packed", "_scales": "weight_scale"}
@@ -73,7 +74,8 @@ class Entry:
 
 
 class TensorFiles:
-    def __init__(self, folder: Path, *, with_mtp: bool = False) -> None:
+    def __init__(self, folder: Path, *, with_mtp: bool = False, may_be_bare: bool = False) -> None:
+        """A decoder that was saved without its head is bare: its names lack the first part."""
         self.folder = folder
         self._entries: dict[str, Entry] = {}
         files = tensor_files(folder, with_mtp=with_mtp)
@@ -82,6 +84,7 @@ class TensorFiles:
         for path in sorted(set(files.values())):
             for entry in _read_header(path):
                 if files.get(entry.stored_name) == path and (name := canonical_name(entry.stored_name)):
+                    name = _BARE.sub("model.", name) if may_be_bare else name
                     self._entries.update((_unfuse_alternating if alternates else _unfuse)(name, entry))
 
     def __contains__(self, name: str) -> bool:

@@ -35,8 +35,9 @@ class CheckpointWeights(Weights):
         rounding: Scheme | None = None,
         *,
         with_mtp: bool = False,
+        may_be_bare: bool = False,
     ) -> None:
-        self._files = TensorFiles(folder, with_mtp=with_mtp)
+        self._files = TensorFiles(folder, with_mtp=with_mtp, may_be_bare=may_be_bare)
         at_load = scheme if scheme and scheme.at_load else None
         self._scheme: Scheme | None = None if at_load else scheme
         scales = scale_dtype(scheme, dtype, self._files)
