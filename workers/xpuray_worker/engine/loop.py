@@ -40,6 +40,7 @@ from xpuray_worker.scheduling.host.tier import Order
 from xpuray_worker.scheduling.plan import Resume, Staging, StepMasks, StepPlan, StepResult, Verified
 from xpuray_worker.scheduling.pooling import PoolingScheduler
 from xpuray_worker.scheduling.scheduler import Scheduler
+from xpuray_worker.scheduling.sizing import RUNTIME_BYTES
 from xpuray_worker.scheduling.work import layer_costs, work_of
 
 POLL_S = 0.001
@@ -268,6 +269,8 @@ def start_engine(
 ) -> Engine | EncoderEngine:
     """An engine of one rank, in this process."""
     device = device or open_device(config.device, 0)
+    if config.memory_share_bytes:
+        device.keep_within(config.memory_share_bytes, RUNTIME_BYTES)
     if names_an_encoder(config, report):
         encoder, ready = start_encoder(config, device, report)
         for fallback in ready.fallbacks:

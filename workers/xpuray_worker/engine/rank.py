@@ -55,6 +55,7 @@ from xpuray_worker.running.stages import EarlierStage, LastStage, Pipeline, Stag
 from xpuray_worker.running.structured_output.vocabulary import Vocabulary
 from xpuray_worker.scheduling.copies import Copied
 from xpuray_worker.scheduling.plan import StepPlan
+from xpuray_worker.scheduling.sizing import RUNTIME_BYTES
 
 CONNECT_DEADLINE_S = 30.0
 JOIN_DEADLINE_S = 600.0
@@ -96,6 +97,8 @@ def _serve(config: EngineConfig, wiring: Wiring, supervisor: Channel[ToRank], pe
         offer_stacks(wiring.progress_folder, wiring.rank)
     supervisor.send(Loading("device"))
     device = open_device(config.device, wiring.device_index)
+    if config.memory_share_bytes:
+        device.keep_within(config.memory_share_bytes, RUNTIME_BYTES)
     collective, pipeline, fallbacks = _join_group(config, wiring, supervisor, peers, device, progress)
     if device.kind != "cpu":
         on_compilation(progress.started_compiling)
@@ -106,7 +109,9 @@ def _serve(config: EngineConfig, wiring: Wiring, supervisor: Channel[ToRank], pe
     runner.mark = Marks(progress, device).add
     ready = _with_timings(ready, runner, device, pipeline.group if pipeline else collective, supervisor)
     vocabulary = Vocabulary(config, ready.capacity.vocab_size)
-    ready.fallbacks.extend([*fallbacks, *(vocabulary.preload() if wiring.rank == 0 else [])])
+    ready.fallbacks.extend(
+        [*fallbacks, *(vocabulary.preload() if wiring.rank == 0 and not ready.capacity.pools else [])]
+    )
     gc.freeze()  # a full collection over the model's objects would hold up a step
     supervisor.send(ready)
 

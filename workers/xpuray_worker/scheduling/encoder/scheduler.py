@@ -49,11 +49,12 @@ class EncoderScheduler:
         return Load(num_running=len(self._running), num_waiting=len(self._waiting))
 
     def submit(self, request: Submit) -> None:
+        most = self._capacity.max_model_len
         for each in request.sequences():
             pooling, prompt = each.sampling.pooling, each.prompt
             if pooling is None:
                 self._refuse(each.id, "This model is an encoder, and generates no text.")
-            elif not 0 < len(prompt) <= (most := self._capacity.max_model_len):
+            elif not 0 < len(prompt) <= most:
                 self._refuse(each.id, f"The input has {len(prompt):,} tokens, and the model takes 1 to {most:,}.")
             elif min(prompt) < 0 or max(prompt) >= self._capacity.vocab_size:
                 self._refuse(each.id, f"Token ids must be from 0 to {self._capacity.vocab_size - 1:,}.")
