@@ -2,16 +2,24 @@
 
 import argparse
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
 from xpuray.config import spellings
-from xpuray.config.flags import add_flag, default_text, settings_from
+from xpuray.config.flags import add_flag, default_text, models_from
+from xpuray.config.models import Model
 from xpuray.config.settings import Settings
 from xpuray.config.spellings import flag
+from xpuray.escaping import harmless
+from xpuray.hardware.cards import DeviceChoice
+from xpuray.hardware.packing import drawing
+from xpuray.hardware.packing.needs import device_of
+from xpuray.hardware.packing.planning import Offer, ServerPlan, plan_server
+from xpuray.hardware.packing.search import NoRoomError
+from xpuray.hardware.packing.this_host import THIS_HOST, describe_all, pack_here
 from xpuray.hardware.planning.finding import found_hardware
 from xpuray.hardware.planning.hardware import PRODUCTS, Hardware, named_hardware
 from xpuray.hardware.planning.host_estimate import estimate_host_cache
@@ -19,11 +27,13 @@ from xpuray.hardware.planning.launch_line import launch_line, stretching
 from xpuray.hardware.planning.links import DEFAULT_LINK, read_link
 from xpuray.hardware.planning.report import as_data, as_text, caveats
 from xpuray.hardware.planning.survey import make_plan
+from xpuray.hardware.planning.tables import wrapped
 from xpuray.serve.preflight import find_tokenizer
 from xpuray_worker.config import ConfigError
 from xpuray_worker.host_memory import read_host_memory
 from xpuray_worker.loading.checkpoint import locate, read_config
 from xpuray_worker.loading.drafters import search_drafter
+from xpuray_worker.loading.pooling import find_pooler
 from xpuray_worker.models import read_architecture
 from xpuray_worker.models.vision import read_tower
 from xpuray_worker.scheduling.images.fitting import left_out
@@ -36,6 +46,7 @@ SETTINGS = (
     *("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override", "enable_prefix_caching"),
     *("enable_lora", "max_loras", "max_lora_rank", "download_dir", "tokenizer", "skip_tokenizer_init"),
     *("speculative_config", "kv_offloading_size", "language_model_only", "limit_mm_per_prompt", "mm_processor_kwargs"),
+    *("runner", "convert", "task", "pooler_config", "cpu_memory_limit"),
 )
 _PLANNED = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "quantization")
 _SMALLEST_SIZE_BYTES = 1 << 20  # less is a number that has lost its unit
@@ -68,12 +79,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """The exit status is 1 if nothing fits."""
-    settings = settings_from(arguments)
-    hardware = _hardware(arguments, settings)
+    models = models_from(arguments)
+    if len(models) > 1:
+        return _run_packed(arguments, models)
+    settings = models[0].settings
+    hardware = _hardware(arguments, settings.device)
     interconnect = read_link(arguments.link, hardware.count or 2)
     request_len = _number(arguments, "request_len", spellings.as_count, 1, "4096")
     given = {name: value for name in ("config", *SETTINGS) if (value := getattr(arguments, name, None)) is not None}
     folder, notes = locate(settings.model, settings.revision, weights=False, download_dir=settings.download_dir), []
+    if find_pooler(folder, settings):
+        return _run_packed(arguments, models)
     architecture = read_architecture(read_config(folder, settings.hf_overrides))
     if overrides := stretching(architecture, settings.max_model_len):
         notes.append(
@@ -102,6 +118,28 @@ def run(arguments: argparse.Namespace) -> int:
     return int(command is None)
 
 
+def _run_packed(arguments: argparse.Namespace, models: Sequence[Model]) -> int:
+    """For several models, or one that generates nothing. Each keeps its settings, and only its place is chosen."""
+    try:
+        plan = _pack(arguments, models)
+    except NoRoomError as error:
+        data, text = {"problem": str(error), "places": [], "models": []}, "\n".join(wrapped([harmless(str(error))]))
+    else:
+        data, text = drawing.as_data(plan), drawing.draw(plan)
+    print(msgspec.json.format(msgspec.json.encode(data)).decode() if arguments.json else text)
+    return int(data["problem"] is not None)
+
+
+def _pack(arguments: argparse.Namespace, models: Sequence[Model]) -> ServerPlan:
+    if arguments.cards is None and arguments.device_memory is None:
+        return pack_here(models, os.environ)
+    choice = device_of(models)
+    hardware = _hardware(arguments, choice)
+    kind = hardware.product.kind or ("xpu" if choice == "auto" else choice)
+    cards = {f"{kind}:{index}": card for index, card in enumerate(hardware.cards)}
+    return plan_server(describe_all(models), [Offer(THIS_HOST, cards, read_host_memory().total_bytes)], kind)
+
+
 def _tokenizer_notes(settings: Settings) -> list[str]:
     """A Hugging Face model without a tokenizer is refused. For a plan, a folder needs only a config."""
     try:
@@ -113,15 +151,15 @@ def _tokenizer_notes(settings: Settings) -> list[str]:
     return []
 
 
-def _hardware(arguments: argparse.Namespace, settings: Settings) -> Hardware:
+def _hardware(arguments: argparse.Namespace, device: DeviceChoice) -> Hardware:
     memory_bytes = _size(arguments, "device_memory", "24GB")
     bandwidth_bytes_s = _size(arguments, "device_bandwidth", "456GB")
     if arguments.cards is None and memory_bytes is None:
-        hardware = found_hardware(settings.device, os.environ)
+        hardware = found_hardware(device, os.environ)
     else:
         hardware = named_hardware(arguments.cards, memory_bytes)
-        if settings.device == "cpu" or settings.device not in ("auto", hardware.product.kind or settings.device):
-            raise ConfigError(f"--device {settings.device} would not run on the cards that were named. Leave it out.")
+        if device == "cpu" or device not in ("auto", hardware.product.kind or device):
+            raise ConfigError(f"--device {device} would not run on the cards that were named. Leave it out.")
     cards = (replace(card, bandwidth_bytes_s=bandwidth_bytes_s or card.bandwidth_bytes_s) for card in hardware.cards)
     return replace(hardware, cards=tuple(cards))
 

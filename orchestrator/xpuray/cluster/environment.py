@@ -5,7 +5,7 @@ Level Zero and CUDA read their mask once, so it must be right from exec onwards.
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xpuray.hardware.cards import MASK_VARIABLES
 from xpuray.supervision.observations import RankPlacement
@@ -50,11 +50,12 @@ def without_expandable_segments(operator: Mapping[str, str]) -> dict[str, str]:
 
 
 def environments_for(
-    placements: Sequence[RankPlacement], variables: Mapping[str, str], *, sees_group: bool
+    placements: Sequence[RankPlacement], variables: Mapping[str, str], *, sees_group: bool, shares_cpus: bool = False
 ) -> tuple[RankEnvironment, ...]:
-    return tuple(
-        rank_environment(placements, rank, variables, sees_group=sees_group) for rank in range(len(placements))
-    )
+    """Beside other models, any of which may be idle, a rank may use every core, and its threads sleep as they wait."""
+    variables = {"OMP_WAIT_POLICY": "PASSIVE", **variables} if shares_cpus else variables
+    ranks = (rank_environment(placements, rank, variables, sees_group=sees_group) for rank in range(len(placements)))
+    return tuple(replace(each, cpus=()) if shares_cpus else each for each in ranks)
 
 
 def rank_environment(

@@ -202,7 +202,8 @@ class WorkerGroup:
         try:
             actor = await self._take_actor(worker, wiring.rank)
             if not self._stopping:
-                await actor.run.remote(self._placement.environments[wiring.rank], self._config, wiring)
+                config = self._placement.config_of(wiring.rank, self._config)
+                await actor.run.remote(self._placement.environments[wiring.rank], config, wiring)
         except ray.exceptions.RayTaskError as error:
             reason = f"{type(error.cause).__name__}: {error.cause}"
         except ray.exceptions.RayError as error:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from dataclasses import replace
 
 from xpuray.cluster.node_monitor import NodeMonitorClient
 from xpuray.cluster.placement import Placement
@@ -26,6 +27,7 @@ class HostCache:
         self._settings = settings
         self._device = placement.device
         self._monitors = monitors
+        self._sharing = placement.sharing
         self._owner = new_owner()
         self._world_size = len(placement.ranks)
         self._ranks = {
@@ -65,6 +67,15 @@ class HostCache:
         )
         if len(rooms := [room for room in answers if room]) < len(answers):
             raise TimeoutError("a host did not tell its free memory")
+        if sharing := self._sharing:
+            rooms = [
+                replace(
+                    room,
+                    part=sharing.host_cache_parts[host.address],
+                    num_other_ranks=sharing.num_other_ranks[host.address],
+                )
+                for host, room in zip(self._monitors, rooms, strict=True)
+            ]
         return size_host_cache(self._settings, self._device, self._world_size, rooms)
 
     def _count_all_ranks(self, host: Host) -> int:

@@ -60,9 +60,15 @@ def spread_ranks(
         )
     shares = _fill(room, hosts, settings)
     for host, _ in shares:
-        if kind == "xpu" and host.faults:
-            raise ConfigError("\n".join([f"The Intel cards on {host.address} cannot be used.", *host.faults]))
+        require_usable(host, kind, operator)
     return shares
+
+
+def require_usable(host: Host, kind: DeviceKind, operator: Mapping[str, str]) -> None:
+    if kind == "xpu":
+        _require_same_numbering(host, operator)
+        if host.faults:
+            raise ConfigError("\n".join([f"The Intel cards on {host.address} cannot be used.", *host.faults]))
 
 
 def cards_by_rank(host: Host, cards: Sequence[Card], num_ranks: int, settings: Settings) -> list[Card]:

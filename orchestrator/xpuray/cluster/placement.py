@@ -23,7 +23,7 @@ from xpuray.config.settings import Settings
 from xpuray.hardware.cards import Card, choose_device, count_cards_needed, require_cards
 from xpuray.hardware.host import Claim, Host
 from xpuray.supervision.observations import RankPlacement
-from xpuray_worker.config import ConfigError, DeviceKind
+from xpuray_worker.config import ConfigError, DeviceKind, EngineConfig
 from xpuray_worker.models.split import stage_of
 
 RESERVE_DEADLINE_S = 60.0
@@ -36,6 +36,16 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class Sharing:
+    """What a group has of its cards and hosts, on a server with several models."""
+
+    server_id: str
+    memory_bytes: tuple[int, ...]  # by rank; empty if its cards are its own
+    host_cache_parts: Mapping[str, float]  # by address, for all of the model's replicas
+    num_other_ranks: Mapping[str, int]  # of the other models, by address
+
+
+@dataclass(frozen=True)
 class Placement:
     device: DeviceKind
     local_host: Host  # where this process runs
@@ -43,6 +53,7 @@ class Placement:
     environments: tuple[RankEnvironment, ...]
     fallbacks: tuple[str, ...]
     group: PlacementGroup
+    sharing: Sharing | None = None
 
     @property
     def hosts(self) -> list[Host]:
@@ -55,6 +66,10 @@ class Placement:
     def strategy(self, rank: int) -> PlacementGroupSchedulingStrategy:
         return PlacementGroupSchedulingStrategy(self.group, rank)
 
+    def config_of(self, rank: int, config: EngineConfig) -> EngineConfig:
+        shares = self.sharing.memory_bytes if self.sharing else ()
+        return config.replace(memory_share_bytes=shares[rank]) if shares else config
+
     def release(self) -> None:
         remove_placement_group(self.group)
 
@@ -64,8 +79,8 @@ async def place(settings: Settings, operator: Mapping[str, str], inventory: Host
     inventory = inventory or HostInventory(settings.device)
     hosts = await inventory.hosts()
     device = choose_device(settings.device, lambda kind: any(host.allowed_cards(kind, operator) for host in hosts))
-    async with _turn_to_place():
-        placement = await _place_on(settings, operator, device, hosts[0], _as_they_stand(hosts), may_crowd=True)
+    async with turn_to_place():
+        placement = await _place_on(settings, operator, device, hosts[0], as_they_stand(hosts), may_crowd=True)
     left_out = [f"The Ray node on {address} did not answer, and was left out." for address in inventory.silent]
     return replace(placement, fallbacks=(*placement.fallbacks, *left_out))
 
@@ -78,8 +93,8 @@ async def place_again(
         raise ConfigError("No host can take the group.")
     # A host that has rejoined is as good as before. Otherwise ranks on the CPU move only to CPUs that are free.
     may_crowd = {host.address for host in old.hosts} <= {host.address for host in hosts}
-    async with _turn_to_place():
-        candidates = _as_they_stand(hosts, without=old)
+    async with turn_to_place():
+        candidates = as_they_stand(hosts, without=old)
         if old.device == "cpu":
             place_on_cpus(candidates, settings, may_crowd=may_crowd)
         else:
@@ -90,12 +105,12 @@ async def place_again(
         old.release()
         await asyncio.sleep(REPORT_LAG_S)
         return await _place_on(
-            settings, operator, old.device, old.local_host, _as_they_stand(hosts), may_crowd=may_crowd
+            settings, operator, old.device, old.local_host, as_they_stand(hosts), may_crowd=may_crowd
         )
 
 
 @asynccontextmanager
-async def _turn_to_place() -> AsyncIterator[None]:
+async def turn_to_place() -> AsyncIterator[None]:
     turn = await _created(
         placement_group([{HEAD_RESOURCE: 0.6}]),  # two never fit
         TURN_DEADLINE_S,
@@ -108,7 +123,7 @@ async def _turn_to_place() -> AsyncIterator[None]:
         remove_placement_group(turn)
 
 
-def _read_claims() -> dict[str, list[Claim]]:
+def read_claims() -> dict[str, list[Claim]]:
     """By the id of their placement group. Call it in a turn."""
     claims = {}
     groups = placement_group_table()
@@ -120,11 +135,16 @@ def _read_claims() -> dict[str, list[Claim]]:
     return claims
 
 
-def _as_they_stand(hosts: Sequence[Host], without: Placement | None = None) -> list[Host]:
-    claims, free = _read_claims(), count_free_slots()
+def write_claims(group: PlacementGroup, claims: Sequence[Claim]) -> None:
+    kv_put(_NAMESPACE, group.id.hex(), msgspec.json.encode(claims))
+
+
+def as_they_stand(hosts: Sequence[Host], without: Placement | None = None, server_id: str | None = None) -> list[Host]:
+    """Were that placement given up, and had that server's models claimed nothing."""
+    claims, free = read_claims(), count_free_slots()
     for claim in claims.pop(without.group.id.hex(), []) if without else []:
         free[claim.node_id] += len(claim.cards)
-    others = [claim for of_group in claims.values() for claim in of_group]
+    others = [claim for of_group in claims.values() for claim in of_group if claim.server_id != server_id]
     return [host.beside(others, free[host.node_id]) for host in hosts]
 
 
@@ -139,9 +159,22 @@ async def _place_on(
 ) -> Placement:
     if device == "cpu":
         placements = place_on_cpus(hosts, settings, may_crowd=may_crowd)
-        group = await _reserve([(each.host, False) for each in placements])
+        group = await reserve_bundles([(each.host, False) for each in placements])
     else:
         placements, group = await _take_cards(settings, operator, device, hosts)
+    return complete(settings, operator, device, local_host, placements, group)
+
+
+def complete(
+    settings: Settings,
+    operator: Mapping[str, str],
+    device: DeviceKind,
+    local_host: Host,
+    placements: Sequence[RankPlacement],
+    group: PlacementGroup,
+    sharing: Sharing | None = None,
+) -> Placement:
+    """For ranks that have their devices. It claims those, so call it in a turn."""
     placements = [
         replace(
             each,
@@ -150,9 +183,12 @@ async def _place_on(
         )
         for rank, each in enumerate(placements)
     ]
-    kv_put(_NAMESPACE, group.id.hex(), msgspec.json.encode(claims_of(placements)))
+    server_id = sharing.server_id if sharing else ""
+    write_claims(group, [replace(claim, server_id=server_id) for claim in claims_of(placements)])
     used = {each.host.node_id: each.host for each in placements}
-    environments = environments_for(placements, operator, sees_group=settings.device_visibility == "group")
+    environments = environments_for(
+        placements, operator, sees_group=settings.device_visibility == "group", shares_cpus=bool(sharing)
+    )
     for host in used.values() if device == "xpu" else ():
         for warning in host.warnings:
             logger.warning("On %s: %s", host.address, warning)
@@ -163,7 +199,7 @@ async def _place_on(
             for name in without_expandable_segments(operator)
         )
     return Placement(
-        device, used.get(local_host.node_id, local_host), tuple(placements), environments, fallbacks, group
+        device, used.get(local_host.node_id, local_host), tuple(placements), environments, fallbacks, group, sharing
     )
 
 
@@ -179,14 +215,14 @@ async def _take_cards(
         for local_rank in range(num_ranks)
     ]
     async with _masked_cards_held_back(settings, shares, device, operator) as held:
-        group = await _reserve(bundles)
+        group = await reserve_bundles(bundles)
     try:
         placements: list[RankPlacement] = []
         for host, num_ranks in shares:
             holders = range(len(placements), len(placements) + num_ranks, sharing)
             cards = host.unclaimed_cards(device, operator)
             if host.num_slots and len(holders) < len(host.allowed_cards(device, operator)):
-                reserved = [await _card_in(group, bundle, host, device) for bundle in holders]
+                reserved = [await card_in(group, bundle, host, device) for bundle in holders]
                 places = {card: place for place, card in enumerate(cards)}
                 cards = sorted(filter(None, reserved), key=lambda card: places.get(card, len(places)))
             placements += [RankPlacement(host, card) for card in cards_by_rank(host, cards, num_ranks, settings)]
@@ -198,7 +234,7 @@ async def _take_cards(
     return placements, group
 
 
-async def _reserve(bundles: Sequence[tuple[Host, bool]]) -> PlacementGroup:
+async def reserve_bundles(bundles: Sequence[tuple[Host, bool]]) -> PlacementGroup:
     """Each bundle is given as its host and whether it holds a card. None holds CPUs: ranks may outnumber them."""
     group: PlacementGroup = placement_group(
         [{f"node:{host.address}": 0.001} | ({"GPU": 1} if holds_card else {}) for host, holds_card in bundles],
@@ -230,9 +266,9 @@ async def _masked_cards_held_back(
                 continue
             wanted = []
             for _ in range(host.num_free_slots):
-                hold = await _reserve([(host, True)])
+                hold = await reserve_bundles([(host, True)])
                 held.append(hold)
-                if await _card_in(hold, 0, host, device) in allowed:
+                if await card_in(hold, 0, host, device) in allowed:
                     wanted.append(hold)
             needed = count_cards_needed(num_ranks, settings.ranks_per_device)
             require_cards(device, needed, len(allowed), operator, len(allowed) - len(wanted), settings.size_flags)
@@ -245,7 +281,7 @@ async def _masked_cards_held_back(
             remove_placement_group(hold)
 
 
-async def _card_in(group: PlacementGroup, bundle: int, host: Host, device: DeviceKind) -> Card | None:
+async def card_in(group: PlacementGroup, bundle: int, host: Host, device: DeviceKind) -> Card | None:
     """None if Ray was told of more cards than the host has, and gave out one of those."""
     strategy = PlacementGroupSchedulingStrategy(group, bundle)
     task = ray.remote(num_cpus=0, num_gpus=1, max_calls=0, scheduling_strategy=strategy)(own_slot).remote()

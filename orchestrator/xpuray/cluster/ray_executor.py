@@ -13,6 +13,7 @@ from xpuray.cluster.environment import HUB_PREFIXES, environments_for, operator_
 from xpuray.cluster.group import WorkerGroup
 from xpuray.cluster.host_cache import HostCache
 from xpuray.cluster.hosts import HostInventory
+from xpuray.cluster.lease import Lease, place_leased
 from xpuray.cluster.node_monitor import NodeMonitorClient
 from xpuray.cluster.orphans import OrphanCollector, Orphans
 from xpuray.cluster.placement import Placement, place, place_again
@@ -34,9 +35,15 @@ class RayExecutor:
     _placement: Placement
 
     def __init__(
-        self, settings: Settings, environ: Mapping[str, str], replica: int = 0, earlier: Capacity | None = None
+        self,
+        settings: Settings,
+        environ: Mapping[str, str],
+        replica: int = 0,
+        earlier: Capacity | None = None,
+        lease: Lease | None = None,
     ) -> None:
-        """`earlier` is the capacity of the replica that this one replaces."""
+        """`earlier` is the capacity of the replica that this one replaces. One of several models has a `lease`."""
+        self._lease = lease
         self._settings = settings
         self._replica = replica
         self.fallback_folder = incident_log.default_path().with_name("fallbacks")
@@ -63,7 +70,10 @@ class RayExecutor:
         return self._placement.device
 
     async def open(self) -> None:
-        self._settle(await place(self._settings, self.operator, self._inventory))
+        if self._lease:
+            self._settle(await place_leased(self._settings, self.operator, self._lease, self._replica, self._inventory))
+        else:
+            self._settle(await place(self._settings, self.operator, self._inventory))
 
     async def lost_ranks(self) -> dict[int, str]:
         node_ids = [each.host.node_id for each in self.placements]
@@ -86,7 +96,7 @@ class RayExecutor:
                 for host in await self._inventory.hosts(avoided)
                 if host.node_id not in avoided and await self._is_fit(host, [*self._collector.orphans, *orphans])
             ]
-            placement = await place_again(self._settings, self.operator, old, hosts)
+            placement = await self._place_again(old, hosts)
         except (ConfigError, TimeoutError, ray.exceptions.RayError) as error:
             return str(error)
         self._collector.adopt(orphans)
@@ -126,7 +136,10 @@ class RayExecutor:
         self._fallback = fallback
         fallback = fallback or Fallback("what the operator asked for")
         sees_group = fallback.sees_group or self._settings.device_visibility == "group"
-        environments = environments_for(self.placements, {**fallback.variables, **self.operator}, sees_group=sees_group)
+        variables = {**fallback.variables, **self.operator}
+        environments = environments_for(
+            self.placements, variables, sees_group=sees_group, shares_cpus=bool(self._lease)
+        )
         self._placement = dataclasses.replace(self._placement, environments=environments)
 
     def allow_graphs(self, is_allowed: bool) -> None:
@@ -152,6 +165,15 @@ class RayExecutor:
         self._dismiss_actors()
         if self.placements:
             self._placement.release()
+
+    async def _place_again(self, old: Placement, hosts: Sequence[Host]) -> Placement:
+        if self._lease is None:
+            return await place_again(self._settings, self.operator, old, hosts)
+        placement = await place_leased(
+            self._settings, self.operator, self._lease, self._replica, self._inventory, hosts
+        )
+        old.release()
+        return placement
 
     def _settle(self, placement: Placement) -> None:
         self._placement, self._notes = placement, placement.fallbacks

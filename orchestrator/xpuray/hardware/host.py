@@ -18,6 +18,7 @@ class Claim:
     cards: tuple[str, ...] = ()
     num_cpu_ranks: int = 0
     partition: int = 0
+    server_id: str = ""  # of a server with several models, whose groups may claim the same card
 
 
 @dataclass(frozen=True)
@@ -61,5 +62,5 @@ class Host:
     def beside(self, claims: Sequence[Claim], reported_free_slots: int) -> "Host":
         """Ray's report lags behind its reservations, and the claims do not."""
         here = tuple(claim for claim in claims if claim.node_id == self.node_id)
-        unclaimed_slots = max(0, self.num_slots - sum(len(claim.cards) for claim in here))
+        unclaimed_slots = max(0, self.num_slots - len({card for claim in here for card in claim.cards}))
         return replace(self, claims=here, num_free_slots=min(reported_free_slots, unclaimed_slots))

@@ -28,6 +28,8 @@ class Room:
     num_own_ranks: int
     num_ranks: int  # that all of the server's replicas may have here
     promised: Promised = Promised()
+    part: float = 1.0  # that this model has of the caches here, on a server with several
+    num_other_ranks: int = 0  # of those other models
 
 
 def is_host_cache_wanted(settings: EngineSettings, device: DeviceKind) -> bool:
@@ -39,11 +41,12 @@ def size_host_cache(
     settings: EngineSettings, device: DeviceKind, world_size: int, rooms: list[Room]
 ) -> tuple[int, list[str]]:
     """The bytes for each rank of a replica, and the fallbacks. `rooms` has one entry for each of its hosts."""
-    if not is_host_cache_wanted(settings, device):
+    if not is_host_cache_wanted(settings, device) or not all(room.part for room in rooms):
         return 0, []
     most = min(_most_bytes(room, device) for room in rooms)
     if (size := settings.kv_offloading_size) is None:
-        num_bytes = min(most, *(int(DEFAULT_SHARE * _spare_bytes(room, device)) // room.num_ranks for room in rooms))
+        defaults = (int(DEFAULT_SHARE * room.part * _spare_bytes(room, device)) // room.num_ranks for room in rooms)
+        num_bytes = min(most, *defaults)
         return num_bytes, [] if num_bytes else ["There is no cache in host memory, because too little of it is free."]
     if (wanted := int(size * GIB) // world_size) <= most:
         return wanted, []
@@ -55,11 +58,13 @@ def size_host_cache(
 
 def _spare_bytes(room: Room, device: DeviceKind) -> int:
     """Were there no cache on this host."""
-    kept = int(KEPT_SHARE * room.memory.total_bytes) + (device != "cpu") * room.num_ranks * GPU_RANK_BYTES
+    num_starting = (device != "cpu") * room.num_ranks + room.num_other_ranks
+    kept = int(KEPT_SHARE * room.memory.total_bytes) + num_starting * GPU_RANK_BYTES
     return max(0, room.memory.free_bytes + room.promised.written_bytes - kept)
 
 
 def _most_bytes(room: Room, device: DeviceKind) -> int:
     """Replicas that start at once do not see each other's caches, so none may take more than its part."""
     for_all = int(MAX_SHARE * _spare_bytes(room, device))
-    return max(0, min(for_all // room.num_ranks, (for_all - room.promised.num_bytes) // room.num_own_ranks))
+    own_part = int(room.part * for_all) // room.num_ranks
+    return max(0, min(own_part, (for_all - room.promised.num_bytes) // room.num_own_ranks))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from xpuray.cluster.lease import Lease
 from xpuray.cluster.ray_executor import RayExecutor
 from xpuray.config.settings import Settings
 from xpuray.supervision import incident_log
@@ -15,7 +16,12 @@ from xpuray_worker.protocol.messages import Capacity
 
 
 def supervise_on_ray(
-    settings: Settings, environ: Mapping[str, str] = os.environ, *, replica: int = 0, earlier: Capacity | None = None
+    settings: Settings,
+    environ: Mapping[str, str] = os.environ,
+    *,
+    replica: int = 0,
+    earlier: Capacity | None = None,
+    lease: Lease | None = None,
 ) -> Supervisor:
     """Needs a connection to Ray. `environ` is the operator's environment, where that is not this process's."""
     path = Path(settings.incident_log).expanduser() if settings.incident_log else incident_log.default_path()
@@ -23,4 +29,4 @@ def supervise_on_ray(
     def keep(incident: Incident) -> None:
         incident_log.append(path, msgspec.structs.replace(incident, replica=replica))
 
-    return Supervisor(settings, RayExecutor(settings, environ, replica, earlier), keep)
+    return Supervisor(settings, RayExecutor(settings, environ, replica, earlier, lease), keep)

@@ -96,7 +96,8 @@ def working_bytes(architecture: Architecture, limits: Limits, part: Part, item_b
     per_token = 6 * architecture.hidden_size + sum(max(each.scratch(part.shard) for each in own) for _, own in by_kind)
     if len(part.layers) < architecture.num_layers:
         per_token += architecture.hidden_size  # the input from the stage before
-    logits = part.is_last * max(limits.max_num_seqs, SCORED_ROWS) * architecture.vocab_size * 4
+    has_logits = part.is_last and not architecture.pooler
+    logits = has_logits * max(limits.max_num_seqs, SCORED_ROWS) * architecture.vocab_size * 4
     token_table = limits.max_num_seqs * limits.max_model_len * 4
     fixed = token_table + SLACK_BYTES
     return limits.max_num_batched_tokens * per_token * item_bytes + LOGIT_COPIES * logits + fixed
@@ -105,7 +106,8 @@ def working_bytes(architecture: Architecture, limits: Limits, part: Part, item_b
 def step_bytes(config: EngineConfig, architecture: Architecture, limits: Limits, part: Part, item_bytes: int) -> int:
     """What a card keeps free for a step, and for the copies to host memory beside it."""
     dequantizing = DEQUANTIZING_BYTES if config.quantization or architecture.quantization_config else 0
-    staging = STAGING_BYTES if config.enable_prefix_caching and config.kv_offloading_size != 0 else 0
+    has_host_cache = bool(config.kv_offloading_size) if architecture.pooler else config.kv_offloading_size != 0
+    staging = STAGING_BYTES if config.enable_prefix_caching and has_host_cache else 0
     return working_bytes(architecture, limits, part, item_bytes) + dequantizing + staging
 
 
