@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.shapes import SHAPES
 from xpuray_worker.config import ConfigError
-from xpuray_worker.device import Card, choose_dtype
+from xpuray_worker.device import Card, Device, choose_dtype
 from xpuray_worker.models import read_architecture
 from xpuray_worker.models.split import single_stage
 from xpuray_worker.scheduling.sizing import Limits, fit_allocations
@@ -109,3 +109,29 @@ def test_a_weight_that_an_a770_cannot_allocate_is_refused():
     architecture = read_architecture(SHAPES["qwen2.5-32b"] | {"hidden_size": 8192, "num_attention_heads": 64})
     with pytest.raises(ConfigError, match="Raise --tensor-parallel-size"):
         fit_allocations(Limits(8192, 16, 2048, 64), architecture, single_stage(architecture.num_layers), 4, 4 * GIB)
+
+
+def test_a_share_counts_only_its_own_process_and_caps_the_allocator(xpu):
+    card = Card("xpu", 1)
+    card.keep_within(8 * GIB, GIB)
+    xpu.set_per_process_memory_fraction.assert_called_once_with(7 * GIB / B60_USABLE, 1)
+    xpu.memory_reserved.return_value = 3 * GIB
+    for free in (GIB, 20 * GIB):
+        xpu.mem_get_info.return_value = free, B60_USABLE
+        assert card.free_and_total_bytes() == (4 * GIB, 8 * GIB)
+    assert card.memory_bytes == 8 * GIB and not card.fallbacks
+
+
+def test_a_torch_that_cannot_cap_a_process_says_so(xpu):
+    del xpu.set_per_process_memory_fraction
+    card = Card("xpu", 0)
+    card.keep_within(8 * GIB, GIB)
+    assert "is not held to it" in card.fallbacks[0]
+
+
+def test_a_share_of_the_host_shrinks_by_what_the_process_allocates():
+    device = Device()
+    device.keep_within(64 * GIB, GIB)
+    before, total = device.free_and_total_bytes()
+    held = torch.ones(GIB // 8, dtype=torch.uint8)
+    assert total == 64 * GIB and before - device.free_and_total_bytes()[0] == pytest.approx(len(held), rel=0.1)

@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from xpuray.cluster.environment import rank_environment
+from xpuray.cluster.environment import environments_for, rank_environment
 from xpuray.hardware.cards import Card
 from xpuray.hardware.host import Host
 from xpuray.supervision.observations import RankPlacement
@@ -115,3 +115,11 @@ def test_all_stages_on_a_host_share_out_its_cores():
 def test_stages_of_one_rank_keep_expandable_segments_as_they_open_no_oneccl():
     ranks = environments(staged(on_cards(1, 0), 1, 0), {"PYTORCH_ALLOC_CONF": "expandable_segments:True"})
     assert values(ranks, "PYTORCH_ALLOC_CONF") == ["expandable_segments:True"] * 2
+
+
+def test_beside_other_models_cpu_ranks_are_not_pinned_and_do_not_spin():
+    placements = [RankPlacement(host())] * 2
+    ranks = environments_for(placements, {}, sees_group=False, shares_cpus=True)
+    assert [rank.cpus for rank in ranks] == [(), ()]
+    assert (values(ranks, "OMP_WAIT_POLICY"), values(ranks, "OMP_NUM_THREADS")) == (["PASSIVE"] * 2, ["4"] * 2)
+    assert values(environments_for(placements, {}, sees_group=False), "OMP_WAIT_POLICY") == [None] * 2

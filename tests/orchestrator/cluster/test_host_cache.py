@@ -17,7 +17,7 @@ HOSTS = [host_at("a"), host_at("b")]
 def open_cache(monitors=None):
     """Three ranks on two hosts, whose node monitors both run in this process."""
     monitors = {host: NodeMonitorClient(host, is_local=True) for host in HOSTS} | (monitors or {})
-    placement = SimpleNamespace(device="cpu", ranks=[RankPlacement(host) for host in (HOSTS[0], *HOSTS)])
+    placement = SimpleNamespace(sharing=None, device="cpu", ranks=[RankPlacement(host) for host in (HOSTS[0], *HOSTS)])
     return closing(HostCache(parse_settings({"model": "m", "kv_offloading_size": 3 / 1024}), placement, monitors))
 
 

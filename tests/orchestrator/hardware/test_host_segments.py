@@ -104,3 +104,13 @@ def test_an_engine_starts_without_memory_that_cannot_be_made(monkeypatch):
     monkeypatch.setattr(os, "memfd_create", refuse)
     with own_segment(EngineConfig(model="m", kv_offloading_size=0.01)) as (segment, [fallback]):
         assert segment is None and "not permitted" in fallback
+
+
+def test_several_models_divide_the_default_and_an_embedder_has_none():
+    memory = HostMemory(128 * GIB, 100 * GIB)
+    alone, _ = size_host_cache(EngineConfig(model="any"), "xpu", 3, [Room(memory, 3, 3)])
+    large, small, embedder = (
+        size_host_cache(EngineConfig(model="any"), "xpu", 1, [Room(memory, 1, 1, part=part, num_other_ranks=2)])
+        for part in (0.75, 0.25, 0)
+    )
+    assert (large[0], small[0]) == pytest.approx((0.75 * 3 * alone, 0.25 * 3 * alone)) and embedder == (0, [])

@@ -1,0 +1,26 @@
+"""Real Ray, fake cards."""
+
+import sys
+
+import pytest
+
+from tests.support.fake_cards import FOUR_CARDS, fake_host
+from tests.support.server import CHECKOUT, START_DEADLINE_S, Sandbox
+
+pytestmark = [pytest.mark.own_server, pytest.mark.slow]
+
+
+def play(sandbox, scene, folder):
+    command = sandbox.launch(sys.executable, "-m", "tests.support.packed_scenes", scene, folder, cwd=CHECKOUT)
+    assert command.wait_exit(START_DEADLINE_S) == 0, command.output
+
+
+def test_models_keep_their_cards_while_replicas_and_the_front_come_and_go(tmp_path):
+    with Sandbox(**fake_host(tmp_path / "host", intel=FOUR_CARDS)) as sandbox:
+        sandbox.start_cluster("--num-gpus=4")
+        play(sandbox, "on_four_cards", tmp_path)
+
+
+def test_one_models_recovery_and_end_leave_anothers_ranks_alone(tmp_path):
+    with Sandbox(**fake_host(tmp_path / "host")) as sandbox:
+        play(sandbox, "on_the_cpu", tmp_path)
