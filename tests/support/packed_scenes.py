@@ -60,7 +60,8 @@ async def on_four_cards(folder):
     a[0].release()  # as when its replica is replaced
     await until(lambda: not is_alive(a[2][0]))
     await free_cards_become(0)
-    assert (a := await start("a"))[3] == ["3"]
+    a = await start("a")
+    assert a[3] == ["3"]
 
     reservation.release()  # and the front
     other.release()
@@ -71,7 +72,7 @@ async def on_four_cards(folder):
     assert again.packing == reservation.packing and all(map(is_alive, [*large[2], *a[2], *b[2]]))
     await free_cards_become(1)
 
-    with pytest.raises(ConfigError, match="large needs.*holds 3 of its 4 cards"):
+    with pytest.raises(ConfigError, match=r"large needs.*holds 3 of its 4 cards"):
         await reserve("theirs", list(models.values()), {})
     with pytest.raises(ConfigError, match="large needs"):
         await place_leased(one_card, {}, Lease("theirs", "a"), 0, HostInventory("auto"))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from xpuray_worker.config import EngineConfig
-from xpuray_worker.device import Device, choose_dtype, open_device
+from xpuray_worker.device import Device, choose_dtype
 from xpuray_worker.distributed.interface import Collective
 from xpuray_worker.distributed.numbers import gather_numbers
 from xpuray_worker.host_memory import host_memory_bytes
@@ -16,14 +16,6 @@ from xpuray_worker.protocol.messages import Capacity
 from xpuray_worker.scheduling import sizing
 from xpuray_worker.scheduling.cache_size import RankMemory, cache_layouts
 from xpuray_worker.scheduling.speculation.fitting import Room
-
-
-def open_own_device(config: EngineConfig, index: int) -> Device:
-    """Beside other models, a rank has only its share of it."""
-    device = open_device(config.device, index)
-    if config.memory_share_bytes:
-        device.keep_within(config.memory_share_bytes, sizing.RUNTIME_BYTES)
-    return device
 
 
 def dtype_on(device: Device, config: EngineConfig, architecture: Architecture, collective: Collective) -> torch.dtype:
