@@ -109,7 +109,8 @@ class EngineSettings(BaseModel):
     """The maximum number of sequences that run at once. By default, 256 on a GPU and 32 on the CPU."""
     max_num_batched_tokens: int | None = Field(default=None, gt=0)
     """The maximum number of tokens in one step. Longer prompts are split into chunks. By default, 512 on the CPU, 2,048
-    on a GPU, and 8,192 on a GPU with 70 GiB or more."""
+    on a GPU, and 8,192 on a GPU with 70 GiB or more. It is lower where a step would take over 1 GB in the layers with a
+    window."""
     long_prefill_token_threshold: int | None = Field(default=None, ge=0)
     """The largest chunk of one prompt, in tokens, while other requests are generating. By default, 1,024. 0 means no
     limit."""
@@ -149,7 +150,7 @@ class EngineSettings(BaseModel):
     out. Audio and video are always refused."""
     mm_processor_kwargs: dict[str, Any] = Field(default_factory=dict)
     """How large [images](images.md) are, as JSON: `min_pixels` and `max_pixels` for Qwen, `max_soft_tokens` for Gemma.
-    By default, as the checkpoint says."""
+    By default, Qwen's have up to 2,048 tokens, and Gemma's as the checkpoint says."""
 
     @property
     def max_pixels(self) -> int | None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from fastapi import FastAPI, Request, Response
 from starlette.types import ASGIApp
 
-from xpuray.api import adapters, chat, completions, tokens
+from xpuray.api import adapters, chat, completions, pooling, tokens
 from xpuray.api.anthropic import request as anthropic
 from xpuray.api.anthropic.body import CountBody, MessagesBody
 from xpuray.api.bodies import Body, Context, parse_body
@@ -28,17 +28,20 @@ from xpuray.images.loader import RequestImages
 from xpuray.lora.registry import AdapterRegistry
 from xpuray.requests.chatting import Chat
 from xpuray.requests.input_processor import InputProcessor
+from xpuray.requests.pooling import PoolingProcessor, Task, check_task
+from xpuray.supervision.queue_limit import MAX_QUEUED_TOKENS
 from xpuray.supervision.service import TokenService
 from xpuray_worker.loading.hub import shortfalls
 
 
 class _Route(NamedTuple):
-    """A route that takes JSON. `translate` gives a generation to run, or the whole answer at once."""
+    """A route that takes JSON. `translate` gives sequences to run, or the whole answer at once."""
 
     path: str
     name: str
     body: type[Body]
-    translate: Callable[[Any, Context], Generation | dict[str, Any]]
+    translate: Callable[[Any, Context], Generation | pooling.PoolingJob | dict[str, Any]]
+    task: Task | None = "generate"  # None for a route that every model serves
 
 
 _ROUTES = (
@@ -47,9 +50,13 @@ _ROUTES = (
     _Route("/v1/responses", "respond", ResponsesBody, responses.translate),
     _Route("/v1/messages", "create_message", MessagesBody, anthropic.translate),
     _Route("/v1/messages/count_tokens", "count_tokens", CountBody, anthropic.count_tokens),
-    _Route("/tokenize", "tokenize", tokens.TokenizeBody, tokens.tokenize),
-    _Route("/detokenize", "detokenize", tokens.DetokenizeBody, tokens.detokenize),
+    _Route("/tokenize", "tokenize", tokens.TokenizeBody, tokens.tokenize, None),
+    _Route("/detokenize", "detokenize", tokens.DetokenizeBody, tokens.detokenize, None),
+    _Route("/v1/embeddings", "embed", pooling.EmbeddingBody, pooling.embed, "embed"),
+    *(_Route(f"{at}/rerank", "rerank", pooling.RerankBody, pooling.rerank, "score") for at in ("/v1", "", "/v2")),
+    *(_Route(f"{at}/score", "score", pooling.ScoreBody, pooling.score, "score") for at in ("/v1", "")),
 )
+_WAYS: dict[Task, str] = {"generate": "/v1/chat/completions", "embed": "/v1/embeddings", "score": "/v1/rerank"}
 
 logger = logging.getLogger(__name__)
 
@@ -58,10 +65,12 @@ def build_api(
     settings: Settings, service: TokenService, fallbacks: Sequence[str] = (), replicas: Replicas | None = None
 ) -> ASGIApp:
     """Loads the tokenizer and the adapters, which takes seconds. The service may still be starting."""
-    chatting = Chat(settings, InputProcessor(settings))
+    input_processor = InputProcessor(settings)
+    chatting, pooler = Chat(settings, input_processor), input_processor.pooler
+    pooling_processor = pooler and PoolingProcessor(pooler, input_processor.tokenizer, MAX_QUEUED_TOKENS)
     registry = AdapterRegistry(settings, service.spool)
     reader = BodyReader()
-    fallbacks = [*fallbacks, *shortfalls(settings.model, settings.tokenizer), *chatting.fallbacks]
+    fallbacks = [*fallbacks, *shortfalls(settings.model, settings.tokenizer), *(() if pooler else chatting.fallbacks)]
     for fallback in fallbacks:
         logger.warning("%s", fallback)
     replicas = replicas or SingleReplica(service, is_open=True)
@@ -70,15 +79,20 @@ def build_api(
     def handler(route: _Route) -> Callable[[Request], Any]:
         async def handle(request: Request) -> Response:
             trace_of(request.scope).fields = route.body.known_fields()
+            if route.task:
+                check_task(pooler, route.task, _WAYS)
             capacity, request_id = service.capacity, request.headers.get("x-request-id")
             found: list[RequestImages] = []
 
             def off_the_loop(data: bytearray) -> Response:
                 body = parse_body(data, route.body)
-                context = Context(
-                    registry.find(body.model), chatting, capacity, request_id, caller_of(request.scope), found
-                )
+                served, caller = registry.find(body.model), caller_of(request.scope)
+                context = Context(served, chatting, capacity, request_id, caller, found, pooling_processor)
                 result = route.translate(body, context)
+                if isinstance(result, pooling.PoolingJob):
+                    for each in result.pooled.inputs:
+                        each.sampling = isolate(each.sampling, request.scope, settings)
+                    return pooling.PoolingResponse(result, service)
                 if not isinstance(result, Generation):
                     return json_response(result)
                 for choice in result.choices:

@@ -20,6 +20,7 @@ from xpuray.images.image import Image
 from xpuray.images.loader import RequestImages
 from xpuray.lora.registry import Served
 from xpuray.requests.chatting import Answer, Chat
+from xpuray.requests.pooling import PoolingProcessor
 from xpuray.requests.sampling_params import FIELD_TYPES, SamplingParams, StructuredOutputsParams, check_field
 from xpuray.text.conversation import Conversation
 from xpuray_worker.protocol.messages import Capacity
@@ -37,6 +38,7 @@ class Context:
     request_id: str | None = None  # from the X-Request-Id header
     caller: bytes = b""  # the digest of its API key
     found: list[RequestImages] = dataclasses.field(default_factory=list)  # at most one; a second translation shares it
+    pooling: PoolingProcessor | None = None  # if the model gives embeddings or scores
 
     def reply_id(self, from_body: str | None) -> str:
         """The body's comes first, because Serve's proxy makes up a header for a request that has none."""

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Coroutine
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -71,15 +72,12 @@ class GenerationResponse(Response):
             closing(self._service.open(sequences)) as stream,
         ):
             streamed = self._generation.streamed
-            answer = asyncio.create_task(self._stream(stream, scope, send) if streamed else self._gather(stream))
-            gone = asyncio.create_task(_wait_for_disconnect(receive))
+            work = self._stream(stream, scope, send) if streamed else self._gather(stream)
             try:
-                done, _ = await asyncio.wait((answer, gone), return_when=asyncio.FIRST_COMPLETED)
+                response = await unless_disconnected(work, receive)
             finally:
-                answer.cancel()
-                gone.cancel()
                 self._trace.usage = self._usage()
-        if answer in done and (response := answer.result()):
+        if response:
             await response(scope, receive, send)
 
     def _usage(self) -> Usage:
@@ -148,6 +146,17 @@ class GenerationResponse(Response):
                 if output.finish_reason != choice.finish_reason:  # a stop string came before the engine's end
                     stream.cancel(index)
         return moved
+
+
+async def unless_disconnected(work: Coroutine[Any, Any, Response | None], receive: Receive) -> Response | None:
+    """Cancels the work if the client hangs up first."""
+    answer, gone = asyncio.create_task(work), asyncio.create_task(_wait_for_disconnect(receive))
+    try:
+        done, _ = await asyncio.wait((answer, gone), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        answer.cancel()
+        gone.cancel()
+    return answer.result() if answer in done else None
 
 
 async def _wait_for_disconnect(receive: Receive) -> None:

@@ -1,4 +1,4 @@
-"""`/v1/models`, and the refusal of `/v1/embeddings`. An entry has OpenAI's fields and Anthropic's side by side."""
+"""`/v1/models`. An entry has OpenAI's fields and Anthropic's side by side."""
 
 import reprlib
 from datetime import UTC, datetime
@@ -46,11 +46,6 @@ def model_routes(settings: Settings, service: TokenService, registry: AdapterReg
     @router.get("/v1/models/{name:path}")
     async def model(name: str, request: Request) -> Response:
         return json_response(entry(registry.find(name))) if name else await models(request)
-
-    @router.post("/v1/embeddings", include_in_schema=False)
-    async def embed() -> Response:
-        message = "This server generates text and computes no embeddings. Send these to a server of an embedding model."
-        raise RequestError(message, "model", code="unsupported_parameter")
 
     return router
 

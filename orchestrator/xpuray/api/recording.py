@@ -21,6 +21,7 @@ _ROUTES = frozenset(
     {
         *("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"),
         *("/v1/models", "/v1/embeddings", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
+        *("/v1/rerank", "/rerank", "/v2/rerank", "/v1/score", "/score"),
         *("/tokenize", "/detokenize", "/version", "/openapi.json", "/", *MONITORING_ROUTES),
     }
 )

@@ -78,6 +78,7 @@ _WAYS_OUT = {
     "chat_template": "The server's operator can pass --chat-template.",
     "repeat_last_n": "The penalties have no window. Set it to -1, or leave it out.",
     "n_probs": "Use logprobs.",
+    **dict.fromkeys(("max_tokens_per_query", "max_tokens_per_doc"), "Use truncate_prompt_tokens."),
     "return_tokens": "Use return_token_ids.",
     "lora": "Give the adapter's name as the model.",
     **dict.fromkeys(

@@ -1,17 +1,18 @@
-"""The progress bar of `LLM.generate` and `LLM.chat`, on stderr. Where that is a file, it gets only the last state."""
+"""The progress bar of `LLM`, on stderr. Where that is a file, it gets only the last state."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from xpuray.requests.output_processor import OutputProcessor
+from xpuray.offline.drivers import Choice, OnFinish
+from xpuray.requests.pooling_results import PooledInput
 
 
 @contextmanager
-def show_progress(groups: list[list[OutputProcessor]]) -> Iterator[Callable[[OutputProcessor], None]]:
+def show_progress(groups: Sequence[Sequence[Choice]]) -> Iterator[OnFinish]:
     """Yields what to call with each choice that finishes. A prompt counts once all its choices have."""
     place_of = {choice: place for place, group in enumerate(groups) for choice in group}
     num_open = [len(group) for group in groups]
@@ -29,11 +30,12 @@ def show_progress(groups: list[list[OutputProcessor]]) -> Iterator[Callable[[Out
     )
     task = bar.add_task("", total=len(groups))
 
-    def count(choice: OutputProcessor) -> None:
+    def count(choice: Choice) -> None:
         nonlocal num_tokens
-        num_tokens += len(choice.token_ids)
+        kind, ids = ("input", choice.prompt) if isinstance(choice, PooledInput) else ("output", choice.token_ids)
+        num_tokens += len(ids)
         num_open[place_of[choice]] -= 1
-        speed = f"{num_tokens / (time.perf_counter() - started_s):,.0f} output tokens/s"
+        speed = f"{num_tokens / (time.perf_counter() - started_s):,.0f} {kind} tokens/s"
         bar.update(task, advance=int(num_open[place_of[choice]] == 0), description=speed)
 
     with bar:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from itertools import accumulate
@@ -15,6 +15,7 @@ from xpuray.config.settings import Settings
 from xpuray.hardware.host_segments import own_segment
 from xpuray.lora.spool import Spool
 from xpuray.requests.output_processor import OutputProcessor
+from xpuray.requests.pooling_results import PooledInput
 from xpuray.supervision.drafter_watch import DrafterWatch
 from xpuray.supervision.open_images import OpenImages
 from xpuray.supervision.queue_limit import MAX_QUEUED_TOKENS, count_tokens
@@ -22,10 +23,12 @@ from xpuray.supervision.service import TokenService
 from xpuray_worker.protocol.messages import Capacity, FetchImage, Submit
 
 if TYPE_CHECKING:
+    from xpuray_worker.engine.encoder.loop import EncoderEngine
     from xpuray_worker.engine.loop import Engine
 
 Result = TypeVar("Result")
-OnFinish = Callable[[OutputProcessor], None]
+Choice = OutputProcessor | PooledInput
+OnFinish = Callable[[Choice], None]
 
 _READ_WAIT_S = 5.0
 
@@ -36,7 +39,7 @@ class Driver(Protocol):
     capacity: Capacity
     spool: Spool
 
-    def run(self, choices: list[OutputProcessor], on_finish: OnFinish) -> None:
+    def run(self, choices: Sequence[Choice], on_finish: OnFinish) -> None:
         """Leaves nothing running, even when it raises or is interrupted."""
 
 
@@ -72,7 +75,7 @@ def open_driver(settings: Settings) -> Iterator[Driver]:
 
 
 class _EngineDriver:
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: "Engine | EncoderEngine") -> None:
         self._engine = engine
         self._next_id = 0
         self._drafter_watch = DrafterWatch()
@@ -80,11 +83,11 @@ class _EngineDriver:
         self.capacity = engine.capacity
         self.spool = Spool()
 
-    def run(self, choices: list[OutputProcessor], on_finish: OnFinish) -> None:
+    def run(self, choices: Sequence[Choice], on_finish: OnFinish) -> None:
         with self._images.holding([image for choice in choices for image in choice.images]):
             self._run(choices, on_finish)
 
-    def _run(self, choices: list[OutputProcessor], on_finish: OnFinish) -> None:
+    def _run(self, choices: Sequence[Choice], on_finish: OnFinish) -> None:
         engine = self._engine
         unfinished = dict(enumerate(choices, self._next_id))
         self._next_id += len(choices)
@@ -139,10 +142,10 @@ class _ServiceDriver:
         self.capacity = capacity
         self.spool = service.spool
 
-    def run(self, choices: list[OutputProcessor], on_finish: OnFinish) -> None:
+    def run(self, choices: Sequence[Choice], on_finish: OnFinish) -> None:
         _call(self._portal, self._run, choices, on_finish)
 
-    async def _run(self, choices: list[OutputProcessor], on_finish: OnFinish) -> None:
+    async def _run(self, choices: Sequence[Choice], on_finish: OnFinish) -> None:
         waiting = iter(choices)
         largest = sorted((count_tokens([(choice.prompt, choice.sampling)]) for choice in choices), reverse=True)
         num_tasks = max(1, sum(total <= MAX_QUEUED_TOKENS for total in accumulate(largest[: self._max_open])))
@@ -154,11 +157,9 @@ class _ServiceDriver:
                 for task in tasks:
                     task.cancel()
 
-    async def _work_through(self, waiting: Iterator[OutputProcessor], on_finish: OnFinish) -> None:
+    async def _work_through(self, waiting: Iterator[Choice], on_finish: OnFinish) -> None:
         for choice in waiting:
             with closing(self._service.open([(choice.prompt, choice.sampling)])) as stream:
-                while choice.finish_reason is None:
-                    for _, output in await stream.read(_READ_WAIT_S):
-                        if choice.advance(output):
-                            break
+                while not any(choice.advance(output) for _, output in await stream.read(_READ_WAIT_S)):
+                    pass
             on_finish(choice)

@@ -1,4 +1,4 @@
-"""Generation from Python, without a server."""
+"""Generation, embeddings and scores from Python, without a server."""
 
 import atexit
 import itertools
@@ -18,11 +18,14 @@ from xpuray.lora.registry import AdapterRegistry, find_modules
 from xpuray.lora.spool import Adapter
 from xpuray.offline.batch_progress import show_progress
 from xpuray.offline.chat import load_images, open_chat, read_conversations
-from xpuray.offline.drivers import open_driver
+from xpuray.offline.drivers import Choice, open_driver
+from xpuray.offline.pooling import embedding_outputs, read_params, scoring_outputs
 from xpuray.requests.checking import check_token_ids
 from xpuray.requests.constraining import ReplyForm
 from xpuray.requests.input_processor import InputProcessor
 from xpuray.requests.output_processor import OutputProcessor
+from xpuray.requests.pooling import PoolingParams, PoolingProcessor, Task, check_task
+from xpuray.requests.pooling_results import EmbeddingRequestOutput, Pooled, ScoringRequestOutput
 from xpuray.requests.results import RequestOutput, request_output
 from xpuray.requests.sampling_params import SamplingParams
 from xpuray.text.conversation import Conversation
@@ -48,6 +51,7 @@ Messages = Sequence[Mapping[str, Any]]
 Item = TypeVar("Item")
 _Admitted = tuple[str | None, list[OutputProcessor]]  # a prompt's text, and its choices
 
+_WAYS: dict[Task, str] = {"generate": "LLM.generate", "embed": "LLM.embed", "score": "LLM.score"}
 _MAX_TEMPLATES = 4  # each holds a tokenizer
 _MAX_REQUESTED_ADAPTERS = 64  # one that is dropped can be read again, as its request has the path
 
@@ -64,6 +68,8 @@ class LLM:
             raise ConfigError("LLM runs one replica. Leave data_parallel_size out, or use `xpuray serve`.")
         find_modules(parsed)
         self._input_processor = InputProcessor(parsed)
+        self._pooler = self._input_processor.pooler
+        self._pooling = self._pooler and PoolingProcessor(self._pooler, self._input_processor.tokenizer)
         self._chat_with = lru_cache(_MAX_TEMPLATES)(partial(open_chat, parsed, self._input_processor))
         self._callers_tokenizer: Any = None
         self._request_ids = itertools.count()
@@ -90,6 +96,7 @@ class LLM:
 
         An adapter is a name from `lora_modules` or a `LoRARequest`: one for all prompts, or a list with one for each.
         """
+        check_task(self._pooler, "generate", _WAYS)
         batch = _as_batch(prompts)
 
         def admit(prompt: str | Sequence[int], params: SamplingParams, adapter: Adapter | None) -> _Admitted:
@@ -119,6 +126,7 @@ class LLM:
 
         As in vLLM, the text is what the model wrote, with its reasoning and tool calls left in it.
         """
+        check_task(self._pooler, "generate", _WAYS)
         judge_option("chat_template_content_format", chat_template_content_format)
         if tokenization_kwargs:
             message = "tokenization_kwargs is not supported. To cut a prompt, use truncate_prompt_tokens."
@@ -141,6 +149,39 @@ class LLM:
             return chat.input_processor.require_tokenizer("messages").decode(list(choices[0].prompt)), choices
 
         return self._run(conversations, admit, sampling_params, lora_request, with_bar=use_tqdm)
+
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """One vector for each text or list of ids, in order. If any is invalid, raises `ValueError` and runs none."""
+        params = read_params(pooling_params, truncate_prompt_tokens, tokenization_kwargs)
+        pooled = self._processor_for("embed").embed(_as_batch(prompts), params, self._driver.capacity)
+        self._pool(pooled, with_bar=use_tqdm)
+        return embedding_outputs(pooled, self._request_ids)
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        /,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """One score for each document, against the one query or against its own. An embedder gives the cosine."""
+        params = read_params(pooling_params, truncate_prompt_tokens, tokenization_kwargs)
+        first, second = ([each] if isinstance(each, str) else list(each) for each in (queries, documents))
+        pooled = self._processor_for("score").score(first, second, params, self._driver.capacity)
+        self._pool(pooled, with_bar=use_tqdm)
+        return scoring_outputs(pooled, self._request_ids)
 
     def get_tokenizer(self) -> Any:
         """The model's transformers tokenizer. Changes to it do not reach `generate` or `chat`."""
@@ -175,20 +216,36 @@ class LLM:
     ) -> list[RequestOutput]:
         all_params, loras = _params_for_each(sampling_params, len(batch)), _lora_for_each(lora_request, len(batch))
         with self._lock:
-            if not self._release.alive:
-                raise RuntimeError("This LLM has been closed. Make another.")
+            self._require_open()
             adapters = {lora: self._find_adapter(lora) for lora in dict.fromkeys(loras)}
             admitted = [
                 admit(item, params, adapters[lora]) for item, params, lora in zip(batch, all_params, loras, strict=True)
             ]
             groups = [group for _, group in admitted]
             ids = [str(next(self._request_ids)) for _ in groups]
-            with show_progress(groups) if with_bar and groups else nullcontext(lambda _: None) as on_finish:
-                self._driver.run([choice for group in groups for choice in group], on_finish)
+            self._drive(groups, with_bar=with_bar)
         return [
             request_output(request_id, prompt, group, self._input_processor.tokenizer if params.detokenize else None)
             for request_id, (prompt, group), params in zip(ids, admitted, all_params, strict=True)
         ]
+
+    def _processor_for(self, task: Task) -> PoolingProcessor:
+        check_task(self._pooler, task, _WAYS)
+        assert self._pooling is not None
+        return self._pooling
+
+    def _pool(self, pooled: Pooled, *, with_bar: bool) -> None:
+        with self._lock:
+            self._require_open()
+            self._drive([[each] for each in pooled.by_length()], with_bar=with_bar)
+
+    def _drive(self, groups: Sequence[Sequence[Choice]], *, with_bar: bool) -> None:
+        with show_progress(groups) if with_bar and groups else nullcontext(lambda _: None) as on_finish:
+            self._driver.run([choice for group in groups for choice in group], on_finish)
+
+    def _require_open(self) -> None:
+        if not self._release.alive:
+            raise RuntimeError("This LLM has been closed. Make another.")
 
     def _thinking(self, prompt: Sequence[int], params: SamplingParams) -> Thinking | None:
         """No template is applied here, so only `reasoning_parser` says that a reply may reason."""

@@ -19,6 +19,7 @@ from xpuray.text.detokenizer import Detokenizer
 from xpuray.text.token_cache import TokenCache
 from xpuray.text.tokenizer import Tokenizer, load_tokenizer, require_tokenizer
 from xpuray_worker.loading.checkpoint import locate, locate_tokenizer
+from xpuray_worker.loading.pooling import find_pooler
 from xpuray_worker.protocol.messages import Capacity, Sampling
 
 _SEED_BITS = 63
@@ -29,6 +30,7 @@ _CHARS_PER_TOKEN = 6  # more than in prose or code, so a prompt that fits is sel
 class InputProcessor:
     def __init__(self, settings: Settings) -> None:
         folder = locate(settings.model, settings.revision, weights=False, download_dir=settings.download_dir)
+        self.pooler = find_pooler(folder, settings)
         self.tokenizer: Tokenizer | None = None
         if not settings.skip_tokenizer_init:
             source = locate_tokenizer(settings.model, settings.revision, settings.tokenizer, settings.download_dir)

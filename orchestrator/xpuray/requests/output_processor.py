@@ -18,6 +18,14 @@ class GenerationError(RuntimeError):
     """The engine gave up on a sequence."""
 
 
+def raise_if_failed(output: Output) -> None:
+    if output.finish_reason == "error":
+        message = output.error or "The engine failed on this request."
+        if output.error_kind in ("constraint", "convicted"):
+            raise RequestError(message)  # clients retry a 500, and this would fail again
+        raise (UnavailableError if output.error_kind == "unavailable" else GenerationError)(message)
+
+
 class Delta(NamedTuple):
     """What a choice has gained since it was last asked."""
 
@@ -60,11 +68,7 @@ class OutputProcessor:
 
     def advance(self, output: Output) -> bool:
         """Returns whether the choice is finished. If `output` is not, the caller must free the sequence."""
-        if output.finish_reason == "error":
-            message = output.error or "The engine failed on this request."
-            if output.error_kind in ("constraint", "convicted"):
-                raise RequestError(message)  # clients retry a 500, and this would fail again
-            raise (UnavailableError if output.error_kind == "unavailable" else GenerationError)(message)
+        raise_if_failed(output)
         if not self.token_ids:
             self.num_cached_tokens = output.num_cached_tokens
             self.prompt_logprobs = output.prompt_logprobs or self.prompt_logprobs

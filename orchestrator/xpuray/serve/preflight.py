@@ -5,12 +5,15 @@ import errno
 import logging
 import os
 import socket
+from pathlib import Path
 
 from xpuray.config.settings import Settings
 from xpuray.hardware.cards import count_cards_needed, find_cards, require_cards, resolve_device
 from xpuray.hardware.doctor import examine, problems, refusal
 from xpuray.hardware.sysfs import read_gpus
 from xpuray_worker.config import ConfigError, DeviceKind
+from xpuray_worker.models import Architecture, read_architecture
+from xpuray_worker.models.encoder import read_encoder
 from xpuray_worker.models.quantization import read_scheme
 
 logger = logging.getLogger(__name__)
@@ -62,25 +65,39 @@ def check_model(settings: Settings, *, fetch_weights: bool, needs_tokenizer: boo
     from xpuray.requests.model_defaults import read_defaults
     from xpuray_worker.loading.checkpoint import locate, read_config
     from xpuray_worker.loading.drafters import search_drafter
-    from xpuray_worker.models import read_architecture
+    from xpuray_worker.loading.pooling import find_pooler
+    from xpuray_worker.scheduling.encoder.limits import check_encoder_config, encoder_capacity
     from xpuray_worker.scheduling.sizing import choose_limits
     from xpuray_worker.scheduling.splitting import choose_split
 
     folder = locate(settings.model, settings.revision, weights=False, download_dir=settings.download_dir)
-    architecture = read_architecture(read_config(folder, settings.hf_overrides))
+    stated, pooler = read_config(folder, settings.hf_overrides), find_pooler(folder, settings)
+    config = settings.engine_config("cpu")  # the device changes defaults and shares, not what is refused
+    architecture = None
+    if pooler and pooler.is_encoder:
+        check_encoder_config(settings, settings.world_size)
+        encoder_capacity(config, read_encoder(stated), pooler)
+    else:
+        architecture = read_architecture(stated, pooler)
+        if not pooler:
+            _warn_of_idle_overrides(settings, folder, architecture)
+        read_defaults(folder, None, settings)
+        read_scheme(architecture.quantization_config, settings.quantization)
+        choose_split(config, architecture, [0] * settings.world_size)
+        choose_limits(config, architecture)
+    if needs_tokenizer:
+        find_tokenizer(settings)
+    if fetch_weights and settings.load_format != "dummy":
+        locate(settings.model, settings.revision, weights=True, download_dir=settings.download_dir)
+        if architecture and not pooler:  # the ranks search again, and report what they cannot use
+            search_drafter(config, architecture, folder, settings.tensor_parallel_size)
+
+
+def _warn_of_idle_overrides(settings: Settings, folder: Path, architecture: Architecture) -> None:
+    from xpuray_worker.loading.checkpoint import read_config
+
     for name in settings.hf_overrides:
         others = {key: value for key, value in settings.hf_overrides.items() if key != name}
         with contextlib.suppress(ConfigError):  # the override may be what makes the config usable
             if name != "eos_token_id" and read_architecture(read_config(folder, others)) == architecture:
                 logger.warning("%r in --hf-overrides changes nothing in this model. Check its spelling.", name)
-    read_defaults(folder, None, settings)
-    read_scheme(architecture.quantization_config, settings.quantization)
-    config = settings.engine_config("cpu")  # the device changes defaults and shares, not what is refused
-    choose_split(config, architecture, [0] * settings.world_size)
-    choose_limits(config, architecture)
-    if needs_tokenizer:
-        find_tokenizer(settings)
-    if fetch_weights and settings.load_format != "dummy":
-        locate(settings.model, settings.revision, weights=True, download_dir=settings.download_dir)
-        # The ranks search again, and report what they cannot use.
-        search_drafter(config, architecture, folder, settings.tensor_parallel_size)

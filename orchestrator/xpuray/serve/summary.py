@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from xpuray_worker.protocol.messages import Capacity
+
 
 def summarize_ranks(replica: Mapping[str, Any]) -> str:
     """`replica` is its part of `/status`."""
@@ -23,3 +25,10 @@ def summarize_ranks(replica: Mapping[str, Any]) -> str:
 def describe_layers(stage: Mapping[str, Any]) -> str:
     first, count = stage["first_layer"], stage["num_layers"]
     return f"layer {first}" if count == 1 else f"layers {first}-{first + count - 1}"
+
+
+def summarize_capacity(capacity: Capacity) -> str:
+    context, at_once = f"context {capacity.max_model_len:,} tokens", f"up to {capacity.max_num_seqs} sequences at once"
+    cache = f"cache {capacity.cache_tokens:,} tokens" if capacity.num_pages else ""
+    gives = {0: "", 1: "scores"}.get(capacity.pooled_size, f"embeddings of {capacity.pooled_size:,} dimensions")
+    return ", ".join(filter(None, (gives, context, cache, at_once)))

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.virtual_time import run_in_virtual_time
 from xpuray.supervision.streams import MAX_EVENTS_S, Streams
-from xpuray_worker.protocol.messages import Output, Sampling
+from xpuray_worker.protocol.messages import Output, Pooling, Sampling
 
 STEPS, STEP_S = 100, 0.01
 
@@ -38,3 +38,39 @@ def test_many_streams_get_merged_events_but_their_first_and_last_tokens_at_once(
     assert sum(map(len, all_times_s)) <= MAX_EVENTS_S * STEPS * STEP_S + 3 * 200
     assert {(times_s[0], times_s[-1]) for times_s in all_times_s} == {(STEP_S, all_times_s[0][-1])}
     assert all_times_s[0][-1] == pytest.approx(STEPS * STEP_S)
+
+
+def pairs(request):
+    return [([1, 2, start], Sampling(max_tokens=1, pooling=Pooling(start, request))) for start in (1, 2)]
+
+
+def test_pooled_inputs_go_in_one_message_outlast_a_fault_and_count_once():
+    async def scene():
+        streams, sent = Streams(), []
+        streams.attach(lambda *messages: sent.extend(messages))
+        stream = streams.open(pairs(1))
+        [submit] = sent
+        assert [(each.prompt, each.sampling) for each in submit.sequences()] == pairs(1)
+        streams.deliver([Output(0, [], "stop", pooled=b"zero")])
+        streams.detach()
+        streams.attach(lambda *messages: sent.extend(messages))
+        assert [(each.prompt, each.sampling) for each in sent[1].sequences()] == pairs(1)[1:]
+        streams.deliver([Output(1, [], "stop", pooled=b"late"), Output(sent[1].id, [], "stop", pooled=b"once")])
+        assert [(index, output.pooled) for index, output in await stream.read(1)] == [(0, b"zero"), (1, b"once")]
+        stream.close()
+        traffic = streams.meter.read()
+        assert (traffic.prompt_tokens, traffic.generation_tokens, traffic.endings["stop"]) == (6, 0, 2)
+
+    run_in_virtual_time(scene())
+
+
+def test_a_pooled_input_that_is_convicted_is_refused_in_a_later_request_too():
+    async def scene():
+        streams = Streams()
+        streams.open(pairs(1)[:1])
+        for _ in range(2):
+            streams.judge(list(streams), "IndexError", had_company=False)
+        [(index, output)] = await streams.open(pairs(2)).read(1)
+        assert (index, output.error_kind) == (0, "convicted")
+
+    run_in_virtual_time(scene())
