@@ -41,9 +41,10 @@ def test_a_projection_and_its_activation_match_float64(backend, device, dtype, a
     assert_close(backend.project(x, backend.pack_projection(weight, bias), activation), expected)
 
 
+@pytest.mark.parametrize("stored", [torch.float32, torch.float16])
 @pytest.mark.parametrize("rows", [1, 300])
-def test_a_projection_needs_no_bias(backend, device, assert_close, rows):
-    x, weight = torch.randn(rows, 48, device=device), torch.randn(3, 48, device=device)
+def test_a_projection_needs_no_bias_and_keeps_every_bit_of_its_weight(backend, device, assert_close, rows, stored):
+    x, weight = torch.randn(rows, 48, device=device), torch.randn(3, 48, device=device).to(stored).float()
     assert_close(backend.project(x, backend.pack_projection(weight, None)), wide(x) @ wide(weight).T)
 
 

@@ -225,7 +225,9 @@ class Cases:
         shapes, backend = self.shapes, self.kernels.encoder
         hidden, kind = shapes.hidden_size, shapes.attention_kinds[0]
         sizes = [(3 * hidden, hidden), (shapes.mlp_width, hidden), (hidden, shapes.mlp_width)]
-        qkv, up, down = (backend.pack_projection(self.random(*size) / 32, self.random(size[0])) for size in sizes)
+        weights = [self.random(*size) / 32 for size in sizes]
+        weights[1] = weights[1].bfloat16().half().to(self.dtype)  # some checkpoints hold 16 bits, and some 32
+        qkv, up, down = (backend.pack_projection(weight, self.random(len(weight))) for weight in weights)
         norm = self.random(hidden), self.random(hidden), _EPS
 
         def layer(spans: Spans, x: Tensor, wide: Tensor, heads: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

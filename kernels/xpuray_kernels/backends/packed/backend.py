@@ -10,11 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from xpuray_kernels.backends.packed import attention, prompts, wide_decodes
+from xpuray_kernels.backends.reference import encoder
 from xpuray_kernels.backends.reference.backend import rotate_step
+from xpuray_kernels.ops.encoder import Gelu
 from xpuray_kernels.ops.interface import (
     Attention,
     Batch,
     CacheShape,
+    Encoder,
     KVCache,
     Linear,
     Norm,
@@ -29,7 +32,7 @@ _MANTISSA_BEYOND_FLOAT16 = (1 << 13) - 1
 _LEAST_PEAK = 2.0**-7
 
 
-class PackedBackend(Norm, Attention, Linear):
+class PackedBackend(Norm, Attention, Linear, Encoder):
     """Keys are [pages, kv_heads, head_size, block_size], and values [pages, kv_heads, block_size, head_size]."""
 
     name = "packed"
@@ -127,6 +130,17 @@ class PackedBackend(Norm, Attention, Linear):
         with torch._C.DisableTorchFunction():  # asking a packed weight for that hook costs a C++ exception
             result: Tensor = self._multiply(x, packed)
         return result
+
+    def pack_projection(self, weight: Tensor, bias: Tensor | None) -> Any:
+        """A weight that float16 cannot hold is laid out by columns, which the matmul reads a little faster."""
+        packed = self.pack_weight(weight, bias)
+        return (weight.T.contiguous().T, bias) if isinstance(packed, tuple) and weight.itemsize == 4 else packed
+
+    def project(self, x: Tensor, packed: Any, activation: Gelu | None = None) -> Tensor:
+        return encoder.activate(self.linear(x, packed), activation)
+
+    add_layer_norm = staticmethod(encoder.add_layer_norm)
+    attend_both_ways = staticmethod(encoder.attend_both_ways)
 
 
 def _turns(cos_sin: Tensor) -> NDArray[np.float32]:
