@@ -27,32 +27,32 @@ groups:
       - alert: XpurayNotServing
         expr: >
           max without (engine) (xpuray:replica_up) == 0
-          and max without (engine, state) (xpuray:replica_state{state!~"starting|draining"}) == 1
+          and max without (engine, state) (xpuray:replica_state{state!~"starting|draining|unloaded"}) == 1
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "No replica of {{ $labels.instance }} takes requests. Run xpuray status."
+          summary: "No replica of {{ $labels.model_name }} on {{ $labels.instance }} takes requests. Run xpuray status."
 
       # Serve replaces a failed replica within about 30 s, which `for` would miss.
       - alert: XpurayReplicaFailed
         expr: max without (state) (max_over_time(xpuray:replica_state{state="failed"}[5m])) == 1
         labels: {severity: critical}
         annotations:
-          summary: "Replica {{ $labels.engine }} of {{ $labels.instance }} gave up. Run xpuray status."
+          summary: "Replica {{ $labels.engine }} of {{ $labels.model_name }} on {{ $labels.instance }} gave up. Run xpuray status."
 
       - alert: XpurayReplicaOut
         expr: max without (state) (xpuray:replica_state{state=~"recovering|unreachable|stopped"}) == 1
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "Replica {{ $labels.engine }} of {{ $labels.instance }} has not come back. Check its hosts."
+          summary: "Replica {{ $labels.engine }} of {{ $labels.model_name }} on {{ $labels.instance }} has not come back. Check its hosts."
 
       - alert: XpuraySlowStart
         expr: max without (state) (xpuray:replica_state{state="starting"}) == 1
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: "Replica {{ $labels.engine }} of {{ $labels.instance }} is still starting. Read its log."
+          summary: "Replica {{ $labels.engine }} of {{ $labels.model_name }} on {{ $labels.instance }} is still starting. Read its log."
 
   - name: xpuray-faults
     rules:
@@ -60,25 +60,25 @@ groups:
         expr: increase(xpuray:incidents_total{kind!~"degraded|wrong_answer"}[15m]) > 0
         labels: {severity: warning}
         annotations:
-          summary: "Replica {{ $labels.engine }} of {{ $labels.instance }} had a fault: {{ $labels.kind }}."
+          summary: "Replica {{ $labels.engine }} of {{ $labels.model_name }} on {{ $labels.instance }} had a fault: {{ $labels.kind }}."
 
       - alert: XpurayRestartLoop
         expr: increase(xpuray:restarts_total[1h]) >= 3
         labels: {severity: critical}
         annotations:
-          summary: "Replica {{ $labels.engine }} of {{ $labels.instance }} keeps restarting. Compare its incidents."
+          summary: "Replica {{ $labels.engine }} of {{ $labels.model_name }} on {{ $labels.instance }} keeps restarting. Compare its incidents."
 
       - alert: XpurayWrongAnswer
         expr: increase(xpuray:incidents_total{kind="wrong_answer"}[15m]) > 0
         labels: {severity: critical}
         annotations:
-          summary: "Replica {{ $labels.engine }} of {{ $labels.instance }} failed its canary. Run xpuray selftest."
+          summary: "Replica {{ $labels.engine }} of {{ $labels.model_name }} on {{ $labels.instance }} failed its canary. Run xpuray selftest."
 
       - alert: XpurayLogitsNotFinite
         expr: increase(vllm:corrupted_requests_total[15m]) > 0
         labels: {severity: warning}
         annotations:
-          summary: "Replica {{ $labels.engine }} of {{ $labels.instance }} computed NaN or infinity. Check --dtype."
+          summary: "Replica {{ $labels.engine }} of {{ $labels.model_name }} on {{ $labels.instance }} computed NaN or infinity. Check --dtype."
 
       - alert: XpurayRequestErrors
         expr: >
@@ -87,7 +87,7 @@ groups:
         for: 10m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of the sequences of {{ $labels.instance }} end in an error."
+          summary: "{{ $value | humanizePercentage }} of the sequences of {{ $labels.model_name }} on {{ $labels.instance }} end in an error."
 
   - name: xpuray-speed
     rules:
@@ -96,32 +96,32 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "Replica {{ $labels.engine }} of {{ $labels.instance }} steps slowly. Check heat and other load."
+          summary: "Replica {{ $labels.engine }} of {{ $labels.model_name }} on {{ $labels.instance }} steps slowly. Check heat and other load."
 
       - alert: XpurayFallback
         expr: xpuray:fallbacks > 0
         for: 10m
         labels: {severity: info}
         annotations:
-          summary: "Replica {{ $labels.engine }} of {{ $labels.instance }} runs on a fallback. /status names it."
+          summary: "Replica {{ $labels.engine }} of {{ $labels.model_name }} on {{ $labels.instance }} runs on a fallback. /status names it."
 
       - alert: XpurayBacklog
         expr: vllm:num_requests_waiting > 0 and xpuray:replica_up == 1
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "The queue of replica {{ $labels.engine }} of {{ $labels.instance }} does not empty."
+          summary: "The queue of replica {{ $labels.engine }} of {{ $labels.model_name }} on {{ $labels.instance }} does not empty."
 
       - alert: XpurayPreempting
         expr: rate(vllm:num_preemptions_total[5m]) * 60 > 1
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "Replica {{ $labels.engine }} of {{ $labels.instance }} is short of cache, and repeats work."
+          summary: "Replica {{ $labels.engine }} of {{ $labels.model_name }} on {{ $labels.instance }} is short of cache, and repeats work."
 
       - alert: XpuraySlowFirstToken
         expr: histogram_quantile(0.95, sum without (engine) (rate(vllm:time_to_first_token_seconds_bucket[5m]))) > 30
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "One sequence in twenty of {{ $labels.instance }} waits over 30 s for its first token."
+          summary: "One sequence in twenty of {{ $labels.model_name }} on {{ $labels.instance }} waits over 30 s for its first token."

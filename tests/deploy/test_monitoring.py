@@ -12,7 +12,7 @@ from tests.support.deploy_files import DEPLOY, alert_rules, dashboard, dashboard
 from tests.support.scrape import Scrape
 from tests.support.server import CHECKOUT
 from xpuray.metrics import Snapshot, render
-from xpuray.metrics.snapshot import STATES, Adapters, Cache, Histogram, Traffic
+from xpuray.metrics.snapshot import ON_DEMAND_STATES, Adapters, Cache, Histogram, Traffic
 from xpuray.supervision.incident import IncidentBook
 
 TARGET = {"job": "xpuray", "instance": "a:8000"}
@@ -32,6 +32,9 @@ def replica(minute, *, engine=0, faults=0, **fields):
         num_resumed=faults * minute,
         host_queried_tokens=900 * minute,
         restored_tokens=450 * minute,
+        num_loads=minute,
+        num_unloads=minute,
+        load_s=20 * minute,
         num_drafts=120 * minute,
         num_draft_tokens=480 * minute,
         accepted_by_position={0: 120 * minute, 1: 90 * minute, 2: 30 * minute},
@@ -63,7 +66,7 @@ def two_healthy(minute):
 
 
 def one_troubled(minute):
-    return [replica(minute), replica(minute, engine=1, faults=1)]
+    return [replica(minute), replica(minute, engine=1, faults=1, is_on_demand=True)]
 
 
 def selector(name, labels):
@@ -107,7 +110,7 @@ def query_of(title):
 def unknown_names(query):
     """The metrics, labels and labels' values in a query that no server exports."""
     exported = defaultdict(lambda: defaultdict(set))
-    for sample in Scrape(render([replica(1)]).decode()).samples:
+    for sample in Scrape(render([replica(1, is_on_demand=True)]).decode()).samples:
         for label, value in (sample.labels | TARGET).items():
             exported[sample.name][label].add(value)
     exported["up"] = {label: {value} for label, value in TARGET.items()}
@@ -186,19 +189,40 @@ def test_the_dashboard_adds_replicas_up_and_can_show_one(expect):
     totals = {"Replicas serving": 2, "Tokens a second": 20, "Waiting": 1, "Restarts": 10, "Fallbacks": 1}
     answers = {f"round({filled_in(query_of(title))})": {"{}": value} for title, value in totals.items()}
     second = {"Generated tokens a second": 10, "Cache in use": 0.25, "Prefix cache hits": 0.25, "Running": 4}
+    second_labels = {"instance": "a:8000", "model_name": "m", "engine": "1"}
     for title, value in (
         second | {"Preemptions a minute": 2, "Acceptance length": 3, "Draft tokens accepted": 0.5}
     ).items():
-        answers[f"round({filled_in(query_of(title), engine='1')}, 0.25)"] = {'{instance="a:8000", engine="1"}': value}
+        answers[f"round({filled_in(query_of(title), engine='1')}, 0.25)"] = {selector("", second_labels): value}
     expect(one_troubled, answers)
+
+
+def test_the_dashboard_tells_models_apart_and_an_unloaded_one_raises_no_alert(expect):
+    def two_models(minute):
+        resting = {"state": "unloaded", "is_healthy": False, "is_on_demand": True, "num_running": 0}
+        return [replica(minute), replica(minute, model_name="n", **resting)]
+
+    labels = '{{instance="a:8000", model_name="{}", engine="0"}}'.format
+    answers = {
+        filled_in(query_of("Running")): {labels("m"): 4, labels("n"): 0},
+        filled_in(query_of("Replicas serving"), model="n"): {"{}": 0},
+        f"round({filled_in(query_of('Time of a load'))})": {'{instance="a:8000", model_name="n"}': 20},
+        "ALERTS": {},
+    }
+    expect(two_models, answers, minutes=5)
 
 
 def test_the_timeline_calls_every_state_by_its_name(expect):
     [panel] = [panel for panel in dashboard()["panels"] if panel["type"] == "state-timeline"]
     [mapping] = panel["fieldConfig"]["defaults"]["mappings"]
     numbers = {shown["text"]: int(number) for number, shown in mapping["options"].items()}
-    seen = {f'{{instance="a:8000", engine="{index}"}}': numbers[state] for index, state in enumerate(STATES)}
-    replicas = [replica(0, engine=index, state=state) for index, state in enumerate(STATES)]
+    seen = {
+        f'{{instance="a:8000", model_name="m", engine="{index}"}}': numbers[state]
+        for index, state in enumerate(ON_DEMAND_STATES)
+    }
+    replicas = [
+        replica(0, engine=index, state=state, is_on_demand=True) for index, state in enumerate(ON_DEMAND_STATES)
+    ]
     expect(lambda _: replicas, {filled_in(query_of("State")): seen}, minutes=1)
 
 

@@ -46,9 +46,10 @@ def dashboard_queries():
     return [(query, re.findall(r"\{\{(\w+)\}\}", legend)) for query, legend in queries]
 
 
-def filled_in(query, engine=".+"):
+def filled_in(query, engine=".+", model=".+"):
     """As Grafana would send it. A variable that is not known here stays, and Prometheus finds nothing."""
-    for name, value in {"__rate_interval": "5m", "__range": "10m", "instance": ".+", "engine": engine}.items():
+    values = {"__rate_interval": "5m", "__range": "10m", "instance": ".+", "model": model, "engine": engine}
+    for name, value in values.items():
         query = re.sub(rf"\${name}\b", value, query)
     return query
 

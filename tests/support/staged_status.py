@@ -67,6 +67,17 @@ def incident(**changes):
     return json.loads(INCIDENTS.read_text().splitlines()[0]) | {"replica": 0} | changes
 
 
+def several_models():
+    """An embedder, an unloaded model and one that serves, as the front lists them."""
+    pooling = {"num_pages": 0, "cache_tokens": 0, "max_model_len": 512, "pooled_size": 384}
+    unloaded = unreachable(0) | {"state": "unloaded", "cause": None, "on_demand": True}
+    return [
+        {"model": "embedder", "task": "embed", "replicas": [replica(capacity=pooling)], "incidents": [incident()]},
+        {"model": "resting", "task": "generate", "replicas": [unloaded], "incidents": []},
+        {"model": "chat", "task": "generate", "replicas": [replica()], "incidents": []},
+    ]
+
+
 class StagedService(ScriptedService):
     """Between two scrapes, each of two engines gives 10 tokens 20 ms apart, and a first token after 250 ms."""
 
@@ -77,11 +88,14 @@ class StagedService(ScriptedService):
     def reset(self):
         self.model, self.replicas, self.incidents = MODEL, [replica()], []
         self.reply, self.error, self.is_down = "", None, False
+        self.models = None
         self._traffic = Traffic()
 
     def status(self):
         if self.is_down:
             raise RuntimeError("A staged outage.")
+        if self.models:
+            return {"models": self.models}
         return copy.deepcopy({"model": self.model, "replicas": self.replicas, "incidents": self.incidents})
 
     def metrics(self):

@@ -19,7 +19,7 @@ class OtherServer:
         self.open = self.most_open = 0
 
     async def models(self, request):
-        return web.json_response({"data": [{"id": "theirs"}]})
+        return web.json_response({"data": [{"id": "embedder", "task": "embed"}, {"id": "theirs"}]})
 
     async def complete(self, request):
         body = await request.json()

@@ -44,7 +44,17 @@ def test_the_names_that_dashboards_query_are_there_with_their_types_and_labels()
 def test_the_manual_lists_every_metric_and_no_other():
     rows = [line for line in (CHECKOUT / "docs/monitoring.md").read_text().splitlines() if line.startswith("| `")]
     listed = set(re.findall(r"`((?:vllm|xpuray):\w+)`", "".join(rows)))
-    assert listed == {each.name + "_total" * (each.type == "counter") for each in scrape(snapshot()).families}
+    families = scrape(snapshot(is_on_demand=True)).families
+    assert listed == {each.name + "_total" * (each.type == "counter") for each in families}
+
+
+def test_only_an_on_demand_model_has_swaps_and_the_state_unloaded():
+    assert b"unloaded" not in render([snapshot()]) and b"xpuray:model_" not in render([snapshot()])
+    resting = snapshot(model_name="n", state="unloaded", is_on_demand=True)
+    resting.traffic.num_unloads = 3
+    samples = Scrape(render([snapshot(), resting], {"/v1/completions": {404: 2}}).decode()).samples
+    names = ("xpuray:model_swaps_total", "xpuray:http_responses_total")
+    assert [(each.labels["model_name"], each.value) for each in samples if each.name in names] == [("n", 3), ("", 2)]
 
 
 def test_a_bucket_holds_all_that_is_at_most_its_bound():

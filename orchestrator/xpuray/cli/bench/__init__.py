@@ -28,7 +28,7 @@ _ARRIVALS_S = 20
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, count, number = parser.add_argument, _positive(int), _positive(float)
     add("--url", default="http://127.0.0.1:8000", help="the server (default: %(default)s)")
-    add("--model", help="by default, the first that the server lists")
+    add("--model", help="by default, the first of the server's models that generates")
     add("--api-key", default=os.environ.get("XPURAY_BENCH_API_KEY"), help="or set XPURAY_BENCH_API_KEY")
     add("--input-len", type=count, nargs="+", default=[128], metavar="N", help="tokens a prompt (default: 128)")
     add("--output-len", type=count, nargs="+", default=[128], metavar="N", help="tokens an answer (default: 128)")

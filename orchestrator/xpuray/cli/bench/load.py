@@ -79,8 +79,10 @@ async def first_model(url: str, api_key: str | None) -> str:
     try:
         async with connect(api_key, CONNECT_DEADLINE_S) as http, http.get(f"{url}/models") as response:
             response.raise_for_status()
-            return str((await response.json())["data"][0]["id"])
-    except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
+            listed = (await response.json())["data"]
+            generating = [each for each in listed if each.get("task", "generate") == "generate"]
+            return str((generating or listed)[0]["id"])  # the warm-up then gets the server's own refusal
+    except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError, AttributeError) as error:
         needs_key = isinstance(error, aiohttp.ClientResponseError) and error.status == 401
         way_out = _GIVE_KEY if needs_key else "Check --url, or give --model."
         raise ConfigError(f"No model is listed at {url}/models: {error}. {way_out}") from None

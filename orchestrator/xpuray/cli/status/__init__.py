@@ -10,7 +10,7 @@ import msgspec
 from rich.console import Console
 
 from xpuray.cli.status.client import Client, NoAnswer
-from xpuray.cli.status.report import SERVING, incident_texts, replica_parts
+from xpuray.cli.status.report import incident_texts, is_well, models_of, replica_parts
 from xpuray.cli.status.watch import watch
 from xpuray.escaping import harmless_fields
 from xpuray.supervision import incident_log
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """The exit status is 1 if a replica is not serving."""
+    """The exit status is 1 if a replica that should be serving is not."""
     console = Console(markup=False, highlight=False, emoji=False)
     if arguments.watch:
         watch(Client(arguments.url, arguments.api_key), _watch_interval_s(arguments), console)  # it never returns
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(status, indent=2))
     else:
         _show(harmless_fields(status, console.encoding), console)
-    return int(any(replica["state"] not in SERVING for replica in status["replicas"]))
+    return int(not all(is_well(replica) for body in models_of(status) for replica in body["replicas"]))
 
 
 def _watch_interval_s(arguments: argparse.Namespace) -> float:

@@ -35,7 +35,7 @@ class Client:
             status = json.loads(body)
         except ValueError:
             status = None
-        if not isinstance(status, dict) or not {"replicas", "incidents"} <= status.keys():
+        if not isinstance(status, dict) or not _is_status(status):
             raise NoAnswer(f"What answers at {self.url}/status is not xpuray.")
         return status
 
@@ -60,6 +60,13 @@ class Client:
                 raise ConfigError(f"{address} {cause} with --api-key or VLLM_API_KEY.") from None
             raise NoAnswer(f"No {route} at {address}: {harmless(str(getattr(error, 'reason', error)))}.") from None
         return body
+
+
+def _is_status(status: dict[str, Any]) -> bool:
+    bodies = status.get("models", [status])
+    return isinstance(bodies, list) and all(
+        isinstance(body, dict) and {"replicas", "incidents"} <= body.keys() for body in bodies
+    )
 
 
 def _is_address(url: str) -> bool:

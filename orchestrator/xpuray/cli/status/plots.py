@@ -44,7 +44,7 @@ class Point:
 
 
 def read_totals(text: str) -> Totals:
-    """Summed over the replicas. A label may hold spaces and braces, so a line is read from its two ends."""
+    """Summed over models and replicas. A label may hold spaces and braces, so a line is read from its two ends."""
     sums = dict.fromkeys(_COUNTERS, 0.0)
     for line in text.split("\n"):
         if (name := line.partition("{")[0]) in sums:

@@ -13,13 +13,34 @@ from xpuray.metrics.request_log import RequestRecord
 from xpuray.serve.summary import describe_layers
 from xpuray.supervision.incident import Incident, describe
 
-SERVING = ("ready", "degraded")
-
 _MAX_ERRORS = 3
 _COLOURS = {"ready": "green"} | dict.fromkeys(("degraded", "starting", "recovering", "draining"), "yellow")
+_COLOURS["unloaded"] = "default"
+
+
+def models_of(status: dict[str, Any]) -> list[dict[str, Any]]:
+    """With one model, the whole status is that model's."""
+    models: list[dict[str, Any]] = status.get("models", [status])
+    return models
+
+
+def is_well(replica: dict[str, Any]) -> bool:
+    """An on-demand model is not expected to serve while it is unloaded, or on its way in or out."""
+    excused = ("unloaded", "starting", "draining") if replica.get("on_demand") else ()
+    return replica["state"] in ("ready", "degraded", *excused)
 
 
 def replica_parts(status: dict[str, Any]) -> Iterator[RenderableType]:
+    for index, model in enumerate(models_of(status)):
+        if index:
+            yield Text()
+        yield from _model_parts(model)
+    if errors := status.get("errors"):
+        yield Text("\nRequests that reached no model:")
+        yield from _errors(errors)
+
+
+def _model_parts(status: dict[str, Any]) -> Iterator[RenderableType]:
     for index, replica in enumerate(status["replicas"]):
         name = status["model"] if len(status["replicas"]) == 1 else f"{status['model']}, replica {index}"
         yield _headline(name, replica)
@@ -40,19 +61,27 @@ def replica_parts(status: dict[str, Any]) -> Iterator[RenderableType]:
             yield Text(line, "yellow")
         if replica["workers"]:
             yield _ranks(replica["workers"], replica.get("stages", []))
-        for record in replica.get("errors", [])[-_MAX_ERRORS:]:
-            yield Text(f"{record['time']} {msgspec.convert(record, RequestRecord).line()}", "yellow")
+        yield from _errors(replica.get("errors", []))
+
+
+def _errors(records: list[dict[str, Any]]) -> Iterator[Text]:
+    for record in records[-_MAX_ERRORS:]:
+        yield Text(f"{record['time']} {msgspec.convert(record, RequestRecord).line()}", "yellow")
 
 
 def incident_texts(status: dict[str, Any]) -> list[Text]:
     """Oldest first."""
-    # A file of incidents lists no replicas, and its older lines name none.
-    has_several = len(status["replicas"]) > 1 or any(record.get("replica") for record in status["incidents"])
-    texts = []
-    for record in status["incidents"]:
-        incident = msgspec.convert(record, Incident)
-        where = f" replica {record['replica']}" if has_several and "replica" in record else ""
-        texts.append(Text.assemble("\n", (incident.time + where, "bold"), " ", describe(incident)))
+    found = []
+    for model in models_of(status):
+        # A file of incidents lists no replicas, and its older lines name none.
+        has_several = len(model["replicas"]) > 1 or any(record.get("replica") for record in model["incidents"])
+        for record in model["incidents"]:
+            where = f" {model['model']}" if "models" in status else ""
+            where += f" replica {record['replica']}" if has_several and "replica" in record else ""
+            found.append((msgspec.convert(record, Incident), where))
+    if "models" in status:
+        found.sort(key=lambda each: each[0].time)
+    texts = [Text.assemble("\n", (each.time + where, "bold"), " ", describe(each)) for each, where in found]
     return texts or [Text("No incidents.")]
 
 
@@ -63,6 +92,11 @@ def _headline(name: str, replica: dict[str, Any]) -> Text:
     figures = f", {restarts}, {num_running} running, {load['num_open'] - num_running} waiting"
     if (capacity := replica.get("capacity")) and (num_pages := capacity["num_pages"]):
         figures += f", cache {load['num_used_pages'] / num_pages:.0%} of {capacity['cache_tokens']:,} tokens"
+    if capacity and (size := capacity.get("pooled_size")):
+        numbers = "1 number" if size == 1 else f"{size:,} numbers"
+        figures += f", gives {numbers} for an input of up to {capacity['max_model_len']:,} tokens"
+    if replica.get("on_demand"):
+        figures += ", on demand"
     if (rate := replica.get("prefix_hit_rate")) is not None:
         figures += f", prefix hits {rate:.0%}"
     if (uptime_s := replica.get("uptime_s")) is not None:

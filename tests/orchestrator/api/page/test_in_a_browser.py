@@ -11,6 +11,7 @@ from tests.support.staged_status import (
     pipeline,
     replica,
     serve_staged,
+    several_models,
     unreachable,
     worker,
 )
@@ -60,6 +61,18 @@ def test_each_replica_shows_its_state_cards_cache_and_load(page, staged):
     assert "It does not answer." in page.text("#replicas") and "weights, 75%" in page.text("#replicas")
     assert page.text("#running, #waiting").split() == ["6", "4"]
     assert page.text("#firstTokenS, #betweenTokensS") == "250 ms\n20 ms"
+
+
+def test_several_models_are_told_apart_and_the_prompt_names_one_that_generates_and_serves(page, staged):
+    staged.models = several_models()
+    page.wait_for("#state.good", "2 of 3 loaded")
+    assert page.text("#replicas h2").split() == ["embedder", "resting", "chat"] and page.count("#replicas .bad") == 0
+    embedder = page.text("#replicas article:first-child")
+    assert "384 numbers" in embedder and "Cache" not in embedder and "embedder, " in page.text("#incidents")
+    assert page.find("#target").text.split() == ["resting", "chat"]
+    page.find("#prompt").send_keys("Hello", CONTROL, ENTER)
+    page.wait_for("#outcome.error", "chat")  # the staged API knows no model of that name
+    page.complaints()
 
 
 def test_each_rank_of_a_pipeline_shows_its_stage_and_layers(page, staged):

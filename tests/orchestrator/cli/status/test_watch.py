@@ -11,7 +11,7 @@ import pytest
 from rich.console import Console
 
 from tests.support.server import BIN, wait_until
-from tests.support.staged_status import KEY, incident, linked, pipeline, replica, unreachable, worker
+from tests.support.staged_status import KEY, incident, linked, pipeline, replica, several_models, unreachable, worker
 from xpuray.cli import main
 from xpuray.cli.status.client import Client
 from xpuray.cli.status.watch import Frame, next_frame
@@ -43,6 +43,17 @@ def test_a_frame_has_the_plots_each_replica_and_the_newest_incident_first(client
     assert "weights, 75%" in text and "1 4101 bench-1 xpu:1 Arc Pro B60 triton, reference xccl" in text
     assert "replica 1: unreachable" in text
     assert text.index("replica 1 Incident: exit") < text.index("replica 0 Incident: hang")
+
+
+def test_several_models_are_told_apart_and_only_an_unloaded_one_is_excused(client, staged, staged_url):
+    staged.models = several_models()
+    text = " ".join(drawn(next_frame(Frame(client.url), client)).split())
+    assert "embedder: ready, 0 restarts, 3 running, 2 waiting, gives 384 numbers for an input of up to 512" in text
+    assert "resting: unloaded" in text and "chat: ready" in text and "embedder Incident: hang" in text
+    words = ["status", "--url", staged_url, "--api-key", KEY]
+    assert main(words) == 0
+    staged.models[1]["replicas"][0]["state"] = "failed"
+    assert main(words) == 1
 
 
 def test_a_frame_has_the_link_its_estimated_share_and_the_overlap(client, staged):

@@ -14,13 +14,17 @@ const COUNTERS = {
 
 export const isServing = (replica) => replica.state === "ready" || replica.state === "degraded";
 
+// An on-demand model is not expected to serve while it is unloaded, or on its way in or out.
+export const isWell = (replica) =>
+  isServing(replica) || (replica.on_demand && ["unloaded", "starting", "draining"].includes(replica.state));
+
 export function loadOf({ load }) {
   const open = load.num_open ?? 0;
   const running = Math.min(load.num_running ?? 0, open); // the engine's figure is a step old
   return { running, waiting: open - running };
 }
 
-// Summed over the replicas. A label may hold spaces and braces, so a line is read from its two ends.
+// Summed over the models and replicas. A label may hold spaces and braces, so a line is read from its two ends.
 export function readTotals(text) {
   const totals = Object.fromEntries(Object.values(COUNTERS).map((field) => [field, 0]));
   for (const line of text.split("\n")) {
@@ -32,7 +36,7 @@ export function readTotals(text) {
 
 // `totals` is null when the server did not answer. Rates never reach back over that, or over a restart of the server.
 export function withReading(points, timeS, totals, replicas) {
-  const point = { timeS, totals, isImpaired: !replicas.length || !replicas.every(isServing) };
+  const point = { timeS, totals, isImpaired: !replicas.length || !replicas.every(isWell) };
   let base = null;
   for (let index = points.length - 1, later = totals; later && index >= 0; index--) {
     const earlier = points[index].totals;

@@ -10,7 +10,7 @@ export function showIncidents(incidents, numReplicas) {
   const list = byId("incidents");
   const next = new Map();
   for (const incident of incidents.toReversed()) {
-    let key = JSON.stringify([incident.replica, incident.time, incident.kind]);
+    let key = JSON.stringify([incident.label, incident.replica, incident.time, incident.kind]);
     while (next.has(key)) key += "+";
     const content = JSON.stringify(incident); // the doctor's findings are added later
     const entry = shown.get(key) ?? { item: html("li") };
@@ -27,11 +27,12 @@ export function showIncidents(incidents, numReplicas) {
 
 function parts(incident, numReplicas) {
   const when = new Date(incident.time);
+  const where = incident.label ?? (numReplicas > 1 && `replica ${incident.replica}`);
   const title = html(
     "div",
     { class: "title" },
     html("span", { class: `badge ${incident.kind === "degraded" ? "warn" : "bad"}` }, incident.kind),
-    html("b", {}, numReplicas > 1 && `replica ${incident.replica}, `, incident.verdict),
+    html("b", {}, where && `${where}, `, incident.verdict),
     html("time", { class: "quiet", title: incident.time }, isNaN(when) ? incident.time : when.toLocaleString()),
   );
   const more = html(

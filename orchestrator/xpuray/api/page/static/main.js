@@ -4,7 +4,7 @@ import { byId, setText } from "./elements.js";
 import { readTotals, withReading } from "./figures.js";
 import { showIncidents } from "./incidents.js";
 import { showPlots } from "./plots.js";
-import { clearPrompt, setUpPrompt } from "./prompt.js";
+import { clearPrompt, offerModels, setUpPrompt } from "./prompt.js";
 import { overallState, showReplicas } from "./replicas.js";
 import { showRequests } from "./requests.js";
 import { getMetrics, getStatus, hasKey, setKey } from "./server.js";
@@ -41,8 +41,9 @@ function show(status, metricsError) {
   showState(overallState(status.replicas));
   showNotice(metricsError ? `/metrics does not answer (${metricsError.message}), so the plots have a gap.` : "");
   showReplicas(status.replicas);
-  showRequests(status.replicas);
+  showRequests(status.replicas, status.models && status);
   showIncidents(status.incidents, status.replicas.length);
+  offerModels(status.models);
 }
 
 function showSilence(error) {
@@ -71,6 +72,7 @@ function lock(complaint) {
   showReplicas([]);
   showRequests([]);
   showIncidents([], 0);
+  offerModels(null);
   showState({ text: "locked", tone: "" });
   showNotice("");
   byId("model").textContent = "";

@@ -1,7 +1,8 @@
 // The box that sends a prompt and streams its reply.
 
 import { clearImages, hasImages, imageParts, setUpImages } from "./attachments.js";
-import { byId } from "./elements.js";
+import { byId, html } from "./elements.js";
+import { isServing } from "./figures.js";
 import { Refusal, stream } from "./server.js";
 import { duration, plural } from "./wording.js";
 
@@ -26,6 +27,19 @@ export function setUpPrompt() {
   });
 }
 
+// Of several models, those that generate. The first choice is one that serves, so that a try displaces nothing.
+export function offerModels(models) {
+  const select = byId("target");
+  const pools = ({ task, replicas }) => (task ? task !== "generate" : replicas[0]?.capacity?.pooled_size > 0);
+  const offered = (models ?? []).filter((body) => !pools(body));
+  const names = offered.map((body) => body.model);
+  select.hidden = !names.length;
+  byId("try").hidden = Boolean(models) && !names.length;
+  if (JSON.stringify(names) === JSON.stringify([...select.options].map((option) => option.value))) return;
+  select.replaceChildren(...names.map((name) => html("option", { value: name }, name)));
+  select.selectedIndex = Math.max(0, offered.findIndex((body) => body.replicas.some(isServing)));
+}
+
 export function clearPrompt() {
   running?.abort(STOPPED);
   for (const id of ["asked", "reasoning", "reply", "outcome"]) byId(id).textContent = "";
@@ -36,6 +50,7 @@ export function clearPrompt() {
 
 async function request(prompt) {
   const body = { stream: true, stream_options: { include_usage: true }, max_tokens: byId("max-tokens").valueAsNumber };
+  if (byId("target").value) body.model = byId("target").value;
   if (byId("greedy").checked) body.temperature = 0;
   if (byId("mode").value === "text") {
     if (hasImages()) throw new Error("Plain text cannot hold images. Choose Chat, or remove them.");

@@ -1,17 +1,19 @@
 // The state of the service, and a panel for each replica with its ranks and cards.
 
 import { byId, html, table, update } from "./elements.js";
-import { isServing, loadOf } from "./figures.js";
+import { isServing, isWell, loadOf } from "./figures.js";
 import { age, count, gibibytes, plural } from "./wording.js";
 
 const TONES = { ready: "good", degraded: "warn", starting: "warn", recovering: "warn", draining: "warn" };
 
-const toneOf = (state) => TONES[state] ?? "bad";
+const toneOf = (state) => (state === "unloaded" ? "" : (TONES[state] ?? "bad"));
 
 export function overallState(replicas) {
   const states = [...new Set(replicas.map((replica) => replica.state))];
   if (states.length === 1) return { text: states[0], tone: toneOf(states[0]) };
   const serving = replicas.filter(isServing).length;
+  const isCalm = replicas.every((replica) => isWell(replica) && replica.state !== "degraded");
+  if (isCalm) return { text: `${serving} of ${replicas.length} loaded`, tone: "good" };
   return { text: `${serving} of ${replicas.length} serving`, tone: serving ? "warn" : "bad" };
 }
 
@@ -26,7 +28,7 @@ function panel(replica, index) {
   const title = html(
     "div",
     { class: "title" },
-    html("h2", {}, `Replica ${index}`),
+    html("h2", {}, replica.label ?? `Replica ${index}`),
     html("span", { class: `badge ${toneOf(replica.state)}` }, replica.state),
     html("span", { class: "quiet" }, figures),
   );
@@ -37,7 +39,9 @@ function panel(replica, index) {
     title,
     html("div", {}, replica.cause && html("p", { class: `remark ${toneOf(replica.state)}` }, replica.cause)),
     html("div", {}, replica.loading && loading(replica.loading)),
-    html("div", {}, replica.capacity && cache(replica.load, replica.capacity, replica.prefix_hit_rate)),
+    html("div", {}, replica.capacity?.num_pages > 0 && cache(replica.load, replica.capacity, replica.prefix_hit_rate)),
+    html("div", {}, replica.capacity?.pooled_size > 0 && pooling(replica.capacity)),
+    html("div", {}, replica.state === "unloaded" && html("p", { class: "quiet" }, "Its next request loads it.")),
     html("div", {}, replica.host_cache && hostCache(replica.host_cache)),
     html("div", {}, replica.speculation && speculation(replica.speculation)),
     html("div", {}, replica.link && link(replica.link)),
@@ -69,6 +73,10 @@ function cache(load, { num_pages: pages, cache_tokens: tokens, max_model_len: co
   const hits = hitRate == null ? "" : ` · prefix hits ${Math.round(100 * hitRate)}%`;
   const text = `${share}% of ${count(tokens)} tokens · context ${count(context)}${hits}`;
   return gauge("Cache", { value: used, max: pages }, text);
+}
+
+function pooling({ pooled_size: size, max_model_len: context }) {
+  return html("p", { class: "quiet" }, `Gives ${plural(size, "number")} for an input of up to ${count(context)} tokens`);
 }
 
 function hostCache({ total_bytes: bytes, usage, restored_tokens: restored, damaged_entries: damaged }) {

@@ -42,8 +42,23 @@ const get = (path) => call(path, { signal: AbortSignal.timeout(DEADLINE_MS) });
 
 export async function getStatus() {
   const status = await (await get("status")).json();
-  if (!Array.isArray(status?.replicas) || !Array.isArray(status.incidents)) throw new Error("this is not xpuray");
-  return status;
+  const isBody = (body) => Array.isArray(body?.replicas) && Array.isArray(body.incidents);
+  if (isBody(status)) return status;
+  if (Array.isArray(status?.models) && status.models.every(isBody)) return joined(status);
+  throw new Error("this is not xpuray");
+}
+
+// Several models in the shape of one. Each replica and incident gets a label that says whose it is.
+function joined(status) {
+  const label = ({ model, replicas }, index) => (replicas.length > 1 ? `${model}, replica ${index}` : model);
+  const replicasOf = (body) => body.replicas.map((each, index) => ({ ...each, label: label(body, index) }));
+  const incidentsOf = (body) => body.incidents.map((each) => ({ ...each, label: label(body, each.replica) }));
+  return {
+    ...status,
+    model: status.models.map((body) => body.model).join(", "),
+    replicas: status.models.flatMap(replicasOf),
+    incidents: status.models.flatMap(incidentsOf).sort((one, other) => Date.parse(one.time) - Date.parse(other.time)),
+  };
 }
 
 export const getMetrics = async () => (await get("metrics")).text();
