@@ -147,7 +147,7 @@ class Turns:
                     if not any(self._models[victim].open for victim in victims):
                         for victim in sorted(victims):
                             self._order(step, victim, "unload", now_s)
-                if self._fits((self._models.keys() - self._in("unloaded")) | {name}):
+                if not victims and self._fits((self._models.keys() - self._in("unloaded")) | {name}):
                     self._order(step, name, "load", now_s)
         return step
 
