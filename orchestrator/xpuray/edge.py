@@ -7,20 +7,18 @@ Serve loads `middlewares` where it finds `PROXY_HOOK_VARIABLE` in its environmen
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from xpuray.api.limits import MAX_BODY_BYTES, declared_length
 from xpuray.cluster.ray_watchdog import RayWatchdog, watch_this_node
-from xpuray.cluster.runtime import PROXY_HOOK, PROXY_HOOK_VARIABLE
 from xpuray.serve.pacing import Pacer
-from xpuray.serve.proxy_errors import ResponseTracker
+from xpuray.serve.proxy_errors import CUT_OFF, ResponseTracker
 
 MAX_UNREAD_BYTES = 16 * 2**20
 STALL_DEADLINE_S = 60.0
-CUT_OFF = "The server broke off this request, most likely because its replica died or froze. Send it again."
 
 _PIECE_BYTES = 2**18  # a socket takes any write whole, so only between pieces does a stall show
 _DISCONNECT: Message = {"type": "http.disconnect"}
@@ -30,17 +28,6 @@ logger = logging.getLogger(__name__)
 
 def middlewares() -> list[Middleware]:
     return [Middleware(Pacer), Middleware(Edge, watch=watch_this_node)]
-
-
-def fallbacks(environ: Mapping[str, str]) -> list[str]:
-    """`environ` is that of a process that Ray started, as it starts the proxy."""
-    if environ.get(PROXY_HOOK_VARIABLE) == PROXY_HOOK:
-        return []
-    return [
-        "Serve's proxy does not bound what it holds for a huge body or a client that stops reading, "
-        "and sends no error event when a replica dies. "
-        f"Start Ray with {PROXY_HOOK_VARIABLE}={PROXY_HOOK}."
-    ]
 
 
 class Edge:

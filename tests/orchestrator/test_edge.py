@@ -6,6 +6,7 @@ from xpuray import edge
 from xpuray.api.limits import MAX_BODY_BYTES
 from xpuray.cluster.runtime import PROXY_HOOK, PROXY_HOOK_VARIABLE
 from xpuray.edge import MAX_UNREAD_BYTES, Edge
+from xpuray.serve.proxy_errors import proxy_fallbacks
 
 MIB = bytes(2**20)
 START = {"type": "http.response.start", "status": 200, "headers": []}
@@ -92,5 +93,5 @@ def test_a_whole_answer_that_nobody_reads_is_dropped_at_the_deadline(monkeypatch
 
 
 def test_a_cluster_without_the_bounds_is_told_how_to_get_them():
-    assert edge.fallbacks({PROXY_HOOK_VARIABLE: PROXY_HOOK}) == []
-    assert f"{PROXY_HOOK_VARIABLE}={PROXY_HOOK}" in edge.fallbacks({})[0]
+    assert proxy_fallbacks({PROXY_HOOK_VARIABLE: PROXY_HOOK}) == []
+    assert f"{PROXY_HOOK_VARIABLE}={PROXY_HOOK}" in proxy_fallbacks({})[0]

@@ -20,34 +20,45 @@ def model_routes(settings: Settings, service: TokenService, registry: AdapterReg
     router, names, created = APIRouter(), settings.model_names, datetime.now(UTC).replace(microsecond=0)
 
     def entry(served: Served) -> dict[str, Any]:
-        max_model_len = service.capacity.max_model_len
-        return {
-            "id": served.name,
-            "object": "model",
-            "created": int(created.timestamp()),
-            "owned_by": "xpuray",
-            "root": settings.model,
-            "max_model_len": max_model_len,
-            "type": "model",
-            "display_name": served.name,
-            "created_at": created,
-            "lifecycle": "active",
-            "max_input_tokens": max_model_len,
-            "max_tokens": max_model_len,
-        } | ({"root": served.source, "parent": names[0]} if served.adapter else {})
+        root, parent = (served.source or "", names[0]) if served.adapter else (settings.model, None)
+        return model_entry(served.name, root, service.capacity.max_model_len, created, parent)
 
     @router.get("/v1/models")
     async def models(request: Request) -> Response:
         served = {each.name: each for each in (*map(Served, names), *registry.adapters)}
-        page, has_more = _page(list(served), request.query_params)
-        ends = {"first_id": page[0] if page else None, "last_id": page[-1] if page else None, "has_more": has_more}
-        return json_response({"object": "list", "data": [entry(served[name]) for name in page]} | ends)
+        return json_response(model_list({name: entry(each) for name, each in served.items()}, request.query_params))
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str, request: Request) -> Response:
         return json_response(entry(registry.find(name))) if name else await models(request)
 
     return router
+
+
+def model_entry(
+    name: str, root: str, max_model_len: int | None, created: datetime, parent: str | None = None
+) -> dict[str, Any]:
+    """`parent` is an adapter's base model. The length is unknown for a model that has never been loaded."""
+    return {
+        "id": name,
+        "object": "model",
+        "created": int(created.timestamp()),
+        "owned_by": "xpuray",
+        "root": root,
+        "max_model_len": max_model_len,
+        "type": "model",
+        "display_name": name,
+        "created_at": created,
+        "lifecycle": "active",
+        "max_input_tokens": max_model_len,
+        "max_tokens": max_model_len,
+    } | ({"parent": parent} if parent else {})
+
+
+def model_list(entries: dict[str, dict[str, Any]], query: QueryParams) -> dict[str, Any]:
+    page, has_more = _page(list(entries), query)
+    ends = {"first_id": page[0] if page else None, "last_id": page[-1] if page else None, "has_more": has_more}
+    return {"object": "list", "data": [entries[name] for name in page]} | ends
 
 
 def _page(names: list[str], query: QueryParams) -> tuple[list[str], bool]:

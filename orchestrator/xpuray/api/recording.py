@@ -51,11 +51,14 @@ class Recording:
             note_failure(error, scope)
             raise
         finally:
-            status, cause = exchange.outcome(trace)
-            if route in _POLLED and (status < 400 or status in (HUNG_UP, 503)):  # a probe's 503 is its answer
-                self._log.count(route, status)
-            else:
-                self._log.add(_record(scope, route, trace, status, cause))
+            if not trace.is_passed_on:
+                self._note(scope, route, trace, *exchange.outcome(trace))
+
+    def _note(self, scope: Scope, route: str, trace: Trace, status: int, cause: str | None) -> None:
+        if route in _POLLED and (status < 400 or status in (HUNG_UP, 503)):  # a probe's 503 is its answer
+            self._log.count(route, status)
+        else:
+            self._log.add(_record(scope, route, trace, status, cause))
 
 
 class _Exchange:

@@ -23,6 +23,7 @@ class Trace:
     usage: Usage | None = None
     fields: Container[str] = ()  # that the route's body declares; any other name is the caller's text
     failure: tuple[int, str] | None = None  # a status, and a cause in the server's own words
+    is_passed_on: bool = False  # by the front of several models, to a replica that records it
 
 
 def trace_of(scope: Scope) -> Trace:

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from xpuray.config.logs import about_model
@@ -15,6 +15,7 @@ from xpuray_worker.config import ConfigError
 MODELS = "models"
 MAX_MODELS = 64
 
+_SHARE = "gpu_memory_utilization"
 _OF_ONE_MODEL = ("model", "served_model_name", "lora_modules")
 _OF_EITHER = ("max_num_queued_seqs", "runtime_lora_dir", "enable_log_requests")
 _OF_THE_SERVER = tuple(name for name in SERVER_ONLY if name not in (*_OF_ONE_MODEL, *_OF_EITHER))
@@ -28,6 +29,7 @@ class Model:
 
     settings: Settings
     on_demand: bool = False
+    card_share: float | None = None  # the `gpu_memory_utilization` of the entry itself
 
     @property
     def name(self) -> str:
@@ -67,10 +69,11 @@ def parse_models(
     for number, entry in enumerate(entries, 1):
         models.append(_parse_entry(entry, number, Entry(shared, places), flags, environ))
         _check_names(models, _where(entry, number))
-    if len(models) == 1 and models[0].on_demand:
+    if len(models) > 1:
+        return tuple(_with_ceiling(model, _ceiling(shared, places)) for model in models)
+    if models[0].on_demand:
         logger.warning("on_demand has no effect on a server's only model.")
-        return (Model(models[0].settings),)
-    return tuple(models)
+    return (Model(models[0].settings),)
 
 
 def _entries(listed: object, places: Mapping[str, str]) -> list[Entry]:
@@ -106,7 +109,23 @@ def _parse_entry(
     except ConfigError:
         raise ConfigError(f"{places['on_demand']}: on_demand should be true or false.") from None
     with about_model(str(own["model"])):
-        return Model(parse_settings(values, places, environ), on_demand)
+        settings = parse_settings(values, places, environ)
+    if on_demand and settings.data_parallel_size > 1:
+        raise ConfigError(f"{places['on_demand']}: A model on demand has one replica. Remove data_parallel_size.")
+    has_share = _SHARE in own and _SHARE not in flags
+    return Model(settings, on_demand, settings.gpu_memory_utilization if has_share else None)
+
+
+def _with_ceiling(model: Model, ceiling: float) -> Model:
+    """An entry's own share is for the packing. Its ranks are held to the limit for all that is on a card."""
+    if model.card_share is None:
+        return model
+    return replace(model, settings=model.settings.model_copy(update={_SHARE: max(ceiling, model.card_share)}))
+
+
+def _ceiling(shared: Mapping[str, Any], places: Mapping[str, str]) -> float:
+    given = {name: value for name, value in shared.items() if name == _SHARE}
+    return parse_settings({"model": MODELS, **given}, places, {}).gpu_memory_utilization
 
 
 def _where(entry: Entry, number: int, line: str | None = None) -> str:

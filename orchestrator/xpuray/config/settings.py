@@ -55,6 +55,7 @@ _SPELLINGS: dict[object, Callable[[object], object]] = {
     "max_model_len": spellings.as_length,
     "block_size": spellings.as_count,
     "kv_cache_memory_bytes": spellings.as_bytes,
+    "cpu_memory_limit": spellings.as_bytes,
     "limit_mm_per_prompt": spellings.as_counts,
     "pooler_config": spellings.as_object,
     int: spellings.as_count,
@@ -126,6 +127,9 @@ class ServerSettings(BaseModel):
     """Let clients load and unload adapters that are inside this folder."""
     shutdown_timeout: float = Field(default=20, ge=0, le=86_400)
     """How many seconds open requests get to finish after SIGTERM or Ctrl-C."""
+    cpu_memory_limit: int | None = Field(default=None, gt=0)
+    """How much of a host's memory the models in a `models` list may have together on its CPU, such as `16GB`. By
+    default, three quarters of it."""
     enable_log_requests: bool = False
     """Log every request, not only failed ones. Prompts and replies are never logged."""
 

@@ -1,9 +1,25 @@
 """The error that Serve's proxy gives a client when no replica is left to do so, in the form of the client's API."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from starlette.types import Message
+
+from xpuray.cluster.runtime import PROXY_HOOK, PROXY_HOOK_VARIABLE
+
+CUT_OFF = "The server broke off this request, most likely because its replica died or froze. Send it again."
+
+
+def proxy_fallbacks(environ: Mapping[str, str]) -> list[str]:
+    """`environ` is that of a process that Ray started, as it starts the proxy."""
+    if environ.get(PROXY_HOOK_VARIABLE) == PROXY_HOOK:
+        return []
+    return [
+        "Serve's proxy does not bound what it holds for a huge body or a client that stops reading, "
+        "and sends no error event when a replica dies. "
+        f"Start Ray with {PROXY_HOOK_VARIABLE}={PROXY_HOOK}."
+    ]
 
 
 class ResponseTracker:

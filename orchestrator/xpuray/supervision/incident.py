@@ -68,6 +68,7 @@ class Incident(Struct, frozen=True, kw_only=True):
     kernel_log: list[str]
     replica: int | UnsetType = UNSET  # optional in format 1; the supervisor does not know its own index
     stage: int | UnsetType = UNSET  # optional in format 1; only in a pipeline, if the stage at fault is known
+    model: str | UnsetType = UNSET  # optional in format 1; only where a server has several
 
 
 def _rank_record(witness: Witness, *, has_stages: bool) -> RankRecord:

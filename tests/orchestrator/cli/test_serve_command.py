@@ -16,7 +16,7 @@ def test_an_interrupted_start_drains_the_replicas_once_one_has_answered(answers,
     replica = Mock()
     replica.start_up.remote().result.side_effect = [*answers, KeyboardInterrupt]
     with pytest.raises(KeyboardInterrupt):
-        follow_start_up(replica, Mock(), 20)
+        follow_start_up({"": replica}, Mock(), 20)
     assert replica.drain.remote.called == is_drained
 
 

@@ -1,7 +1,9 @@
 """Follows the replicas from start-up to their end. It imports Ray, so import it only once Ray's switches are set."""
 
 import contextlib
+import itertools
 import time
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ray import serve
@@ -20,28 +22,38 @@ WATCH_POLL_S = 5.0
 _NO_ANSWER = (TimeoutError, RayError, RayServeException)  # what a call to a replica may raise
 
 
-def follow_start_up(replica: Any, display: LoadingDisplay, drain_s: float) -> StartUp:
-    state = _ask_start_up(replica)
+def follow_start_up(replicas: Mapping[str, Any], display: LoadingDisplay, drain_s: float) -> dict[str, StartUp]:
+    """Until all serve, or one has failed. `replicas` are handles by model; the only one, or the front, has no name."""
+    states: dict[str, StartUp] = {}
     try:
-        while not (state.summary or state.error):
-            display.show(state.loading)
+        while True:
+            for name, replica in replicas.items():
+                states[name] = state = _ask_start_up(replica)
+                if state.error:
+                    return states
+                if state.summary:
+                    display.finish(name)
+                else:
+                    display.show(state.loading, name)
+            if all(state.summary for state in states.values()):
+                return states
             time.sleep(START_POLL_S)
-            state = _ask_start_up(replica)
     except KeyboardInterrupt:
-        _drain(replica, drain_s)  # one of several replicas may be serving already
+        if states:  # one of several replicas may be serving already
+            _drain([replicas[name] for name in states], drain_s)
         raise
-    return state
 
 
-def follow_server(replica: Any, drain_s: float) -> str:
-    """Runs until it is interrupted, or returns what went wrong."""
+def follow_server(replicas: Collection[Any], drain_s: float) -> str:
+    """Runs until it is interrupted, or returns what went wrong. While one model has hope, the server stays."""
     try:
         while _is_deployed():
             time.sleep(WATCH_POLL_S)
-            if cause := _why_hopeless(replica):
-                return f"No replica can serve again. {cause}"
+            causes = list(itertools.takewhile(bool, map(_why_hopeless, replicas)))
+            if len(causes) == len(replicas):
+                return f"No replica can serve again. {causes[0]}"
     except KeyboardInterrupt:
-        _drain(replica, drain_s)
+        _drain(replicas, drain_s)
         raise
     return "The application was removed from Serve."
 
@@ -71,7 +83,10 @@ def _why_hopeless(replica: Any) -> str | None:
     return state.error if state.is_hopeless else None
 
 
-def _drain(replica: Any, deadline_s: float) -> None:
+def _drain(replicas: Collection[Any], deadline_s: float) -> None:
     """Serve would wait for open requests too, but would cut the late ones off with no error event."""
+    end_s = time.monotonic() + deadline_s + WATCH_POLL_S
     with contextlib.suppress(*_NO_ANSWER):
-        replica.drain.remote().result(timeout_s=deadline_s + WATCH_POLL_S)
+        for answer in [replica.drain.remote() for replica in replicas]:
+            with contextlib.suppress(*_NO_ANSWER):
+                answer.result(timeout_s=max(end_s - time.monotonic(), 0))

@@ -6,6 +6,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from xpuray.config.logs import stamped
+from xpuray.escaping import harmless
 from xpuray_worker.protocol.messages import Loading
 
 _TITLES = {
@@ -40,8 +41,7 @@ class LoadingDisplay:
             redirect_stderr=False,
             disable=not self._console.is_terminal,
         )
-        self._phase: str | None = None
-        self._task: TaskID | None = None
+        self._rows: dict[str, tuple[str, TaskID]] = {}  # the phase of each model, and its bar
         self._printed: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -52,13 +52,17 @@ class LoadingDisplay:
         if self._console.is_terminal:
             self._bar.stop()
 
-    def show(self, loading: Loading) -> None:
-        title = _TITLES.get(loading.phase, loading.phase)
+    def show(self, loading: Loading, model: str = "") -> None:
+        """`model` is for a server of several, which each have a bar."""
+        title = (f"{harmless(model)}: " if model else "") + _TITLES.get(loading.phase, loading.phase)
         if not self._console.is_terminal and title not in self._printed:
             self._printed.add(title)
             self._console.out(stamped(title), highlight=False)
-        if self._task is None or loading.phase != self._phase:
-            if self._task is not None:
-                self._bar.remove_task(self._task)
-            self._phase, self._task = loading.phase, self._bar.add_task(title, total=None)
-        self._bar.update(self._task, completed=loading.done, total=loading.total or None)
+        if model not in self._rows or self._rows[model][0] != loading.phase:
+            self.finish(model)
+            self._rows[model] = loading.phase, self._bar.add_task(title, total=None)
+        self._bar.update(self._rows[model][1], completed=loading.done, total=loading.total or None)
+
+    def finish(self, model: str) -> None:
+        if row := self._rows.pop(model, None):
+            self._bar.remove_task(row[1])

@@ -14,7 +14,7 @@ import msgspec
 
 from xpuray.api.replicas import SingleReplica
 from xpuray.config.settings import LoraModule, Settings
-from xpuray.errors import StartError
+from xpuray.errors import StartError, UnavailableError
 from xpuray.metrics import Snapshot
 from xpuray.serve.replicas.coordinator import AskCoordinator, Coordinator
 from xpuray.serve.replicas.merging import carry_on, whole_metrics, whole_start_up, whole_status
@@ -104,9 +104,17 @@ class ReplicaAgent:
         self._num_polls = 0  # of its routing stats, since it opened
         self._orders = Orders()
         self._adapters: SharedAdapters | None = None
+        self._registry: AdapterRegistry | None = None
         self._catching_up: asyncio.Task[None] | None = None
         self._draining: asyncio.Future[None] | None = None
         self._reporting = asyncio.create_task(self._keep_reporting())
+
+    @property
+    def adapter_sources(self) -> dict[str, str]:
+        """By name. Until adapters are loaded, those that will be."""
+        if self._registry is None:
+            return {module.name: module.path for module in self._settings.lora_modules}
+        return {each.name: each.source or "" for each in self._registry.adapters}
 
     async def is_healthy(self) -> bool:
         return await self._is_serving() or any(each.is_serving for each in await self._reachable())
@@ -160,6 +168,7 @@ class ReplicaAgent:
 
     def equip(self, registry: "AdapterRegistry", fallbacks: Sequence[str]) -> None:
         self._own.equip(registry, fallbacks)
+        self._registry = registry
         self._adapters = SharedAdapters(self._settings, registry, self._ask, self._loop)
         if self._settings.runtime_lora_dir:
             self._adapters.catch_up()
@@ -228,7 +237,8 @@ class ReplicaAgent:
         status, [snapshot], adapters = await self._own.status(), await self._own.metrics(), self._adapters
         [entry], trouble = status["replicas"], adapters.trouble if adapters else None
         if self._own.is_open:
-            self._first_capacity = self._first_capacity or self._own.capacity
+            with contextlib.suppress(UnavailableError):  # a model on demand has none until it is loaded
+                self._first_capacity = self._first_capacity or self._own.capacity
         report = Report(
             index=self._registration.index,
             instance_id=self._registration.instance_id,

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from xpuray.metrics.request_log import MAX_RECENT
-from xpuray.metrics.snapshot import Histogram, Snapshot, Traffic
+from xpuray.metrics.snapshot import Snapshot, add_counts
 from xpuray.serve.replicas.messages import ReplicaView, Report, StartUp
 from xpuray.supervision.incident import MAX_INCIDENTS
 from xpuray.supervision.replica_status import describe_load
@@ -21,15 +20,7 @@ def carry_on(past: Report | None, report: Report) -> Report:
     if past is None:
         return report
     old, new = past.snapshot, report.snapshot
-    snapshot = replace(
-        new,
-        num_preemptions=old.num_preemptions + new.num_preemptions,
-        num_restarts=old.num_restarts + 1 + new.num_restarts,
-        incidents=_add(old.incidents, new.incidents),
-        responses=_add(old.responses, new.responses),
-        cache=new.cache or old.cache,  # the count of prefix queries is zero without one
-        traffic=Traffic(**_add(msgspec.structs.asdict(old.traffic), msgspec.structs.asdict(new.traffic))),
-    )
+    snapshot = add_counts(old, replace(new, num_restarts=new.num_restarts + 1))
     recent = {key: [*past.status[key], *report.status[key]][-MAX_RECENT:] for key in ("requests", "errors")}
     status = report.status | recent | {"restarts": snapshot.num_restarts}
     incidents = [*past.incidents, *report.incidents][-MAX_INCIDENTS:]
@@ -119,12 +110,3 @@ def _blank_status() -> dict[str, Any]:
     load = describe_load(Load(), 0)
     lists: dict[str, Any] = {key: [] for key in ("workers", "stages", "fallbacks", "checks", "requests", "errors")}
     return {"restarts": 0, "load": load, "capacity": None} | lists
-
-
-def _add(one: Any, other: Any) -> Any:
-    if isinstance(one, dict):
-        return one | {key: _add(one[key], value) if key in one else value for key, value in other.items()}
-    if isinstance(one, Histogram):
-        counts = [first + second for first, second in zip(one.counts, other.counts, strict=True)]
-        return Histogram(one.bounds, counts, one.total + other.total)
-    return one + other

@@ -1,0 +1,164 @@
+"""The front's HTTP application. It answers for the whole server, and passes each other request to its model."""
+
+import asyncio
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from xpuray import metrics
+from xpuray.api.errors import EXPECTED, error_response, json_response, note_failure, route_of
+from xpuray.api.guard import guard
+from xpuray.api.models import model_entry, model_list
+from xpuray.api.monitoring import HEALTH_ROUTES
+from xpuray.api.reading import BodyReader
+from xpuray.api.recording import Recording
+from xpuray.api.trace import trace_of
+from xpuray.config.settings import Settings
+from xpuray.errors import RequestError, UnavailableError
+from xpuray.metrics.request_log import RequestLog
+from xpuray.serve.front.remote_model import Parcel, RemoteModel
+from xpuray.serve.front.routing import LOAD_ADAPTER, TASKS, Address, Offer, choose_model, owner_of, read_address
+from xpuray.serve.on_demand.swapper import Swapper
+from xpuray.serve.proxy_errors import CUT_OFF
+
+_LIST = "/v1/models"
+
+
+class Dispatcher(Starlette):
+    """A Starlette application, because Serve expects the lifespan and the routes of one."""
+
+    def __init__(self, models: Sequence[RemoteModel], settings: Settings) -> None:
+        super().__init__()
+        self.requests = RequestLog()  # those that no model answered
+        self.error: str | None = None  # why the models have no place
+        self._models = models
+        self._swapper: Swapper | None = None
+        self._reader = BodyReader()
+        self._created = datetime.now(UTC).replace(microsecond=0)
+        self._version = version("xpuray")
+        self._app = Recording(guard(self._answer, settings), self.requests)
+
+    def open(self, swapper: Swapper) -> None:
+        self._swapper = swapper
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await (self._app if scope["type"] == "http" else super().__call__)(scope, receive, send)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            if (response := await self._own_answer(request)) is None:
+                await self._pass_on(request, send)
+                return
+        except EXPECTED as error:
+            response = error_response(error, scope)
+        await response(scope, receive, send)
+
+    async def _own_answer(self, request: Request) -> Response | None:
+        route = route_of(request.scope)
+        if request.method != "GET" and (request.method, route) != ("POST", "/ping"):
+            return None
+        if route in HEALTH_ROUTES:
+            await self._refresh(self._models)
+            return Response(status_code=200 if self._swapper is not None and self._all_serve else 503)
+        if route == "/live":  # a restart of the whole server for one model would stop the others
+            await self._refresh(self._models)
+            is_live = any(each.is_live for each in self._models) if self._swapper is not None else self.error is None
+            return Response(status_code=200 if is_live else 503)
+        if route == "/status":
+            bodies = await asyncio.gather(*(each.status() for each in self._models))
+            return json_response({"models": bodies, "cause": self.error, **self.requests.status()})
+        if route == "/metrics":
+            groups = await asyncio.gather(*(each.metrics() for each in self._models))
+            text = metrics.render([each for group in groups for each in group], self.requests.responses)
+            return Response(text, media_type=metrics.CONTENT_TYPE)
+        if route == "/version":
+            return json_response({"version": self._version})
+        if route == _LIST or route.startswith(f"{_LIST}/"):
+            await self._refresh(self._models)
+            entries = self._entries()
+            if name := route[len(_LIST) + 1 :]:
+                owner_of(self._offers, name)
+                return json_response(entries[name])
+            return json_response(model_list(entries, request.query_params))
+        return None
+
+    @property
+    def _all_serve(self) -> bool:
+        return all(each.is_healthy for each in self._models)
+
+    @property
+    def _offers(self) -> list[Offer]:
+        return [each.offer for each in self._models]
+
+    def _entries(self) -> dict[str, dict[str, Any]]:
+        entries = {}
+        for model in self._models:
+            for name in model.settings.model_names:
+                entries[name] = model_entry(name, model.settings.model, model.max_model_len, self._created)
+            for name, source in model.adapters.items():
+                entries[name] = model_entry(name, source, model.max_model_len, self._created, model.name)
+        return entries
+
+    async def _refresh(self, models: Sequence[RemoteModel]) -> None:
+        await asyncio.gather(*(each.refresh() for each in models))
+
+    async def _choose(self, route: str, address: Address) -> RemoteModel:
+        """An adapter may have been loaded since the last poll."""
+        changing = [each for each in self._models if each.settings.runtime_lora_dir]
+        if route != LOAD_ADAPTER:
+            try:
+                return self._models[choose_model(self._offers, route, address)]
+            except RequestError:
+                if not changing:
+                    raise
+        await self._refresh(changing)
+        return self._models[choose_model(self._offers, route, address)]
+
+    async def _pass_on(self, request: Request, send: Send) -> None:
+        scope, route = request.scope, route_of(request.scope)
+        if self._swapper is None:
+            raise UnavailableError(self.error or "The models are being placed on the devices. Try again soon.")
+        parcel, address = await self._reader.read(request, lambda body: (Parcel(body), read_address(body)))
+        model = await self._choose(route, address)
+
+        async def forward(to_client: Send) -> None:
+            await _forward(model, scope, parcel, request.receive, to_client)
+
+        with model.holding(parcel):
+            if model.name in self._swapper and request.method == "POST" and route in TASKS:
+                is_streamed = address.stream is True
+                await self._swapper.serve(model.name, scope, request.receive, send, forward, is_streamed=is_streamed)
+            else:
+                await forward(send)
+
+
+async def _forward(model: RemoteModel, scope: Scope, parcel: Parcel, receive: Receive, send: Send) -> None:
+    """Until the answer ends or the client hangs up. The replica logs a request, unless it could not answer."""
+    trace = trace_of(scope)
+    trace.is_passed_on = True
+    answer = asyncio.create_task(model.forward(scope, parcel, send))
+    gone = asyncio.create_task(_wait_for_disconnect(receive))
+    try:
+        done, _ = await asyncio.wait((answer, gone), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        answer.cancel()
+        gone.cancel()
+    try:
+        if answer in done and not answer.result():
+            trace.is_passed_on = False
+            note_failure(UnavailableError(f"{model.name}: {CUT_OFF}"), scope)
+    except UnavailableError as error:
+        trace.is_passed_on = False
+        await error_response(error, scope)(scope, receive, send)
+
+
+async def _wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
