@@ -20,6 +20,7 @@ LINK_ERRORS = (OSError, EOFError)
 BACKLOG = 4096
 BIND_RETRY_S = 0.5
 LINGER_S = 10.0
+LAST_ANSWERS_S = 3.0  # after a drain, for answers whose tokens are all there
 
 _LENGTH = struct.Struct("!Q")
 _PEER = struct.Struct("iII")  # pid, uid, gid
@@ -114,7 +115,7 @@ async def listening(
     finally:
         server.close()
         if tasks:
-            await asyncio.wait(tasks, timeout=BIND_RETRY_S)  # for the last events of streams that have ended
+            await asyncio.wait(tasks, timeout=LAST_ANSWERS_S)
         for task in tasks:
             task.cancel()
 

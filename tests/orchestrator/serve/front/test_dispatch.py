@@ -13,7 +13,7 @@ import uvicorn
 from tests.support.scripted import TEMPLATE, ScriptedService
 from xpuray.api.app import build_api
 from xpuray.config.models import parse_models
-from xpuray.serve.front import remote_model
+from xpuray.serve.front import link, remote_model
 from xpuray.serve.front.dispatch import Dispatcher
 from xpuray.serve.front.link import address_of, listening
 from xpuray.serve.front.remote_model import RemoteModel, Standing
@@ -106,6 +106,7 @@ def test_a_hang_up_frees_the_sequence_and_a_lost_replica_ends_only_its_own_strea
     async def scene():
         stream, body = Stalling(), {"model": "b", "prompt": "Hi", "stream": True}
         monkeypatch.setattr(apis[1][1], "open", lambda sequences: stream)
+        monkeypatch.setattr(link, "LAST_ANSWERS_S", 0.01)
         async with serving(apis) as (client, replicas):
             async with client.stream("POST", "/v1/completions", json=body) as answer:
                 assert await anext(answer.aiter_lines()) == ": keep-alive"
