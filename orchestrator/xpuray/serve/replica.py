@@ -28,7 +28,7 @@ from xpuray.serve.proxy_errors import proxy_fallbacks
 from xpuray.serve.replicas.agent import Registration, ReplicaAgent, SingleReplicaAgent, register
 from xpuray.serve.replicas.messages import StartUp
 from xpuray.serve.replicas.on_serve import CoordinatorClient, wait_for_predecessor
-from xpuray.serve.summary import summarize_ranks
+from xpuray.serve.summary import summarize_capacity, summarize_ranks
 from xpuray.serve.supervisor import supervise_on_ray
 from xpuray.supervision.supervisor import Supervisor
 from xpuray_worker.config import ConfigError
@@ -138,15 +138,7 @@ class Replica:
 
     def _announce_ranks(self) -> None:
         self._summary = summarize_ranks(self._supervisor.status()["replicas"][0])
-        capacity = self._supervisor.capacity
-        cache = f", cache {capacity.cache_tokens:,} tokens" if capacity.cache_tokens else ""  # an encoder has none
-        logger.info(
-            "xpuray %s is ready: context %s tokens%s, up to %d sequences at once.",
-            version("xpuray"),
-            f"{capacity.max_model_len:,}",
-            cache,
-            capacity.max_num_seqs,
-        )
+        logger.info("xpuray %s is ready: %s.", version("xpuray"), summarize_capacity(self._supervisor.capacity))
         if not self._attended:
             logger.info("Serving %s (%s).", self._settings.model_names[0], self._summary)
 
