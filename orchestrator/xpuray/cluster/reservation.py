@@ -5,7 +5,6 @@ model's replica can be replaced, and the others notice nothing.
 """
 
 import asyncio
-import functools
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -115,7 +114,7 @@ class Reservation:
     async def _offer(self, host: Host, device: DeviceKind) -> Offer:
         held = [hold.card for hold in self._holds if hold.host.node_id == host.node_id]
         cards = [card for card in host.allowed_cards(device, self._operator) if card in held]
-        offer = await run_on(host.node_id, functools.partial(_offer_here, host.address, cards))
+        offer = await run_on(host.node_id, lambda: offer_of(host.address, cards, os.environ))
         return replace(offer, has_cpus=host.cpu_quota > 0)
 
     async def _hold_free_cards(self, hosts: Sequence[Host], device: DeviceKind) -> None:
@@ -173,10 +172,6 @@ async def reserve(server_id: str, models: Sequence[Model], operator: Mapping[str
             write_record(server_id, str(error))
         raise
     return reservation
-
-
-def _offer_here(address: str, cards: Sequence[Card]) -> Offer:
-    return offer_of(address, cards, os.environ)
 
 
 def _wanted(record: Record) -> set[tuple[str, str]]:
