@@ -46,7 +46,7 @@ SETTINGS = (
     *("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override", "enable_prefix_caching"),
     *("enable_lora", "max_loras", "max_lora_rank", "download_dir", "tokenizer", "skip_tokenizer_init"),
     *("speculative_config", "kv_offloading_size", "language_model_only", "limit_mm_per_prompt", "mm_processor_kwargs"),
-    *("runner", "convert", "task", "pooler_config"),
+    *("runner", "convert", "task", "pooler_config", "cpu_memory_limit"),
 )
 _PLANNED = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "quantization")
 _SMALLEST_SIZE_BYTES = 1 << 20  # less is a number that has lost its unit

@@ -27,6 +27,7 @@ def supervise_on_ray(
     path = Path(settings.incident_log).expanduser() if settings.incident_log else incident_log.default_path()
 
     def keep(incident: Incident) -> None:
-        incident_log.append(path, msgspec.structs.replace(incident, replica=replica))
+        model = lease.model if lease else msgspec.UNSET
+        incident_log.append(path, msgspec.structs.replace(incident, replica=replica, model=model))
 
     return Supervisor(settings, RayExecutor(settings, environ, replica, earlier, lease), keep)
