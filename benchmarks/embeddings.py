@@ -111,7 +111,8 @@ def with_transformers(folder: Path, arguments: argparse.Namespace) -> Iterator[E
 @contextmanager
 def offline(folder: Path, arguments: argparse.Namespace) -> Iterator[Embed]:
     with LLM(str(folder), device=arguments.device, dtype=arguments.dtype, **arguments.settings) as llm:
-        yield lambda texts: [each.outputs.embedding for each in llm.embed(texts, truncate_prompt_tokens=-1)]
+        options = {"truncate_prompt_tokens": -1, "use_tqdm": False}
+        yield lambda texts: [each.outputs.embedding for each in llm.embed(texts, **options)]
 
 
 @contextmanager
