@@ -39,6 +39,7 @@ HEADED = SMALL | SHARDS | {"config.json": HYBRID, "head.safetensors": HEAD}
 SEEING = json.dumps({"model_type": "gemma4", "text_config": {}, "vision_config": {}}).encode()
 REPOSITORIES = {
     "chatty": SHARDED | {"generation_config.json": b"{}", "hf_quant_config.json": b"{}"},
+    "embedder": SMALL | {"modules.json": b"[]", "1_Pooling/config.json": b"{}", "sentence_bert_config.json": b"{}"},
     "llamacpp": {"config.json": b"{}", "Q4_K_M/model-00001-of-00002.gguf": b"GGUF"},
     "wordless": {"config.json": json.dumps(LLAMA).encode(), "model.safetensors": tensors("a")},
     "adapter": {"adapter_config.json": b"{}", "adapter_model.safetensors": tensors("a")},
@@ -246,6 +247,13 @@ def test_a_cache_that_was_filled_file_by_file_is_completed_at_its_own_commit(hub
     assert names_in(folder) == set(REPOSITORIES["chatty"])
     assert not [path for path in hub.requests if "main" in path or ".safetensors" in path]
     assert (hub.locate("acme/chatty"), hub.requests) == (folder, [])
+
+
+def test_an_embedders_small_files_come_with_it_and_it_does_not_go_on_without_them(hub):
+    folder = hub.locate("acme/embedder", weights=False)
+    assert names_in(folder) == {*REPOSITORIES["embedder"], "1_Pooling"}
+    Path(folder, "modules.json").unlink()
+    assert hub.locate("acme/embedder", weights=False, HF_HUB_OFFLINE="1").startswith("refused:")
 
 
 def test_a_missing_tokenizer_is_found_before_the_weights_are_fetched(hub):

@@ -52,6 +52,7 @@ def test_a_chat_model_is_not_taken_for_an_embedder(read, config, modules, flags)
         (BERT, {"Pooling": {"pooling_mode": "max"}}, {"pooler_config": {"pooling_type": "CLS"}}, ("CLS", False)),
         (BERT | {"architectures": ["BertForMaskedLM"]}, None, {}, ("CLS", True)),
         (QWEN, LAST, {}, ("LAST", True)),
+        (QWEN, LAST, {"task": "score"}, ("LAST", True)),
         (QWEN | {"architectures": ["Qwen3Model"]}, None, {}, ("LAST", True)),
         (LLAMA, None, {"runner": "pooling"}, ("LAST", True)),
         (LLAMA, None, {"task": "embedding"}, ("LAST", True)),
@@ -90,6 +91,14 @@ def test_length_prompts_and_sizes_come_from_the_files(read):
     assert (pooler.is_matryoshka, pooler.matryoshka_dimensions) == (True, (64, 128))
 
 
+def test_an_encoder_is_not_guessed_at_in_a_cache_that_may_lack_its_files(tmp_path):
+    (folder := tmp_path / "snapshots" / "abc").mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(BERT))
+    with pytest.raises(ConfigError, match="Start once with the network"):
+        find_pooler(folder, EngineSettings(model="acme/bert"))
+    assert find_pooler(folder, EngineSettings(model="acme/bert", pooler_config={"pooling_type": "MEAN"}))
+
+
 @pytest.mark.parametrize(("flags", "length"), [({}, 8192), ({"max_model_len": 9000}, 32768)])
 def test_a_decoder_takes_the_saved_length_unless_one_is_given(read, flags, length):
     files = {"tokenizer_config.json": {"model_max_length": 8192}}
@@ -103,7 +112,7 @@ def test_a_decoder_takes_the_saved_length_unless_one_is_given(read, flags, lengt
         (QWEN, None, {"task": "score", "convert": "embed"}, "contradict"),
         (QWEN, None, {"pooler_config": {"normalize": True}}, "has no effect"),
         (BERT, None, {"task": "generate"}, "BertModel model cannot generate"),
-        (BERT, None, {"task": "score"}, "no classifier"),
+        (BERT, None, {"convert": "classify"}, "no classifier"),
         (BERT, LAST | {"Dense": None}, {}, "Dense module"),
         (BERT, {"Pooling": {"pooling_mode": ["cls", "mean"]}}, {}, "pools by cls and mean"),
         (BERT, {"Pooling": None}, {}, "1_Pooling/config.json is missing"),

@@ -128,6 +128,9 @@ def _task(config: Mapping[str, Any], modules: Container[str], settings: EngineSe
     is_headless = stated.is_encoder or (stated.is_a("Model", CLASSIFIER) and not stated.is_a(*_GENERATORS))
     if generates and is_headless:
         raise ConfigError(f"A {', '.join(names) or stated.model_type} model cannot generate text. Leave out {given}.")
+    is_embedder = "Pooling" in modules or (stated.is_encoder and not stated.is_a(CLASSIFIER))
+    if is_embedder and settings.task == "score":  # by the cosine, as in vLLM
+        return "embed"
     if generates or tasks:
         return next(iter(tasks), None)
     if "Pooling" in modules:
