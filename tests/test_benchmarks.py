@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks import agent, scaling, scaling_model, scheduling
+from benchmarks import agent, embeddings, scaling, scaling_model, scheduling
 from benchmarks.server import serving
 from benchmarks.shapes import SHAPES
 from tests.support.devices import CardLike
@@ -112,3 +112,11 @@ def test_the_scaling_benchmark_measures_every_layout_and_its_tables_come_again_f
     (saved := tmp_path / "output").write_text(output)
     scaling.main(["--from", str(saved)])
     assert output.endswith(capsys.readouterr().out)
+
+
+def test_the_embeddings_benchmark_gives_both_sides_the_same_model_and_texts(tmp_path):
+    words = "toy --texts 40 --device cpu --baseline transformers --only offline".split()
+    with one_thread():
+        start, baseline, offline = embeddings.measure(embeddings.parse(words), tmp_path)
+    assert start["tokens"] > 40 * 20 and baseline["way"] == "transformers"
+    assert offline["largest_error"] < 1e-5 and offline["times_transformers"] > 0

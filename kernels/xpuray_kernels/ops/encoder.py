@@ -26,5 +26,5 @@ class Spans:
 
 def to_device(numbers: Sequence[Any], device: torch.device) -> Tensor:
     """As int32. From pinned memory, the copy does not wait for the step before."""
-    host = torch.tensor(numbers, dtype=torch.int32, pin_memory=device.type in ("cuda", "xpu"))
-    return host.to(device, non_blocking=True)
+    host = torch.tensor(numbers, dtype=torch.int32)
+    return (host.pin_memory() if device.type in ("cuda", "xpu") else host).to(device, non_blocking=True)

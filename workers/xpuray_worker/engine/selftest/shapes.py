@@ -14,8 +14,8 @@ from xpuray_worker.config import ConfigError, EngineConfig
 from xpuray_worker.device import Device, choose_dtype
 from xpuray_worker.engine.kernel_shapes import kernel_shapes, with_options
 from xpuray_worker.engine.selftest.records import ModelPart
-from xpuray_worker.loading.checkpoint import read_config, tensor_files
-from xpuray_worker.models import read_architecture
+from xpuray_worker.loading.checkpoint import tensor_files
+from xpuray_worker.loading.pooling import read_decoder
 from xpuray_worker.models.quantization import read_scheme
 from xpuray_worker.scheduling.sizing import choose_limits
 
@@ -54,7 +54,7 @@ _ENCODER: dict[str, Any] = {  # all-MiniLM-L6-v2
 def shapes_to_try(config: EngineConfig, device: Device, part: ModelPart | None) -> list[Shapes]:
     graphs = device.has_graphs and device.kind != "cpu"
     if part:
-        architecture = read_architecture(read_config(Path(part.folder), config.hf_overrides))
+        architecture = read_decoder(Path(part.folder), config)
         dtype = choose_dtype(config.dtype, architecture.checkpoint_dtype, device, architecture.overflows_float16)
         own, block_size = (
             architecture.shard(part.rank, part.world_size),
