@@ -115,7 +115,7 @@ def test_the_scaling_benchmark_measures_every_layout_and_its_tables_come_again_f
 
 
 def test_the_embeddings_benchmark_gives_both_sides_the_same_model_and_texts(tmp_path):
-    words = "toy --texts 40 --device cpu --baseline transformers --only offline".split()
+    words = ["toy", "--texts", "40", "--device", "cpu", "--baseline", "transformers", "--only", "offline"]
     with one_thread():
         start, baseline, offline = embeddings.measure(embeddings.parse(words), tmp_path)
     assert start["tokens"] > 40 * 20 and baseline["way"] == "transformers"
