@@ -142,6 +142,12 @@ def test_the_first_checkpoints_names_for_norms_are_read(tmp_path):
     assert_agree(run(start_engine(config_for(tmp_path)), inputs), inputs, model)
 
 
+@pytest.mark.parametrize("architecture", ["BertForTokenClassification", "XLMRobertaForSequenceClassification"])
+def test_a_classifier_can_be_converted_into_an_embedder(tmp_path, architecture):
+    model, inputs = make_encoder(tmp_path, architecture), mixed_inputs()
+    assert_agree(run(start_engine(config_for(tmp_path, convert="embed")), inputs), inputs, model.base_model)
+
+
 def test_dummy_weights_need_only_the_config(tmp_path):
     make_encoder(tmp_path, "XLMRobertaForSequenceClassification")
     (tmp_path / "model.safetensors").unlink()

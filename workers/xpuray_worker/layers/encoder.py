@@ -10,6 +10,7 @@ from torch.nn import functional
 from xpuray_kernels.ops.encoder import Spans
 from xpuray_kernels.ops.interface import Kernels
 from xpuray_worker.loading.weights import Weights
+from xpuray_worker.loading.weights.interface import split_rows
 from xpuray_worker.models.encoder import Affine, Encoder, EncoderLayer
 from xpuray_worker.models.pooling import Method
 
@@ -29,7 +30,8 @@ class EncoderModel:
     ) -> None:
         self.encoder = encoder
         self._kernels = kernels.encoder
-        self._tables = [weights.load(table) for table in encoder.embeddings]
+        # In pieces: a multilingual table takes 1 GB in float32, and is converted on the device.
+        self._tables = [weights.load(*split_rows(table)) for table in encoder.embeddings]
         self._norm = _load(weights, encoder.embedding_norm)
         self._layers: list[_Layer] = []
         for layer in encoder.layers:

@@ -16,6 +16,7 @@ Activation = Literal["gelu", "gelu_tanh"]
 _CLASS_PREFIXES = {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta", "camembert": "Camembert"}
 _CLASSIFIER = "ForSequenceClassification"
 _CLASS_SUFFIXES = ("Model", "ForMaskedLM", "ForPreTraining", _CLASSIFIER)
+_CONVERTIBLE_SUFFIXES = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")  # into embedders
 _ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 
 
@@ -154,9 +155,9 @@ def is_encoder(config: Mapping[str, Any]) -> bool:
 def read_encoder(config: Mapping[str, Any]) -> Encoder:
     """Takes the config.json of a model that `is_encoder`."""
     fields = checked(config, _Config, "config.json")
-    known = [_CLASS_PREFIXES[fields.model_type] + suffix for suffix in _CLASS_SUFFIXES]
-    names = fields.architectures or known[:1]
-    if not any(name in known for name in names):
+    prefix, names = _CLASS_PREFIXES[fields.model_type], fields.architectures or []
+    known = [prefix + suffix for suffix in _CLASS_SUFFIXES]
+    if names and not {*known, *(prefix + suffix for suffix in _CONVERTIBLE_SUFFIXES)}.intersection(names):
         raise ConfigError(
             f"The architecture {', '.join(names)} is not supported. Serve a model of one of: {', '.join(known)}."
         )

@@ -40,7 +40,7 @@ def choose_encoder_kernels(
     choice: str, encoder: Encoder, weights: Weights, capacity: Capacity, device: Device, on_progress: Callable[[], None]
 ) -> Chosen:
     """The fastest backend that passes its trial, and then agrees with the reference on the model's first layer."""
-    shapes = _shapes(encoder, weights.dtype)
+    shapes = encoder_shapes(encoder, weights.dtype)
     try:
         selection = Selection(choice, device.torch_device, shapes, on_progress)
     except BackendUnavailableError as error:
@@ -92,7 +92,7 @@ def _first_layer_gap(
     return gap, f"is off by {gap:.2%}" if math.isfinite(gap) else "is not finite"
 
 
-def _shapes(encoder: Encoder, dtype: torch.dtype) -> Shapes:
+def encoder_shapes(encoder: Encoder, dtype: torch.dtype) -> Shapes:
     return Shapes(
         dtype=str(dtype).removeprefix("torch."),
         hidden_size=encoder.hidden_size,

@@ -122,8 +122,9 @@ class EncoderEngine:
         self._progress.completed(step.number)
         self._progress.add_work(work, -1)
         began_s, self._finished_s = max(launched_s, self._finished_s), time.monotonic()
-        are_finite = np.isfinite(table).all(axis=1).tolist()
-        results = [row.tobytes() if is_finite else None for row, is_finite in zip(table, are_finite, strict=True)]
+        results: list[bytes | None] = [row.tobytes() for row in table]
+        for index in np.flatnonzero(~np.isfinite(table).all(axis=1)):
+            results[index] = None
         outputs = refusals + self._scheduler.retire(step, results)
         timing = Timing(step.number, work, self._finished_s - began_s, 1 + len(self._in_flight), began_s - launched_s)
         return StepReport(outputs, self.load, timing, _ids(step))

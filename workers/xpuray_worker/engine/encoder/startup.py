@@ -1,7 +1,6 @@
 """From a config to an encoder's engine that has proved itself."""
 
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -11,6 +10,7 @@ from xpuray_worker.config import ConfigError, EngineConfig
 from xpuray_worker.device import Device, choose_dtype
 from xpuray_worker.distributed.interface import Alone
 from xpuray_worker.engine.encoder.checks import OPERATION, check_packing, choose_encoder_kernels, made_up_inputs
+from xpuray_worker.engine.startup import Report
 from xpuray_worker.engine.step_costs import measure_encoder_costs_s
 from xpuray_worker.layers.encoder import Classifier, EncoderModel
 from xpuray_worker.loading.checkpoint import locate, read_config
@@ -21,8 +21,6 @@ from xpuray_worker.models.pooling import Pooler
 from xpuray_worker.protocol.messages import Capacity, Loading, Ready, Work
 from xpuray_worker.running.encoder import EncoderRunner
 from xpuray_worker.scheduling.encoder.limits import check_encoder_config, encoder_capacity, largest_step
-
-Report = Callable[[Loading], None]
 
 
 def names_an_encoder(config: EngineConfig, report: Report) -> bool:
@@ -74,11 +72,11 @@ def _load_and_prove(
 
     place = device.torch_device, choose_dtype(config.dtype, encoder.checkpoint_dtype, device)
     weights = CheckpointWeights(folder, *place) if folder else DummyWeights(*place)
+    weights.release_memory = device.release_memory
     report(Loading("kernels"))
     chosen = choose_encoder_kernels(
         config.kernels, encoder, weights, capacity, device, lambda: report(Loading("kernels"))
     )
-    device.release_memory()
     model = EncoderModel(encoder, weights, chosen.kernels, lambda done, total: report(Loading("weights", done, total)))
     classifier = Classifier(encoder, weights) if pooler.task == "score" else None
     runner = EncoderRunner(model, pooler.method, classifier, device)
