@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.devices import CardLike
+from tests.support.tiny_encoders import make_encoder
 from tests.workers.distributed.test_check import Frozen, Threads
 from xpuray_kernels.autotune.trial import __main__ as trial
 from xpuray_kernels.autotune.trial.records import Findings, Outcome, Request
@@ -43,6 +44,13 @@ def test_a_model_gives_its_own_operations_and_the_others_are_named(tmp_path, has
     assert {"quantized", "delta"} < set(shapes.operations) and shapes.weight_format.scale_dtype == "float16"
     untried = [(operation, form) for operation, form, _ in left_out([shapes], has_model=True)]
     assert untried == [("experts", ""), ("attention", "FP8 cache"), ("graphs", "")]
+
+
+def test_an_encoder_gives_its_one_operation(tmp_path):
+    model = make_encoder(tmp_path)
+    (shapes,) = shapes_to_try(CONFIG, Device(), ModelPart(str(tmp_path), 0, 1))
+    assert shapes.operations == ("encoder",) and shapes.hidden_size == model.config.hidden_size
+    assert not list(left_out([shapes], has_model=True))
 
 
 def throw(error):

@@ -12,10 +12,12 @@ from xpuray_kernels.ops.interface import OPTIONAL_OPERATIONS
 from xpuray_kernels.ops.quantized import Format
 from xpuray_worker.config import ConfigError, EngineConfig
 from xpuray_worker.device import Device, choose_dtype
+from xpuray_worker.engine.encoder.checks import encoder_shapes
 from xpuray_worker.engine.kernel_shapes import kernel_shapes, with_options
 from xpuray_worker.engine.selftest.records import ModelPart
-from xpuray_worker.loading.checkpoint import tensor_files
+from xpuray_worker.loading.checkpoint import read_config, tensor_files
 from xpuray_worker.loading.pooling import read_decoder
+from xpuray_worker.models.encoder import is_encoder, read_encoder
 from xpuray_worker.models.quantization import read_scheme
 from xpuray_worker.scheduling.sizing import choose_limits
 
@@ -53,6 +55,9 @@ _ENCODER: dict[str, Any] = {  # all-MiniLM-L6-v2
 
 def shapes_to_try(config: EngineConfig, device: Device, part: ModelPart | None) -> list[Shapes]:
     graphs = device.has_graphs and device.kind != "cpu"
+    if part and is_encoder(checkpoint := read_config(Path(part.folder), config.hf_overrides)):
+        encoder = read_encoder(checkpoint)
+        return [encoder_shapes(encoder, choose_dtype(config.dtype, encoder.checkpoint_dtype, device))]
     if part:
         architecture = read_decoder(Path(part.folder), config)
         dtype = choose_dtype(config.dtype, architecture.checkpoint_dtype, device, architecture.overflows_float16)
@@ -100,6 +105,8 @@ def forms(shapes: Shapes) -> dict[str, str]:
 
 def left_out(all_shapes: list[Shapes], *, has_model: bool) -> Iterator[tuple[str, str, str]]:
     """The operation, the form and the reason, for what these shapes do not cover."""
+    if all(shapes.encoder for shapes in all_shapes):
+        return
     if not has_model:
         yield "quantized", "other formats", "name a MODEL that has int8, zero points or act-order"
     for operation in OPTIONAL_OPERATIONS:
