@@ -24,7 +24,7 @@ class Switch:
     def __init__(self, llm: LLM) -> None:
         self.engine = engine = llm._driver._engine
         self.started_with = engine.capacity.speculation
-        self._planner = cache(partial(DraftPlanner, engine.capacity))
+        self._planner = cache(partial(DraftPlanner, engine.capacity, pipeline=None))
         self._drafting = self._plain = engine._runner.decoder, engine._runner.turns
         if self.started_with:
             self._plain = self._record_plain_steps()

@@ -10,6 +10,7 @@ import json
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from xpuray_worker.device import Device, open_device
 from xpuray_worker.distributed.interface import Alone
 from xpuray_worker.engine.loop import Engine
 from xpuray_worker.layers.model import Kept, Model
+from xpuray_worker.models.sharding import Shard
 from xpuray_worker.protocol.channel import frame
 from xpuray_worker.protocol.messages import CacheGroup, Capacity, Ready, Sampling, Submit
 from xpuray_worker.running.runner import Runner
@@ -38,7 +40,7 @@ class NoModel(Model):
 
     def __init__(self) -> None:
         self.cache_shapes, self.is_last, self.adapters, self.dtype = [], True, None, torch.float32
-        self.hidden_size = VOCABULARY
+        self.hidden_size, self.parts = VOCABULARY, SimpleNamespace(shard=Shard(0, 1))
 
     def forward(
         self,

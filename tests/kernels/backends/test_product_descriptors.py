@@ -45,7 +45,7 @@ def choices(monkeypatch):
 def test_a_quantized_product_matches_float64(backend, device, half, assert_close, choices, matrix):
     layer = test_quantized.Layer(*test_quantized.MATRICES[matrix], half, device)
     test_quantized.check_backend(backend, layer, assert_close, 3, 19)
-    assert choices == [True, True]
+    assert choices == [matrix != "nvfp4-short-rows"] * 2  # its rows are too short for a descriptor
 
 
 @pytest.mark.parametrize(

@@ -102,10 +102,10 @@ class Step:
                 ends[start:end] = end
         return ends
 
-    @property
-    def sinks(self):
-        """From one that takes most of the weight to one that takes none."""
-        return torch.linspace(7, -4, self.kv_heads * self.group).to(self.dtype) if self.has_sinks else None
+    def sinks(self, device):
+        """From one that takes most of the weight to one that takes none. A graph can record their making."""
+        heads = self.kv_heads * self.group
+        return (7 - torch.arange(heads, device=device) * (11 / max(1, heads - 1))).to(self.dtype)
 
     def expected(self, query, tokens):
         outputs = []
@@ -122,12 +122,14 @@ class Step:
             later = every >= self.visible_ends(row, len(own))[-len(queries) :, None].to(exact)
             scores.masked_fill_(later & self.is_causal | (distance >= (self.window or len(own))), -torch.inf)
             if self.has_sinks:
-                scores = torch.cat((scores, self.sinks.to(scores)[:, None, None].expand(-1, len(queries), 1)), -1)
+                scores = torch.cat(
+                    (scores, self.sinks(query.device).to(scores)[:, None, None].expand(-1, len(queries), 1)), -1
+                )
             outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(own)], values))
         return torch.cat(outputs).cpu()
 
     def attend(self, backend, query, cache, batch):
-        sinks = self.sinks.to(query.device) if self.has_sinks else None
+        sinks = self.sinks(query.device) if self.has_sinks else None
         return backend.attend(query, cache, batch, self.head_size**-0.5, self.window, sinks, self.soft_cap)
 
     def check(self, backend, device, assert_close, **batch_changes):

@@ -279,13 +279,21 @@ print(json.dumps([*drawn, [child.pid for child in psutil.Process().children(recu
     assert all(statuses.get(pid) in (None, psutil.STATUS_ZOMBIE) for pid in pids)
 
 
-def test_a_prompt_that_has_left_the_cache_comes_back_from_host_memory_which_goes_with_the_llm(tmp_path):
+def test_a_prompt_that_has_left_the_cache_comes_back_from_host_memory_which_goes_with_the_llm(tmp_path, monkeypatch):
     def segments():
         return [path for path in Path("/proc/self/fd").iterdir() if "xpuray-kv" in os.path.realpath(path)]
 
+    def generate(token):
+        """A backlog of copies is dropped when its pages are evicted, which a busy machine brings about."""
+        [result], engine = llm.generate([token] * 220, GREEDY), llm._driver._engine
+        while engine.is_copying:
+            engine.step()
+        return result
+
+    monkeypatch.setattr("xpuray_worker.scheduling.host.prefixes.Prefixes.is_worth_copying", lambda *_: True)
     folder, before = make_checkpoint(tmp_path, "qwen3", max_position_embeddings=256), segments()
     settings = {"skip_tokenizer_init": True, "num_gpu_blocks_override": 9, "kv_offloading_size": 0.1}
     with LLM(str(folder), device="cpu", **settings) as llm:
-        first, _, _, again = (llm.generate([token] * 220, GREEDY)[0] for token in (1, 2, 3, 1))
+        first, _, _, again = map(generate, (1, 2, 3, 1))
         assert again.outputs == first.outputs and again.num_cached_tokens == 192 and segments() != before
     assert segments() == before
