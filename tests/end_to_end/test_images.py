@@ -6,13 +6,17 @@ import pytest
 from tests.support.faults import incidents, wait_for_restarts
 from tests.support.image_chats import make_chat_checkpoint, parts_of, reference_logprobs, reference_prompt, url_of
 from tests.support.server import HTTP
-from tests.support.tiny_vision import IMAGE_TOKEN, random_image
+from tests.support.tiny_vision import IMAGE_TOKEN, UNIFIED, random_image
 
 IMAGES = [random_image(24, 40), random_image(50, 30, 1)]
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param("qwen3.5", marks=pytest.mark.own_server), pytest.param("gemma4", marks=pytest.mark.slow)]
+    "kind",
+    [
+        pytest.param("qwen3.5", marks=pytest.mark.own_server),
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("gemma4", UNIFIED)),
+    ],
 )
 def test_a_stream_with_images_matches_transformers_across_a_killed_rank(sandbox, faults, tmp_path, kind):
     model = make_chat_checkpoint(tmp_path, kind)

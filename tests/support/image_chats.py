@@ -8,7 +8,14 @@ import torch
 import transformers
 
 from tests.support.byte_tokenizer import make_tokenizer
-from tests.support.tiny_vision import IMAGE_TOKEN, image_processor, make_vision_checkpoint, model_inputs, vision_config
+from tests.support.tiny_vision import (
+    IMAGE_TOKEN,
+    UNIFIED,
+    image_processor,
+    make_vision_checkpoint,
+    model_inputs,
+    vision_config,
+)
 
 PLACEHOLDER, START, END = "<|image|>", "<|image_start|>", "<|image_end|>"
 _TEMPLATE = """\
@@ -29,6 +36,7 @@ TEMPLATES = {
     "qwen3.5": _TEMPLATE.replace("IMAGE", START + PLACEHOLDER + END).replace("TEXT", "part.text"),
     "gemma4": _TEMPLATE.replace("IMAGE", PLACEHOLDER).replace("TEXT", "part.text | trim"),
 }
+_FAMILY_PROCESSORS = {"qwen3.5": "Qwen3VLProcessor", "gemma4": "Gemma4Processor", UNIFIED: "Gemma4UnifiedProcessor"}
 
 
 def make_chat_checkpoint(folder, kind, *, weights=True):
@@ -37,7 +45,7 @@ def make_chat_checkpoint(folder, kind, *, weights=True):
     markers += [f"<|unused{at}|>" for at in range(make_tokenizer(markers=markers).get_vocab_size(), IMAGE_TOKEN)]
     backend = make_tokenizer(markers=[*markers, PLACEHOLDER, START, END, "<|video|>", "<|audio|>"])
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>")
-    tokenizer.chat_template = TEMPLATES[kind]
+    tokenizer.chat_template = TEMPLATES["gemma4" if kind == UNIFIED else kind]
     tokenizer.save_pretrained(folder)
     if weights:
         return make_vision_checkpoint(folder, kind)
@@ -73,7 +81,7 @@ def reference_prompt(folder, kind, messages, images, **options):
     processor = SimpleNamespace(
         image_processor=image_processor(kind), image_token=PLACEHOLDER, boi_token=START, eoi_token=END
     )
-    family = transformers.Gemma4Processor if kind == "gemma4" else transformers.Qwen3VLProcessor
+    family = getattr(transformers, _FAMILY_PROCESSORS[kind])
     inputs = processor.image_processor(images, return_tensors="pt")
     first, *rest = text.split(PLACEHOLDER)
     text = first + "".join(family.replace_image_token(processor, inputs, at) + each for at, each in enumerate(rest))

@@ -28,7 +28,7 @@ from tests.support.image_chats import (
 )
 from tests.support.scripted import TEMPLATE, serve_scripted
 from tests.support.tiny_models import SHAPE
-from tests.support.tiny_vision import IMAGE_TOKEN, processed, random_image
+from tests.support.tiny_vision import IMAGE_TOKEN, UNIFIED, processed, random_image
 from xpuray.config.settings import LoraModule
 from xpuray.images import loader
 from xpuray.supervision import open_images
@@ -50,7 +50,7 @@ CHAT_LOOP = [
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    folders = {kind: str(tmp_path_factory.mktemp("seeing")) for kind in TEMPLATES}
+    folders = {kind: str(tmp_path_factory.mktemp("seeing")) for kind in (*TEMPLATES, UNIFIED)}
     for kind, folder in folders.items():
         make_chat_checkpoint(folder, kind, weights=False)
     return folders
@@ -65,7 +65,7 @@ def serving(folders, kind="qwen3.5", max_image_tokens=70, **settings):
             yield service
 
 
-@pytest.fixture(scope="module", params=TEMPLATES)
+@pytest.fixture(scope="module", params=[*TEMPLATES, pytest.param(UNIFIED, marks=pytest.mark.slow)])
 def server(folders, request):
     with serving(folders, request.param) as service:
         yield service

@@ -1,11 +1,13 @@
 import pytest
 
 from tests.support.image_chats import make_chat_checkpoint, parts_of, reference_logprobs, reference_prompt
-from tests.support.tiny_vision import random_image
+from tests.support.tiny_vision import UNIFIED, random_image
 from xpuray import LLM, SamplingParams
 
 
-@pytest.mark.parametrize("kind", ["qwen3.5", pytest.param("gemma4", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kind", ["qwen3.5", *(pytest.param(each, marks=pytest.mark.slow) for each in ("gemma4", UNIFIED))]
+)
 def test_a_pil_image_and_a_url_give_the_logprobs_of_transformers(tmp_path, kind):
     model, images = make_chat_checkpoint(tmp_path, kind), [random_image(24, 40), random_image(50, 30, 1)]
     content = [{"type": "image_pil", "image_pil": images[0]}, *parts_of("and", images[1])]

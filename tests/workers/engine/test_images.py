@@ -14,7 +14,7 @@ from tests.support.graph_ranks import with_graphs
 from tests.support.image_requests import Illustrated, text
 from tests.support.ranks import Answers, Group, one_thread, start_ranks
 from tests.support.tiny_drafters import make_drafter
-from tests.support.tiny_vision import IMAGE_TOKEN, make_vision_checkpoint, random_image
+from tests.support.tiny_vision import IMAGE_TOKEN, UNIFIED, make_vision_checkpoint, random_image
 from tests.workers.engine.test_host_cache import copy_eagerly, host_memory
 from xpuray_kernels.backends.reference.backend import ReferenceBackend
 from xpuray_kernels.ops.interface import require_plain_attention
@@ -26,7 +26,7 @@ from xpuray_worker.scheduling.images import places
 
 TOLERANCE = 1e-3
 PAGE, STEP_TOKENS, CONTEXT = 8, 24, 256  # a step is shorter than most of the images
-KINDS = ["qwen3.5", "gemma4"]
+KINDS = ["qwen3.5", "gemma4", pytest.param(UNIFIED, marks=pytest.mark.slow)]
 GREEDY = Sampling(max_tokens=6, logprobs=3, logit_bias=((IMAGE_TOKEN, -100.0),))  # transformers would want its pixels
 WIDE, ALIKE, TALL = random_image(40, 56), random_image(40, 56, 1), random_image(64, 24, 2)
 ONE, SEVERAL = [text(19), WIDE, text(21, 1)], [TALL, text(3, 2), ALIKE, text(9, 3)]

@@ -45,7 +45,7 @@ _NEVER_READ = re.compile(
     r"(model\.)?(language_model\.)*"
     r"(visual|(vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector)\."
 )
-_TOWER = re.compile(r"(model\.)?(language_model\.)*(visual|vision_tower|embed_vision)\.")
+_TOWER = re.compile(r"(model\.)?(language_model\.)*(visual|vision_tower|vision_embedder|embed_vision)\.")
 _MTP = re.compile(r"(model\.|language_model\.)*mtp\.")
 _RENAMES = (
     (re.compile(rf"^{_MTP.pattern}"), "mtp."),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from xpuray_worker.config import ConfigError
 from xpuray_worker.loading.checkpoint import tower_files
-from xpuray_worker.models.vision import Tower
+from xpuray_worker.models.vision import UNIFIED_PREFIX, Tower
 
 _PLAIN_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -29,13 +29,19 @@ def load_tower_weights(
         try:
             with safe_open(path, framework="pt") as file:
                 for stored in file.keys():  # noqa: SIM118  # it is no mapping
-                    if shape := shapes.get(name := re.sub(r"^(model\.)?(language_model\.)*", "", stored)):
+                    if shape := shapes.get(name := _published_name(stored)):
                         weights[name] = _checked(file.get_tensor(stored), stored, shape).to(device, dtype, copy=True)
         except (OSError, SafetensorError) as error:
             raise ConfigError(f"{path} cannot be read ({error}). Fetch the checkpoint again.") from None
     if missing := [name for name in shapes if name not in weights]:
         raise ConfigError(f"The checkpoint has no tensor {missing[0]}. Some quantizers drop the tower, or pack it.")
     return weights
+
+
+def _published_name(stored: str) -> str:
+    """Gemma 4 12B may be saved under the names of transformers' modules."""
+    name = re.sub(r"^(model\.)?(language_model\.)*", "", stored).replace(".multimodal_embedder.", ".")
+    return re.sub(r"^embed_vision(?=\.(patch|pos)_)", UNIFIED_PREFIX, name)
 
 
 def _checked(weight: Tensor, name: str, shape: tuple[int, ...]) -> Tensor:

@@ -13,13 +13,14 @@ from xpuray_worker.models.fields import Count, Positive, checked
 QUERIES_AT_ONCE = 512  # bounds attention's scores, where torch has no fused kernel for it
 QWEN_IMAGE_TOKENS = 2048  # a screenshot of 1920 x 1080. The checkpoints allow 16,384, which would take 10 GB.
 QWEN_PREFIX, GEMMA_PREFIX, GEMMA_PROJECTION = "visual", "vision_tower", "embed_vision.embedding_projection"
+UNIFIED_PREFIX = "vision_embedder"
 
 Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tower:
-    kind: Literal["qwen3_5", "gemma4"]
+    kind: Literal["qwen3_5", "gemma4", "gemma4_unified"]
     image_token_id: int
     num_layers: int
     hidden_size: int
@@ -40,6 +41,8 @@ class Tower:
 
     def tensors(self) -> Shapes:
         """By their names in a checkpoint, without a leading `model.`."""
+        if self.kind == "gemma4_unified":
+            return self._unified_tensors()
         return self._qwen_tensors() if self.kind == "qwen3_5" else self._gemma_tensors()
 
     def weight_bytes(self, item_bytes: int) -> int:
@@ -50,9 +53,12 @@ class Tower:
         patches = num_tokens * self.merge**2
         each = item_bytes * (3 * self.mlp_width + 8 * self.hidden_size) + 4 * 6 * self.hidden_size
         scores = 2 * 4 * self.num_heads * min(patches, QUERIES_AT_ONCE)
-        return patches * (each + scores + 12 * self.patch_elements)
+        widened = 4 * self.hidden_size * self.patch_elements if self.kind == "gemma4_unified" else 0  # a weight
+        return patches * (each + scores + 12 * self.patch_elements) + widened
 
     def flops(self, num_tokens: int) -> int:
+        if self.kind == "gemma4_unified":
+            return 2 * num_tokens * self.hidden_size * (self.patch_elements + self.output_size)
         patches, inner = num_tokens * self.merge**2, self.num_heads * self.head_size
         weights = self.hidden_size * (4 * inner + (2 if self.kind == "qwen3_5" else 3) * self.mlp_width)
         return self.num_layers * patches * (2 * weights + 4 * patches * inner)
@@ -95,6 +101,16 @@ class Tower:
         own = {f"{GEMMA_PREFIX}.{name}": shape for name, shape in shapes.items()}
         return own | {f"{GEMMA_PROJECTION}.weight": (self.output_size, hidden)}
 
+    def _unified_tensors(self) -> Shapes:
+        hidden = self.hidden_size
+        modules: Shapes = {"patch_ln1": (self.patch_elements,), "patch_dense": (hidden, self.patch_elements)}
+        modules |= {"patch_ln2": (hidden,), "pos_norm": (hidden,)}
+        shapes = {f"{name}.weight": shape for name, shape in modules.items()}
+        shapes |= {f"{name}.bias": shape[:1] for name, shape in modules.items()}
+        shapes["pos_embedding"] = self.num_positions, 2, hidden
+        own = {f"{UNIFIED_PREFIX}.{name}": shape for name, shape in shapes.items()}
+        return own | {f"{GEMMA_PROJECTION}.weight": (self.output_size, hidden)}
+
 
 class _QwenVision(msgspec.Struct, kw_only=True):
     depth: Count = 27
@@ -126,6 +142,15 @@ class _GemmaVision(msgspec.Struct, kw_only=True):
     standardize: bool = False
 
 
+class _UnifiedVision(msgspec.Struct, kw_only=True):
+    mm_embed_dim: Count = 3840
+    mm_posemb_size: Count = 1120
+    num_soft_tokens: Count = 280
+    patch_size: Count = 16
+    pooling_kernel_size: Count = 3
+    rms_norm_eps: Positive = 1e-6
+
+
 def read_tower(config: Mapping[str, Any]) -> Tower | None:
     """None for a model that has none, or whose family's we do not run. A tower that would come out wrong is refused."""
     vision, text, model_type = config.get("vision_config"), config.get("text_config"), config.get("model_type")
@@ -133,6 +158,8 @@ def read_tower(config: Mapping[str, Any]) -> Tower | None:
         return None
     if model_type in ("qwen3_5", "qwen3_5_moe"):
         return _read_qwen(config, vision, text)
+    if model_type == "gemma4_unified":
+        return _read_unified(config, vision, text)
     return _read_gemma(config, vision, text) if model_type == "gemma4" else None
 
 
@@ -181,6 +208,30 @@ def _read_gemma(config: Mapping[str, Any], vision: Mapping[str, Any], text: Mapp
         rope_theta=checked(_rope_field(vision, "rope_theta", 100.0), float, "vision_config"),
         standardizes=stated.standardize,
         attends_both_ways=text.get("use_bidirectional_attention") == "vision",
+    )
+
+
+def _read_unified(config: Mapping[str, Any], vision: Mapping[str, Any], text: Mapping[str, Any]) -> Tower:
+    """One layer without attention. Its squares of patches are joined pixel by pixel, so each is one larger patch."""
+    stated = checked(vision, _UnifiedVision, "vision_config")
+    pixels = (stated.patch_size * stated.pooling_kernel_size) ** 2
+    return Tower(
+        kind="gemma4_unified",
+        image_token_id=checked(config.get("image_token_id", 258880), int, "image_token_id"),
+        num_layers=1,
+        hidden_size=stated.mm_embed_dim,
+        num_heads=0,
+        head_size=0,
+        mlp_width=0,
+        patch_elements=3 * pixels,
+        merge=1,
+        token_pixels=pixels,
+        usual_tokens=stated.num_soft_tokens,
+        num_positions=stated.mm_posemb_size,
+        output_size=checked(text.get("hidden_size", 2304), int, "hidden_size"),
+        norm_eps=stated.rms_norm_eps,
+        rope_theta=0.0,
+        attends_both_ways=text.get("use_bidirectional_attention", "vision") == "vision",
     )
 
 

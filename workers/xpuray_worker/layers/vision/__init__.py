@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from xpuray_worker.layers.vision.gemma4 import GemmaEncoder
+from xpuray_worker.layers.vision.gemma4_unified import UnifiedEncoder
 from xpuray_worker.layers.vision.qwen3_5 import QwenEncoder
 from xpuray_worker.loading.towers import load_tower_weights
 from xpuray_worker.models.vision import Tower
@@ -24,7 +25,13 @@ class Encoder(Protocol):
         """
 
 
+_ENCODERS: Mapping[str, Callable[[Tower, Mapping[str, Tensor]], Encoder]] = {
+    "qwen3_5": QwenEncoder,
+    "gemma4": GemmaEncoder,
+    "gemma4_unified": UnifiedEncoder,
+}
+
+
 def load_tower(tower: Tower, folder: Path | None, device: torch.device, dtype: torch.dtype) -> Encoder:
     """Without a `folder` the weights are random. It raises a `ConfigError` if the checkpoint lacks them."""
-    weights = load_tower_weights(tower, folder, device, dtype)
-    return QwenEncoder(tower, weights) if tower.kind == "qwen3_5" else GemmaEncoder(tower, weights)
+    return _ENCODERS[tower.kind](tower, load_tower_weights(tower, folder, device, dtype))

@@ -1,4 +1,4 @@
-"""What both towers do with an image's patches: read their pixels, rotate by row and column, and attend."""
+"""What towers do with an image's patches: read their pixels, rotate by row and column, and attend."""
 
 from collections.abc import Mapping
 

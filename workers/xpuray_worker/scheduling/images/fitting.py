@@ -26,7 +26,7 @@ def left_out(cause: object) -> str:
 
 
 def max_image_tokens(config: EngineConfig, tower: Tower) -> int:
-    if tower.kind == "gemma4":
+    if tower.kind != "qwen3_5":
         return config.max_soft_tokens or tower.usual_tokens
     return max(1, config.max_pixels // tower.token_pixels) if config.max_pixels else tower.usual_tokens
 
