@@ -70,7 +70,7 @@ class _Recent(Generic[Value]):
 
 
 class ImageLoader:
-    """Safe to use from several threads. It reads nothing until the first image comes."""
+    """Safe to use from several threads. Making it takes seconds if the model has a tower."""
 
     def __init__(self, settings: Settings, folder: Path) -> None:
         self.settings = settings
@@ -81,6 +81,18 @@ class ImageLoader:
         self._lock = threading.Lock()  # transformers' lazy imports fail when two threads begin them at once
         self._facts: _Recent[_Facts] = _Recent(REMEMBERED_IMAGES, lambda _: 1)
         self._tensors: _Recent[bytes] = _Recent(MAX_TENSOR_BYTES, len)
+        if settings.max_images and not settings.skip_tokenizer_init:
+            self._prepare()
+
+    def _prepare(self) -> None:
+        """transformers' processors import much of torch. At the first image, that would pause every stream."""
+        try:
+            if read_tower(read_config(self._folder, self.settings.hf_overrides)):
+                _ = self.processor
+        except (ConfigError, RequestError):  # the engine or `processor` logs why
+            pass
+        except Exception:  # as from a torchvision that does not suit torch
+            logger.exception("transformers' image processor cannot be loaded, so requests with images will fail.")
 
     @property
     def processor(self) -> Processor:
