@@ -33,7 +33,8 @@ from xpuray_worker.scheduling.host.saving import Intervals
 
 PAGE, CONTEXT, HISTORY = 8, 256, 150
 VARIANTS = {"dense": "qwen3", "window": "mistral", "mixed": "qwen2", "hybrid": "qwen3.5-published"}
-VARIANTS |= {name: name for name in ("gemma3", "gemma4-moe", "gpt-oss")}
+VARIANTS |= {name: name for name in ("gemma3", "gemma4-moe", "gpt-oss", "qwen3-next")}
+HYBRIDS = "hybrid", "qwen3-next"
 LORA = {"enable_lora": True, "max_loras": 1, "max_lora_rank": 8}
 SCORED = Sampling(max_tokens=12, logprobs=2, temperature=1.0, seed=3)
 HISTORIES = [random_prompt(HISTORY + number, number) for number in range(4)]
@@ -55,7 +56,7 @@ def config_of(tmp_path_factory):
             max_model_len=CONTEXT,
             max_num_seqs=2,
             max_num_batched_tokens=32,
-            num_gpu_blocks_override=72 if kind == "hybrid" else 56,
+            num_gpu_blocks_override=72 if kind in HYBRIDS else 56,
             speculative_config=SpeculativeConfig(method="none"),
         )
 
@@ -201,6 +202,7 @@ def test_with_no_help_a_history_that_left_the_device_comes_back(config_of):
         *(("window", 3, 1), ("window", 1, 1), ("mixed", 2, 1)),
         *(("hybrid", 2, 2), ("hybrid", 3, 3), ("hybrid", 4, 2), ("mixed", 3, 3)),
         *(("gemma3", 1, 1), ("gemma4-moe", 2, 1), ("gpt-oss", 1, 1)),
+        *(("qwen3-next", 2, 1), ("qwen3-next", 2, 2)),
     ],
 )
 def test_after_eviction_a_new_group_a_kill_in_mid_copy_and_damage_all_is_as_if_computed(
@@ -213,7 +215,8 @@ def test_after_eviction_a_new_group_a_kill_in_mid_copy_and_damage_all_is_as_if_c
     config = plain.replace(
         speculative_config=SpeculativeConfig(num_speculative_tokens=2, **drafter), pipeline_parallel_size=stages
     )
-    modules = {"a": make_adapter(tmp_path / "a", plain.model, 0)}
+    targets = {"target_modules": ["in_proj_qkvz", "in_proj_ba", "k_proj"]} if kind == "qwen3-next" else {}
+    modules = {"a": make_adapter(tmp_path / "a", plain.model, 0, **targets)}
     settings = parse_settings({"model": plain.model, **LORA, "lora_modules": modules})
 
     def generate(group, prompts):
@@ -253,7 +256,7 @@ def test_after_eviction_a_new_group_a_kill_in_mid_copy_and_damage_all_is_as_if_c
             group.generate([fresh], long)
             wait_for_saves(group)
 
-        with start(partial(damage_one_entry, kind == "hybrid" and (world_size == 2 or stages == 3))) as group:
+        with start(partial(damage_one_entry, kind in HYBRIDS and (world_size == 2 or stages == 3))) as group:
             assert_same(generate(group, next_turns(turns[1])[:1]), turns[2][:1])
             assert group.load.host.num_damaged_entries == 1
             assert_restored(generate(group, next_turns(turns[1])), turns[2])

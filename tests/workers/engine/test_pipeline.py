@@ -38,6 +38,7 @@ KINDS = {
     "gemma4": ("gemma4-moe", {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}),
     "gemma3": ("gemma3", {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}),
     "gpt-oss": ("gpt-oss", {"num_hidden_layers": 4}),
+    "qwen3-next": ("qwen3-next", {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2}),
     "three layers": ("qwen3.5-published", {}),
 }
 LAYOUTS = [(2, 1), (3, 1), (4, 1), (2, 2)]
@@ -64,6 +65,7 @@ def crowding(install):
         ("hybrid", 2, 1, True),
         *(pytest.param("hybrid", *layout, True, marks=slow) for layout in LAYOUTS[1:]),
         *(pytest.param(*case, True, marks=slow) for case in (("gemma4", 2, 2), ("gemma3", 3, 1), ("gpt-oss", 2, 1))),
+        *(pytest.param("qwen3-next", *layout, True, marks=slow) for layout in ((3, 1), (2, 2))),
         *(
             pytest.param(kind, stages, tp, False, marks=[slow, *[needs_oneccl] * (tp > 1)])
             for kind in ("dense", "windows", "experts", "hybrid")
