@@ -149,6 +149,54 @@ VARIANTS = {
     },
 }
 
+# What the published configs have and these variants lack: their spellings, which transformers 5 rewrites when it saves,
+# a window after a full layer, and several KV heads in a full one. No value is a default. None leaves a field out.
+_GEMMA4_AS_PUBLISHED = {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention", "full_attention"],
+    "pad_token_id": 0,
+    "num_kv_shared_layers": 0,
+    "use_double_wide_mlp": False,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.5, "rope_theta": 2e4},
+    },
+}
+AS_PUBLISHED = {
+    "gemma3": {
+        "num_hidden_layers": 4,
+        "layer_types": None,
+        "sliding_window_pattern": 3,
+        "rope_theta": 2e4,
+        "rope_local_base_freq": 300.0,
+        "pad_token_id": 0,
+    },
+    "gemma4": _GEMMA4_AS_PUBLISHED | {"num_key_value_heads": 6, "num_global_key_value_heads": 3},
+    "gemma4-moe": _GEMMA4_AS_PUBLISHED | {"num_global_key_value_heads": 2},
+    "gpt-oss": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "rope_parameters": None,
+        "rope_theta": 700,
+        "rope_scaling": {**YARN, "beta_fast": 8.0, "beta_slow": 2.0, "truncate": False},
+        "experts_per_token": 3,
+        "initial_context_length": 128,
+    },
+    "qwen3-next": {
+        "num_hidden_layers": 4,
+        "layer_types": None,
+        "full_attention_interval": 3,
+        "rope_parameters": None,
+        "rope_theta": 700,
+        "partial_rotary_factor": 0.5,
+        "linear_conv_kernel_dim": 3,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [],
+        "use_sliding_window": False,
+    },
+}
+
 
 def tiny_config(variant, **overrides):
     """Of the language model alone."""
@@ -172,6 +220,15 @@ def make_checkpoint(folder, variant="llama", *, max_shard_size="1GB", dtype=torc
         _save_as_published(model.to(dtype), folder, max_shard_size)
     else:
         model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    return folder
+
+
+def make_checkpoint_as_published(folder, variant):
+    """Its config.json has the fields of `AS_PUBLISHED` just as they stand there."""
+    path = make_checkpoint(folder, variant, **AS_PUBLISHED[variant]) / "config.json"
+    fields = SHAPE | VARIANTS[variant] | AS_PUBLISHED[variant]
+    stated = {name: value for name, value in fields.items() if value is not None or name.endswith("token_id")}
+    path.write_text(json.dumps(stated | {"architectures": json.loads(path.read_text())["architectures"]}))
     return folder
 
 
