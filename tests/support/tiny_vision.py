@@ -42,7 +42,7 @@ def vision_config(kind, **text_overrides):
     tokens = {"boi_token_id": IMAGE_START, "eoi_token_id": IMAGE_END, "video_token_id": 513, "audio_token_id": 514}
     if kind == UNIFIED:
         vision = {"patch_size": 4, "mm_embed_dim": 48, "output_proj_dims": 48, "mm_posemb_size": 140}
-        text |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4} | text_overrides
+        text |= {"layer_types": ["full_attention", "sliding_attention", "full_attention"]} | text_overrides
         tokens |= {"video_token_id": 600, "audio_token_id": 601}  # transformers embeds these as padding, if sampled
         return Gemma4UnifiedConfig(text_config=text, vision_config=vision, image_token_id=IMAGE_TOKEN, **tokens)
     return Gemma4Config(text_config=text | text_overrides, vision_config=vision, image_token_id=IMAGE_TOKEN, **tokens)
