@@ -2,8 +2,9 @@ import ast
 import contextlib
 import json
 import os
+import re
 import signal
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import psutil
 import pytest
@@ -45,6 +46,10 @@ def rank_of(server, name):
     return model_status(server, name)["replicas"][0]["workers"][0]["pid"]
 
 
+def total(server, name, metric):
+    return sum(map(float, re.findall(rf'^{metric}{{.*model_name="{name}".*}} (.+)', server.get("/metrics").text, re.M)))
+
+
 def actor(sandbox, deployment):
     return next(
         each for each in sandbox.processes() if f"ServeReplica:xpuray:{deployment}" in each.cmdline()[0].split("::")
@@ -65,7 +70,7 @@ def test_two_models_serve_on_one_port_and_finish_their_streams_at_sigterm(tiny_p
         with streaming(server, "a") as one, streaming(server, "b") as other:
             server.process.terminate()
             assert finish_reason(one) == finish_reason(other) == "length"
-        assert server.wait_exit() == 0, server.output
+        assert server.wait_exit() == 0 and "Traceback" not in server.output, server.output
         wait_until(lambda: not sandbox.processes(), EXIT_DEADLINE_S, sandbox.processes)
 
 
@@ -111,15 +116,13 @@ def test_killing_the_embedders_rank_loses_no_request_and_does_not_pause_a_chat(s
         with streaming(server, "chat", "Once upon a time", max_tokens=2000) as events:
             rank.suspend()  # so that the requests are open when it dies, and stay so until another has loaded
             answers = [threads.submit(embed, number) for number in range(4)]
-            server.wait_for(lambda: 'model_name="embedder"} 4' in server.get("/metrics").text)
+            server.wait_for(lambda: total(server, "embedder", "vllm:num_requests_(?:running|waiting)") == 4)
             rank.kill()
-            server.wait_for(lambda: model_status(server, "embedder")["incidents"])
-            num_events = 0
-            while not any(each.done() for each in answers):
-                assert "error" not in json.loads(next(events))
-                num_events += 1
-                assert model_status(server, "chat")["replicas"][0]["state"] in ("ready", "degraded")
-        assert num_events > 0
+            at_the_kill = total(server, "chat", "vllm:generation_tokens_total")
+            server.wait_for(lambda: total(server, "chat", "vllm:generation_tokens_total") >= at_the_kill + 3)
+            assert not any(each.done() for each in answers)
+            wait(answers)
+            assert "error" not in json.loads(next(events))
         for old, new in zip(before, answers, strict=True):
             assert new.result()["data"][0]["embedding"] == pytest.approx(old["data"][0]["embedding"], abs=1e-4)
         assert [model_status(server, each)["replicas"][0]["restarts"] for each in ("chat", "embedder")] == [0, 1]

@@ -25,6 +25,8 @@ def log_better_layout(settings: Settings, ranks: Ranks) -> None:
 
 def _advice(settings: Settings, ranks: Ranks) -> str | None:
     _, ready = ranks[0]
+    if ready.capacity.pools:  # the advice is about decoding
+        return None
     if ready.link is None or settings.ranks_per_device > 1 or not (hosts := _arc_cards(ranks)):
         return None
     # Imported late, because the hub's library reads HF_* on import.

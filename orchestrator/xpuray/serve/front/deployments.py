@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import replace
 from starlette.types import ASGIApp
 
 from xpuray.cluster.ray_watchdog import watch_this_node
@@ -78,6 +79,10 @@ class ModelReplica(Replica):
         folder = locate(settings.model, settings.revision, weights=False, download_dir=settings.download_dir)
         self._task = pooler.task if (pooler := find_pooler(folder, settings)) else "generate"
         return super()._build_api()
+
+    def _own_start_up(self) -> StartUp:
+        state = super()._own_start_up()
+        return replace(state, loading=Loading("Reading its files")) if self._model.on_demand else state
 
     async def _announce(self) -> None:
         if self._model.on_demand:

@@ -100,10 +100,11 @@ class Dispatcher(Starlette):
     def _entries(self) -> dict[str, dict[str, Any]]:
         entries = {}
         for model in self._models:
-            for name in model.settings.model_names:
-                entries[name] = model_entry(name, model.settings.model, model.max_model_len, self._created)
-            for name, source in model.adapters.items():
-                entries[name] = model_entry(name, source, model.max_model_len, self._created, model.name)
+            roots = dict.fromkeys(model.settings.model_names, model.settings.model) | model.adapters
+            for name, root in roots.items():
+                parent = model.name if name in model.adapters else None
+                entries[name] = model_entry(name, root, model.max_model_len, self._created, parent)
+                entries[name]["task"] = model.task
         return entries
 
     async def _refresh(self, models: Sequence[RemoteModel]) -> None:

@@ -39,6 +39,7 @@ class Link:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
+        self._reading = asyncio.Lock()  # a watcher for hang-ups may still be unwinding when its answer has ended
 
     def check_peer(self) -> None:
         """Any user of the host can reach an abstract socket, and only our own may be unpickled."""
@@ -68,7 +69,8 @@ class Link:
     async def receive_piece(self) -> bytes:
         """Of a body. Empty once the other end has gone."""
         try:
-            return await self._reader.read(_PIECE_BYTES)
+            async with self._reading:
+                return await self._reader.read(_PIECE_BYTES)
         except OSError:
             return b""
 
