@@ -1,6 +1,7 @@
 # serve run deploy/app.py
 #
 # Name the model under "args", beside any other key from docs/settings.md.
+# For several models, give a "models" list there instead, as in docs/several-models.md.
 # A host other than loopback needs an API key. docs/deploy.md says where it goes.
 #
 # Serve reads this file as YAML, whatever its name. Keep it to `#` comments and this one literal, made of

@@ -66,7 +66,10 @@ class Dispatcher(Starlette):
             return None
         if route in HEALTH_ROUTES:
             await self._refresh(self._models)
-            return Response(status_code=200 if self._swapper is not None and self._all_serve else 503)
+            self._require_placement()
+            if down := [each.name for each in self._models if not each.is_healthy]:
+                raise UnavailableError(f"These models do not serve now: {', '.join(down)}. /status says why.")
+            return Response()
         if route == "/live":  # a restart of the whole server for one model would stop the others
             await self._refresh(self._models)
             is_live = any(each.is_live for each in self._models) if self._swapper is not None else self.error is None
@@ -89,9 +92,10 @@ class Dispatcher(Starlette):
             return json_response(model_list(entries, request.query_params))
         return None
 
-    @property
-    def _all_serve(self) -> bool:
-        return all(each.is_healthy for each in self._models)
+    def _require_placement(self) -> Swapper:
+        if self._swapper is None:
+            raise UnavailableError(self.error or "The models are being placed on the devices. Try again soon.")
+        return self._swapper
 
     @property
     def _offers(self) -> list[Offer]:
@@ -124,8 +128,7 @@ class Dispatcher(Starlette):
 
     async def _pass_on(self, request: Request, send: Send) -> None:
         scope, route = request.scope, route_of(request.scope)
-        if self._swapper is None:
-            raise UnavailableError(self.error or "The models are being placed on the devices. Try again soon.")
+        swapper = self._require_placement()
         parcel, address = await self._reader.read(request, lambda body: (Parcel(body), read_address(body)))
         model = await self._choose(route, address)
 
@@ -133,9 +136,9 @@ class Dispatcher(Starlette):
             await _forward(model, scope, parcel, request.receive, to_client)
 
         with model.holding(parcel):
-            if model.name in self._swapper and request.method == "POST" and route in TASKS:
+            if model.name in swapper and request.method == "POST" and route in TASKS:
                 is_streamed = address.stream is True
-                await self._swapper.serve(model.name, scope, request.receive, send, forward, is_streamed=is_streamed)
+                await swapper.serve(model.name, scope, request.receive, send, forward, is_streamed=is_streamed)
             else:
                 await forward(send)
 
