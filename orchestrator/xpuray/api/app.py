@@ -67,7 +67,7 @@ def build_api(
     """Loads the tokenizer and the adapters, which takes seconds. The service may still be starting."""
     input_processor = InputProcessor(settings)
     chatting, pooler = Chat(settings, input_processor), input_processor.pooler
-    pooling_processor = pooler and PoolingProcessor(pooler, input_processor.tokenizer, MAX_QUEUED_TOKENS)
+    pooling_processor = PoolingProcessor(pooler, input_processor.tokenizer, MAX_QUEUED_TOKENS) if pooler else None
     registry = AdapterRegistry(settings, service.spool)
     reader = BodyReader()
     fallbacks = [*fallbacks, *shortfalls(settings.model, settings.tokenizer), *(() if pooler else chatting.fallbacks)]

@@ -69,7 +69,7 @@ class LLM:
         find_modules(parsed)
         self._input_processor = InputProcessor(parsed)
         self._pooler = self._input_processor.pooler
-        self._pooling = self._pooler and PoolingProcessor(self._pooler, self._input_processor.tokenizer)
+        self._pooling = PoolingProcessor(self._pooler, self._input_processor.tokenizer) if self._pooler else None
         self._chat_with = lru_cache(_MAX_TEMPLATES)(partial(open_chat, parsed, self._input_processor))
         self._callers_tokenizer: Any = None
         self._request_ids = itertools.count()
