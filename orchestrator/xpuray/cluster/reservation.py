@@ -56,6 +56,7 @@ class Reservation:
         self._inventory = HostInventory(device_of(models))
         self._anchor: PlacementGroup | None = None  # tells other servers that the record is in use
         self._holds: list[_Hold] = []
+        self._missing: set[tuple[str, str]] = set()  # of which the log has told
         self._rounds: asyncio.Task[None] | None = None
 
     @property
@@ -151,6 +152,13 @@ class Reservation:
                     await self._hold_free_cards(hosts, self._record.device)
                 finally:
                     await self._keep_wanted()
+            held = {(each.host.address, str(each.card)) for each in self._holds}
+            missing = {each for each in _wanted(self._record) - held if each[0] in addresses}
+            for address, card in sorted(missing - self._missing):
+                logger.warning(
+                    "Other work in Ray has taken %s on %s, which models use. See `ray status`.", card, address
+                )
+            self._missing = missing
 
     async def _make_rounds(self) -> None:
         while _wanted(self._record):
