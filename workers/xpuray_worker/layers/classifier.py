@@ -17,5 +17,5 @@ def load_classifier(parts: Parts, label_ids: tuple[int, int] | None, *, is_tied:
         raise ConfigError(f"The model has {vocab:,} tokens, and scores by token {max(label_ids):,}. Check --tokenizer.")
     name = EMBEDDING if is_tied and not weights.stores(f"{HEAD}.weight") else HEAD
     rows = (Slice(f"{name}.weight", (vocab, hidden), range(token, token + 1)) for token in label_ids)
-    no, yes = weights.load(*rows, dtype=torch.float32)
-    return yes - no
+    both = weights.load(*rows, dtype=torch.float32)
+    return both[1] - both[0]

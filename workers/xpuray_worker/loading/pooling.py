@@ -63,7 +63,7 @@ def label_ids(pooler: Pooler, settings: EngineSettings) -> tuple[int, int] | Non
     folder = locate_tokenizer(settings.model, settings.revision, settings.tokenizer, settings.download_dir)
     path, needed = folder / "tokenizer.json", f"This model scores by the tokens {first!r} and {second!r}"
     try:
-        no, yes = map(Tokenizer.from_file(str(path)).token_to_id, (first, second))
+        no, yes = map(Tokenizer.from_file(str(path)).token_to_id, (str(first), str(second)))
     except Exception as error:  # tokenizers raises the base class
         raise ConfigError(f"{needed}, and {path} cannot be read ({error}). Name another with --tokenizer.") from None
     if no is None or yes is None:

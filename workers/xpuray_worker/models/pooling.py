@@ -178,8 +178,8 @@ def _embedder(config: _Config, files: SentenceFiles, settings: EngineSettings) -
 def _method(pooling: Mapping[str, Any]) -> Method:
     """Old files have a flag for each mode, and new ones name it."""
     flagged = [key.removeprefix("pooling_mode_") for key, on in pooling.items() if "pooling_mode_" in key and on]
-    named = checked(pooling.get("pooling_mode") or flagged or "mean", str | list[str], "pooling config")
-    mode = named if isinstance(named, str) else " and ".join(named)
+    named = pooling.get("pooling_mode") or flagged or "mean"
+    mode = named if isinstance(named, str) else " and ".join(checked(named, list[str], "pooling config"))
     if mode not in _METHODS:
         raise ConfigError(f"This model pools by {mode}, which is not supported. Serve one with cls, mean or lasttoken.")
     return _METHODS[mode]
