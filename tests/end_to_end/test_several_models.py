@@ -51,9 +51,8 @@ def total(server, name, metric):
 
 
 def actor(sandbox, deployment):
-    return next(
-        each for each in sandbox.processes() if f"ServeReplica:xpuray:{deployment}" in each.cmdline()[0].split("::")
-    )
+    title = re.compile(rf"ray::ServeReplica:xpuray:{re.escape(deployment)}(?!\.\d)")
+    return next(each for each in sandbox.processes() if title.match(" ".join(each.cmdline())))
 
 
 @pytest.mark.own_server
@@ -93,7 +92,7 @@ def test_a_dead_replica_or_front_is_replaced_and_costs_the_other_models_no_rank(
         server.wait_for(lambda: "Serving b at" in server.output)
         server.complete(PROMPT, model="b")
         rank, replica = rank_of(server, "a"), actor(sandbox, "xpuray.2")
-        with streaming(server, "b") as lost:
+        with streaming(server, "b", max_tokens=500) as lost:
             replica.kill()
             assert "replica died" in list(lost)[-2]
         server.complete(PROMPT, model="a")
