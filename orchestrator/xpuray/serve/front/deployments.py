@@ -46,7 +46,7 @@ class ModelReplica(Replica):
         self._server_id = server_id
         self._task: str | None = None
         self._link = contextlib.AsyncExitStack()
-        await super().__init__(model.settings, operator, attended, title=f"{model.name}: ")  # type: ignore[misc]
+        await super().__init__(model.settings, operator, attended, title=f"{model.name}: ")
         answers = {"standing": self._standing, "status": self._agent.status, "metrics": self._metrics}
         deadline_s = model.settings.shutdown_timeout + LAST_EVENTS_S + KILL_DEADLINE_S
         address = address_of(server_id, number, self._index)
@@ -58,7 +58,7 @@ class ModelReplica(Replica):
         assert isinstance(self._supervisor, OnDemandSupervisor)
         return await self._supervisor.follow(order, epoch, self._gate.own.error)
 
-    async def __del__(self) -> None:  # type: ignore[override]
+    async def __del__(self) -> None:
         if hasattr(self, "_starting"):
             await self._own_drain()  # Serve knows of no open request, so it has not waited
         await self._link.aclose()
