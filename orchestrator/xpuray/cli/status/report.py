@@ -31,6 +31,8 @@ def is_well(replica: dict[str, Any]) -> bool:
 
 
 def replica_parts(status: dict[str, Any]) -> Iterator[RenderableType]:
+    if cause := status.get("cause"):  # why several models have no place
+        yield Text(cause, "red")
     for index, model in enumerate(models_of(status)):
         if index:
             yield Text()

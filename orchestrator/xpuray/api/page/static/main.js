@@ -39,7 +39,8 @@ function show(status, metricsError) {
   byId("forget").hidden = !hasKey();
   setText(byId("model"), status.model);
   showState(overallState(status.replicas));
-  showNotice(metricsError ? `/metrics does not answer (${metricsError.message}), so the plots have a gap.` : "");
+  const gap = metricsError ? `/metrics does not answer (${metricsError.message}), so the plots have a gap.` : "";
+  showNotice(status.cause ?? gap);
   showReplicas(status.replicas);
   showRequests(status.replicas, status.models && status);
   showIncidents(status.incidents, status.replicas.length);
