@@ -91,6 +91,12 @@ def test_length_prompts_and_sizes_come_from_the_files(read):
     assert (pooler.is_matryoshka, pooler.matryoshka_dimensions) == (True, (64, 128))
 
 
+def test_an_empty_prompt_can_be_named_and_is_nothing_to_leave_out_of_the_pooling(read):
+    modules = {"Pooling": {"pooling_mode": "mean", "include_prompt": False}}
+    pooler = read(BERT, modules, {"config_sentence_transformers.json": {"prompts": {"query": None, "document": ""}}})
+    assert pooler.prompts == {"query": "", "document": ""}
+
+
 def test_an_encoder_is_not_guessed_at_in_a_cache_that_may_lack_its_files(tmp_path):
     (folder := tmp_path / "snapshots" / "abc").mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(BERT))

@@ -146,8 +146,8 @@ def _embedder(config: _Config, files: SentenceFiles, settings: EngineSettings) -
     asked, pooling = settings.pooler_config, files.modules.get("Pooling")
     transformer = checked(files.transformer, _Transformer, "sentence_bert_config.json")
     model = checked(files.model, _Model, "config_sentence_transformers.json")
-    prompts = {name: text for name, text in (model.prompts or {}).items() if text}
-    if prompts and pooling and pooling.get("include_prompt") is False:
+    prompts = {name: text or "" for name, text in (model.prompts or {}).items()}
+    if any(prompts.values()) and pooling and pooling.get("include_prompt") is False:
         raise ConfigError(
             "This model pools without its prompt (include_prompt), which is not supported. Serve another."
         )
