@@ -132,7 +132,8 @@ class PoolingProcessor:
         num_chars = sum(len(query) + len(document) + len(params.instruction or "") for query, document in pairs)
         if self._max_tokens and num_chars > (most := 2 * self._max_tokens):  # the query is tokenized in every pair
             raise RequestError(f"The pairs have over {most:,} characters together. Send fewer at once.", "documents")
-        limit = None if params.truncate_prompt_tokens is None else _room(Frame(), params, capacity)
+        # One token more than fits is enough to refuse a pair.
+        limit = _room(Frame(), params, capacity) + (params.truncate_prompt_tokens is None)
         for index, (query, document) in enumerate(pairs):
             ids = template.encode(query, document, params.instruction, limit)
             if len(ids) > capacity.max_model_len:
@@ -194,6 +195,7 @@ def check_task(pooler: Pooler | None, asked: Task, ways: Mapping[Task, str]) -> 
         return
     if pooler is None:
         can = f"generates text, for {ways['generate']}. Use an embedding model or a reranker"
+        can += ". Qwen3-Reranker needs --convert classify" if asked == "score" else ""
     elif pooler.task == "embed":
         can = f"gives embeddings, and scores by their cosine. Use {ways['embed']} or {ways['score']}"
     else:

@@ -10,7 +10,7 @@ Ids: TypeAlias = "array[int]"
 
 _BATCH_CHARS = 2**18  # the tokenizer needs a hundred times a text's size in memory
 _LEAST_HEAD_CHARS = 2**13
-_CHARS_PER_TOKEN = 8  # more than in prose or code
+CHARS_PER_TOKEN = 8  # more than in prose or code
 
 
 class Frame(NamedTuple):
@@ -57,7 +57,7 @@ def share_room(first: int, second: int, room: int) -> tuple[int, int]:
 
 def tokenize_heads(tokenizer: Tokenizer, texts: Sequence[str], most: int) -> Iterator[Ids]:
     """The ids of each text, without special tokens. Of a text with far more than `most`, only the first come."""
-    head_chars = max(_LEAST_HEAD_CHARS, _CHARS_PER_TOKEN * most)
+    head_chars = max(_LEAST_HEAD_CHARS, CHARS_PER_TOKEN * most)
     for batch in _batches(texts, head_chars):
         encodings = tokenizer.backend.encode_batch_fast([text[:head_chars] for text in batch], add_special_tokens=False)
         for text, encoding in zip(batch, encodings, strict=True):

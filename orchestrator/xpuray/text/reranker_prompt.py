@@ -3,6 +3,7 @@
 import tokenizers
 
 from xpuray.errors import RequestError, check_text
+from xpuray.text.framing import CHARS_PER_TOKEN
 from xpuray.text.tokenizer import Tokenizer
 
 DEFAULT_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
@@ -16,6 +17,7 @@ _SUFFIX = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 class RerankerPrompt:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._prefix, self._suffix = (tokenizer.encode(text, add_special_tokens=False) for text in (_PREFIX, _SUFFIX))
+        self._longest_token = tokenizer.longest_token
         # It knows no added token, so a document cannot end the turn and answer for the model.
         self._plain = tokenizers.Tokenizer(tokenizer.backend.model)
         self._plain.normalizer = tokenizer.backend.normalizer
@@ -29,10 +31,19 @@ class RerankerPrompt:
             body = query.removeprefix(_PREFIX) + document.removesuffix(_SUFFIX)
         else:
             body = f"<Instruct>: {instruction or DEFAULT_INSTRUCTION}\n<Query>: {query}\n<Document>: {document}"
-        ids = self._plain.encode_batch_fast([body], add_special_tokens=False)[0].ids
+        ids = self._tokenize(body, limit or len(body))
         if limit is not None:
             if limit <= (frame := len(self._prefix) + len(self._suffix)):
                 message = f"The reranker's template takes {frame} tokens, so {limit} leave none for text. Allow more."
                 raise RequestError(message, "truncate_prompt_tokens")
             ids = ids[: limit - frame]
         return [*self._prefix, *ids, *self._suffix]
+
+    def _tokenize(self, text: str, most: int) -> list[int]:
+        """Of a text with far more than `most` tokens only the start, as all of it could take gigabytes."""
+        num_chars = CHARS_PER_TOKEN * most
+        while True:
+            ids: list[int] = self._plain.encode_batch_fast([text[:num_chars]], add_special_tokens=False)[0].ids
+            if num_chars >= len(text) or len(ids) > most + self._longest_token:
+                return ids
+            num_chars *= 2

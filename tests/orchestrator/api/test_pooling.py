@@ -162,6 +162,7 @@ def test_what_cannot_be_served_is_refused_with_the_way_out(minilm, path, body, w
 def test_a_model_that_generates_refuses_scores(http):
     reply = http.post("/v1/rerank", json={"query": "a", "documents": ["b"]})
     assert (reply.status_code, "generates text" in reply.text) == (400, True)
+    assert "--convert classify" in reply.text
 
 
 def test_a_client_that_hangs_up_frees_its_inputs(served):

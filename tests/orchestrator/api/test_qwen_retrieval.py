@@ -36,6 +36,9 @@ def test_a_score_is_the_probability_of_yes_against_no(tmp_path):
         scores = {
             each["index"]: each["relevance_score"] for each in http.post("/v1/rerank", json=body).json()["results"]
         }
+        long = body | {"documents": ["a", "cat " * 100_000]}
+        assert http.post("/v1/rerank", json=long).json()["error"]["param"] == "documents[1]"
+        assert http.post("/v1/rerank", json=long | {"truncate_prompt_tokens": -1}).status_code == 200
     prompt = RerankerPrompt(load_tokenizer(tmp_path))
     for index, text in enumerate(TEXTS):
         logits = model(torch.tensor([prompt.encode(body["query"], text)])).logits[0, -1]

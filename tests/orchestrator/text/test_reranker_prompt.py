@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 
 from tests.support.byte_tokenizer import make_tokenizer
@@ -43,3 +45,11 @@ def test_a_template_that_the_client_wrote_is_not_written_twice(tokenizer):
     ids = prompt.encode("query", "text", "Find")
     query, label, document = tokenizer.decode(ids).partition("<Document>")
     assert prompt.encode(query, label + document) == ids
+
+
+def test_only_the_start_of_a_huge_document_is_tokenized(tokenizer, monkeypatch):
+    prompt = RerankerPrompt(tokenizer)
+    expected = prompt.encode("a", "cat " * 200, limit=400)
+    monkeypatch.setattr(prompt, "_plain", plain := Mock(wraps=prompt._plain))
+    assert prompt.encode("a", "cat " * 100_000, limit=400) == expected
+    assert sum(len(call.args[0][0]) for call in plain.encode_batch_fast.call_args_list) < 10_000
