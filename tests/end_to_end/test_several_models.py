@@ -3,7 +3,6 @@ import contextlib
 import json
 import os
 import re
-import signal
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import psutil
@@ -129,11 +128,12 @@ def test_killing_the_embedders_rank_loses_no_request_and_does_not_pause_a_chat(s
 
 
 @pytest.mark.slow
-def test_serve_run_serves_a_list_of_models(small_model):
+def test_serve_run_serves_a_list_of_models_and_lets_a_stream_finish_when_it_is_deleted(small_model):
     config, port = ast.literal_eval((CHECKOUT / "deploy/app.py").read_text()), free_port()
     config["http_options"]["port"] = port
-    config["applications"][0]["args"] = {"device": "cpu", "models": RETRIEVAL}
+    config["applications"][0]["args"] = {"device": "cpu", "shutdown_timeout": 200, "models": RETRIEVAL}
     with Sandbox() as sandbox:
+        sandbox.start_cluster()
         (sandbox.folder / "app.py").write_text(repr(config))
         server = sandbox.launch(BIN / "serve", "run", "app.py", port=port).wait_healthy()
         assert server.complete("The capital of France is")["choices"][0]["text"].startswith(" Paris")
@@ -142,6 +142,13 @@ def test_serve_run_serves_a_list_of_models(small_model):
             "/v1/rerank", {"query": "Where is Paris?", "documents": ["Cats purr.", "Paris is in France."]}
         )
         assert (ranked.json()["model"], ranked.json()["results"][0]["index"]) == ("reranker", 1)
-        server.process.send_signal(signal.SIGINT)
-        server.wait_exit()
-        wait_until(lambda: not sandbox.processes(), EXIT_DEADLINE_S, sandbox.processes)
+        rank = psutil.Process(rank_of(server, "chat"))
+        code = "import ray.serve; ray.init('auto'); ray.serve.delete('xpuray')"
+        with streaming(server, "chat", "Once upon a time", max_tokens=40) as events:
+            rank.suspend()  # so that the stream is still open
+            deletion = sandbox.launch(BIN / "python", "-c", code)
+            server.wait_for(lambda: server.get("/health").status_code != 200)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                rank.resume()
+            assert finish_reason(events) == "length"
+        assert deletion.wait_exit() == 0, deletion.output
