@@ -7,13 +7,14 @@ from importlib.metadata import version
 from typing import Any
 
 from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from xpuray import metrics
 from xpuray.api.errors import EXPECTED, error_response, json_response, note_failure, route_of
-from xpuray.api.guard import guard
+from xpuray.api.guard import OPEN_ROUTES, guard
 from xpuray.api.models import model_entry, model_list
 from xpuray.api.monitoring import HEALTH_ROUTES
 from xpuray.api.reading import BodyReader
@@ -62,7 +63,9 @@ class Dispatcher(Starlette):
 
     async def _own_answer(self, request: Request) -> Response | None:
         route = route_of(request.scope)
-        if request.method != "GET" and (request.method, route) != ("POST", "/ping"):
+        if request.method not in ("GET", "HEAD") and (request.method, route) != ("POST", "/ping"):
+            if route in OPEN_ROUTES:  # they need no key, so no body is read or passed on
+                return error_response(HTTPException(405, headers={"Allow": "GET, HEAD"}), request.scope)
             return None
         if route in HEALTH_ROUTES:
             await self._refresh(self._models)

@@ -102,6 +102,16 @@ def test_each_model_answers_under_its_name_behind_one_key(apis):
     asyncio.run(scene())
 
 
+def test_a_route_that_needs_no_key_takes_no_body_to_a_model(apis):
+    async def scene():
+        async with serving(apis) as (client, _):
+            for path in ("/health", "/live", "/metrics"):
+                answer = await client.post(path, json={"model": "c"}, headers={"x-api-key": "wrong"})
+                assert (answer.status_code, answer.headers.get("allow")) == (405, "GET, HEAD")
+
+    asyncio.run(scene())
+
+
 def test_a_hang_up_frees_the_sequence_and_a_lost_replica_ends_only_its_own_streams(apis, monkeypatch):
     async def scene():
         stream, body = Stalling(), {"model": "b", "prompt": "Hi", "stream": True}
@@ -118,6 +128,7 @@ def test_a_hang_up_frees_the_sequence_and_a_lost_replica_ends_only_its_own_strea
             assert "replica died" in json.loads(error[6:])["error"]["message"] and done == "data: [DONE]"
             assert [(await complete(client, model=name)).status_code for name in "ab"] == [200, 503]
             assert [(await client.get(path)).status_code for path in ("/health", "/live")] == [503, 200]
+            assert (await client.head("/health")).status_code == 503
             assert (await client.get("/status")).json()["models"][1]["replicas"][0]["state"] == "unreachable"
             assert 'model_name="b"' in (await client.get("/metrics")).text
 
