@@ -12,6 +12,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from xpuray.api.errors import EXPECTED, describe, json_response, note_failure
+from xpuray.api.reading import wait_for_disconnect
 from xpuray.api.trace import Usage, trace_of
 from xpuray.requests.output_processor import OutputProcessor
 from xpuray.supervision.service import TokenService, TokenStream
@@ -150,15 +151,10 @@ class GenerationResponse(Response):
 
 async def unless_disconnected(work: Coroutine[Any, Any, Response | None], receive: Receive) -> Response | None:
     """Cancels the work if the client hangs up first."""
-    answer, gone = asyncio.create_task(work), asyncio.create_task(_wait_for_disconnect(receive))
+    answer, gone = asyncio.create_task(work), asyncio.create_task(wait_for_disconnect(receive))
     try:
         done, _ = await asyncio.wait((answer, gone), return_when=asyncio.FIRST_COMPLETED)
     finally:
         answer.cancel()
         gone.cancel()
     return answer.result() if answer in done else None
-
-
-async def _wait_for_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

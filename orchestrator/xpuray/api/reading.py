@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive
 
 from xpuray.api.guard import caller_of
 from xpuray.api.limits import MAX_BODY_BYTES, declared_length
@@ -143,6 +144,11 @@ class BodyReader:
     def _release(self, upload: _Upload) -> None:
         for pool in self._pools:
             pool.release(upload)
+
+
+async def wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def _without_waiting(

@@ -17,7 +17,7 @@ from xpuray.api.errors import EXPECTED, error_response, json_response, note_fail
 from xpuray.api.guard import OPEN_ROUTES, guard
 from xpuray.api.models import model_entry, model_list
 from xpuray.api.monitoring import HEALTH_ROUTES
-from xpuray.api.reading import BodyReader
+from xpuray.api.reading import BodyReader, wait_for_disconnect
 from xpuray.api.recording import Recording
 from xpuray.api.trace import trace_of
 from xpuray.config.settings import Settings
@@ -151,7 +151,7 @@ async def _forward(model: RemoteModel, scope: Scope, parcel: Parcel, receive: Re
     trace = trace_of(scope)
     trace.is_passed_on = True
     answer = asyncio.create_task(model.forward(scope, parcel, send))
-    gone = asyncio.create_task(_wait_for_disconnect(receive))
+    gone = asyncio.create_task(wait_for_disconnect(receive))
     try:
         done, _ = await asyncio.wait((answer, gone), return_when=asyncio.FIRST_COMPLETED)
     finally:
@@ -164,8 +164,3 @@ async def _forward(model: RemoteModel, scope: Scope, parcel: Parcel, receive: Re
     except UnavailableError as error:
         trace.is_passed_on = False
         await error_response(error, scope)(scope, receive, send)
-
-
-async def _wait_for_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

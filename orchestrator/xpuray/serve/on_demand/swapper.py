@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping
 from starlette.types import Receive, Scope, Send
 
 from xpuray.api.errors import error_response
+from xpuray.api.reading import wait_for_disconnect
 from xpuray.errors import OverloadedError, UnavailableError
 from xpuray.serve.on_demand.keep_alive import EarlyStream
 from xpuray.serve.on_demand.messages import Order, Presence
@@ -59,7 +60,9 @@ class Swapper:
             return
         self._verdicts[ticket] = self._loop.create_future()
         stream = EarlyStream(scope, send)
-        waits = admission, gone = asyncio.create_task(self._admission(ticket)), asyncio.create_task(_hang_up(receive))
+        admission = asyncio.create_task(self._admission(ticket))
+        gone = asyncio.create_task(wait_for_disconnect(receive))
+        waits = admission, gone
         try:
             while not (await asyncio.wait(waits, timeout=KEEP_ALIVE_S, return_when=asyncio.FIRST_COMPLETED))[0]:
                 if is_streamed:
@@ -126,8 +129,3 @@ class Swapper:
         except Exception as error:  # Ray and Serve have many ways to say that a replica is gone
             logger.warning("The replica of %s does not answer (%s). Asking again.", name, type(error).__name__)
         return None
-
-
-async def _hang_up(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
