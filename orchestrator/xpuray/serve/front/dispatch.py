@@ -24,7 +24,16 @@ from xpuray.config.settings import Settings
 from xpuray.errors import RequestError, UnavailableError
 from xpuray.metrics.request_log import RequestLog
 from xpuray.serve.front.remote_model import Parcel, RemoteModel
-from xpuray.serve.front.routing import LOAD_ADAPTER, TASKS, Address, Offer, choose_model, owner_of, read_address
+from xpuray.serve.front.routing import (
+    LOAD_ADAPTER,
+    TASKS,
+    Address,
+    Offer,
+    check_route,
+    choose_model,
+    owner_of,
+    read_address,
+)
 from xpuray.serve.on_demand.swapper import Swapper
 from xpuray.serve.proxy_errors import CUT_OFF
 
@@ -140,6 +149,7 @@ class Dispatcher(Starlette):
 
         with model.holding(parcel):
             if model.name in swapper and request.method == "POST" and route in TASKS:
+                check_route(model.offer, route)
                 is_streamed = address.stream is True
                 await swapper.serve(model.name, scope, request.receive, send, forward, is_streamed=is_streamed)
             else:

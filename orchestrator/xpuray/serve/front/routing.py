@@ -70,6 +70,15 @@ def choose_model(offers: Sequence[Offer], route: str, address: Address) -> int:
     return 0
 
 
+def check_route(offer: Offer, route: str) -> None:
+    """For an on-demand model, which would otherwise displace another only to refuse the request."""
+    if offer.task and TASKS[route] and offer.task not in TASKS[route]:
+        message = (
+            f"{offer.names[0]} does not serve {route}, as its task is {offer.task}. /v1/models has each one's task."
+        )
+        raise RequestError(message, "model", code="unsupported_parameter")
+
+
 def owner_of(offers: Sequence[Offer], name: str) -> int:
     for index, offer in enumerate(offers):
         if name in offer.names:

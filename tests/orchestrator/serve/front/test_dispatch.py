@@ -47,7 +47,7 @@ def apis(small_model):
 
 
 @contextlib.asynccontextmanager
-async def serving(apis):
+async def serving(apis, swapper=None):
     """Yields a client, and for each model a stack that ends its replica."""
 
     async def standing():
@@ -64,7 +64,7 @@ async def serving(apis):
             await replicas[-1].enter_async_context(listening(address, api, answers, 1))
             remotes.append(RemoteModel(model, [address]))
         front = Dispatcher(remotes, apis[0][0].settings)
-        front.open(Swapper({}, lambda names: True))
+        front.open(swapper or Swapper({}, lambda names: True))
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         server = uvicorn.Server(uvicorn.Config(front, log_level="warning", ws="none"))
         stack.push_async_callback(asyncio.wait_for, asyncio.create_task(server.serve([listener])), 10)
@@ -108,6 +108,28 @@ def test_a_route_that_needs_no_key_takes_no_body_to_a_model(apis):
             for path in ("/health", "/live", "/metrics"):
                 answer = await client.post(path, json={"model": "c"}, headers={"x-api-key": "wrong"})
                 assert (answer.status_code, answer.headers.get("allow")) == (405, "GET, HEAD")
+
+    asyncio.run(scene())
+
+
+def test_a_request_of_another_task_loads_no_on_demand_model(apis):
+    class Loads(list):
+        def __contains__(self, name):
+            return name == "b"
+
+        def __bool__(self):
+            return True
+
+        async def serve(self, name, scope, receive, send, forward, *, is_streamed):
+            self.append(name)
+            await forward(send)
+
+    async def scene():
+        async with serving(apis, loads := Loads()) as (client, _):
+            await client.get("/health")
+            refusal = await client.post("/v1/embeddings", json={"model": "b", "input": "Hi"})
+            assert refusal.status_code == 400 and "its task is generate" in refusal.text and list(loads) == []
+            assert (await complete(client, model="b")).status_code == 200 and list(loads) == ["b"]
 
     asyncio.run(scene())
 
