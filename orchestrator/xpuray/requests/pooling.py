@@ -97,8 +97,12 @@ class PoolingProcessor:
         prefix = self._prompt(params.prompt_name, has_ids=len(places) < len(inputs))
         texts = self._prepare([inputs[place] for place in places], [names[place] for place in places], prefix)
         tokenized = self._tokenize(texts, capacity)
+        is_doubted = params.add_special_tokens and self._tokenizer is not None
         for name, each in zip(names, inputs, strict=True):
-            ids = next(tokenized) if isinstance(each, str) else _inside_frame(name, each, frame, capacity)
+            if isinstance(each, str):
+                ids = next(tokenized)
+            else:
+                ids = _inside_frame(name, each, frame, capacity, is_doubted=is_doubted)
             if len(ids) > room and params.truncate_prompt_tokens is None:
                 raise _too_long(name, name, capacity)
             if not ids and not frame.size:
@@ -215,15 +219,15 @@ def _room(frame: Frame, params: PoolingParams, capacity: Capacity) -> int:
     return most - frame.size
 
 
-def _inside_frame(name: str, given: Any, frame: Frame, capacity: Capacity) -> Ids:
+def _inside_frame(name: str, given: Any, frame: Frame, capacity: Capacity, *, is_doubted: bool) -> Ids:
     """LangChain sends tiktoken's ids by default, which would give a wrong vector with no error."""
     try:
         ids = frame.strip(array("i", check_token_ids(name, given, capacity.vocab_size)))
     except RequestError as error:
         raise RequestError(f"{error} {_OTHER_TOKENIZER}", name) from None
-    if ids is None:
+    if ids is None or (is_doubted and not frame.size):
         raise RequestError(
-            f"The ids of {name} lack the special tokens that this model's tokenizer adds. {_OTHER_TOKENIZER} "
+            f"The ids of {name} lack special tokens that would show them to be this model's. {_OTHER_TOKENIZER} "
             "If they are meant as they are, set add_special_tokens to false.",
             name,
         )

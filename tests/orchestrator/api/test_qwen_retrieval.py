@@ -28,6 +28,16 @@ def test_an_embedding_is_the_normalized_state_of_the_end_token_and_may_be_cut(tm
             torch.testing.assert_close(vectors, expected, atol=1e-4, rtol=0)
 
 
+def test_ids_that_no_special_token_vouches_for_are_taken_only_when_the_client_says_so(tmp_path):
+    make_embedder(tmp_path)
+    ids = Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(TEXTS[0]).ids
+    with serving(tmp_path) as (_, http):
+        bodies = {"input": ids}, {"input": ids, "add_special_tokens": False}, {"input": TEXTS[0]}
+        refusal, of_ids, of_text = (http.post("/v1/embeddings", json=body) for body in bodies)
+    assert refusal.status_code == 400 and "check_embedding_ctx_length=False" in refusal.text
+    assert of_ids.json()["data"][0]["embedding"] == pytest.approx(of_text.json()["data"][0]["embedding"], abs=1e-5)
+
+
 @torch.no_grad()
 def test_a_score_is_the_probability_of_yes_against_no(tmp_path):
     model, tokenizer = make_reranker(tmp_path), Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
