@@ -9,7 +9,7 @@ from tests.support.oracle import Oracle
 from tests.support.ranks import start_ranks
 from tests.support.tiny_models import make_checkpoint, random_prompt, randomize, tiny_config
 from xpuray_worker.config import EngineConfig
-from xpuray_worker.engine import startup
+from xpuray_worker.loading import pooling
 from xpuray_worker.models import read_architecture
 from xpuray_worker.protocol.messages import Sampling
 from xpuray_worker.running.storage import Storage
@@ -79,7 +79,7 @@ def read_mixed(config):
 
 
 def use_mixed_layers():
-    startup.read_architecture = read_mixed
+    pooling.read_architecture = read_mixed
 
 
 @pytest.mark.parametrize("world_size", [1, pytest.param(2, marks=pytest.mark.slow)])
@@ -87,7 +87,7 @@ def test_window_and_full_layers_with_other_heads_share_the_smallest_cache_that_s
     tmp_path, monkeypatch, world_size
 ):
     oracle = Oracle(mixed_checkpoint(tmp_path))
-    monkeypatch.setattr(startup, "read_architecture", read_mixed)
+    monkeypatch.setattr(pooling, "read_architecture", read_mixed)
     config = EngineConfig(model=str(tmp_path), kv_cache_memory_bytes=800_000 // world_size, **SETTINGS)
     with start_ranks(config.replace(max_model_len=-1), world_size, use_mixed_layers) as group:
         capacity = group.ready.capacity
