@@ -73,8 +73,8 @@ def mixed_checkpoint(folder):
     return model.eval()
 
 
-def read_mixed(config):
-    own, name = read_architecture(config), "model.layers.1"
+def read_mixed(config, pooler):
+    own, name = read_architecture(config, pooler), "model.layers.1"
     return replace(own, layers={**own.layers, name: read_architecture({**config, **OTHER_LAYER}).layers[name]})
 
 
