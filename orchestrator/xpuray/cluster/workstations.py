@@ -39,7 +39,7 @@ _DEFAULTS: dict[str, Any] = {
 REACH_DEADLINE_S = 90.0
 SET_UP_DEADLINE_S = 3600.0  # torch is gigabytes
 POLL_S = 0.25
-NUM_LINES_SHOWN = 30
+NUM_LINES_SHOWN = 100  # the doctor's whole report, and Ray's traceback after it
 
 _UNTRIED = tags.STATUS_UNINITIALIZED
 
