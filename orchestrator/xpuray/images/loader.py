@@ -77,8 +77,8 @@ class ImageLoader:
         self.threads = ThreadPoolExecutor(NUM_THREADS, thread_name_prefix="xpuray-images")
         self.places = threading.Semaphore(MAX_WAITING)
         self._folder = folder
+        self.fallbacks: list[str] = []
         self._processor: Processor | None = None
-        self._lock = threading.Lock()  # transformers' lazy imports fail when two threads begin them at once
         self._facts: _Recent[_Facts] = _Recent(REMEMBERED_IMAGES, lambda _: 1)
         self._tensors: _Recent[bytes] = _Recent(MAX_TENSOR_BYTES, len)
         if settings.max_images and not settings.skip_tokenizer_init:
@@ -87,30 +87,26 @@ class ImageLoader:
     def _prepare(self) -> None:
         """transformers' processors import much of torch. At the first image, that would pause every stream."""
         try:
-            if read_tower(read_config(self._folder, self.settings.hf_overrides)):
-                _ = self.processor
-        except (ConfigError, RequestError):  # the engine or `processor` logs why
+            config = read_config(self._folder, self.settings.hf_overrides)
+            if tower := read_tower(config):
+                self._processor = Processor(self._folder, config, tower, self.settings)
+        except ConfigError:  # the engine logs why
             pass
-        except Exception:  # as from a torchvision that does not suit torch
-            logger.exception("transformers' image processor cannot be loaded, so requests with images will fail.")
+        except Exception as error:  # a torchvision that does not suit torch fails in many ways
+            logger.exception("transformers' image processor cannot be loaded.")
+            cause = str(error).strip().partition("\n")[0][:300]
+            self.fallbacks.append(
+                f"Images are refused, as transformers' image processor cannot be loaded ({type(error).__name__}: "
+                f"{cause}). Check the model's processor config. If torchvision is installed, it must suit torch."
+            )
 
     @property
     def processor(self) -> Processor:
-        """Only for a model whose tower is loaded."""
-        with self._lock:
-            if self._processor is None:
-                config = read_config(self._folder, self.settings.hf_overrides)
-                tower = read_tower(config)
-                assert tower is not None
-                try:
-                    self._processor = Processor(self._folder, config, tower, self.settings)
-                except (OSError, ValueError, TypeError) as error:
-                    logger.warning("The image processor's config cannot be used: %s", error)
-                    raise image_error("The model's image processor config is not valid. The log says why.") from None
-            return self._processor
+        assert self._processor is not None  # `check_count` has refused images otherwise
+        return self._processor
 
     def check_count(self, count: int, max_tokens: int) -> None:
-        if not (max_tokens and self.settings.max_images):
+        if not (max_tokens and self._processor):
             raise image_error(f"{self._why_none()} Leave images out of the request.", "unsupported_parameter")
         if count > self.settings.max_images:
             raise image_error(
@@ -148,6 +144,10 @@ class ImageLoader:
             return "This server was started with --language-model-only."
         if not self.settings.max_images:
             return "This server's --limit-mm-per-prompt allows no image."
+        if self.settings.skip_tokenizer_init:
+            return "This server was started with --skip-tokenizer-init."
+        if self.fallbacks:
+            return "The image processor could not be loaded, and the log and /status say why."
         try:
             if read_tower(read_config(self._folder, self.settings.hf_overrides)) is None:
                 return "This model is served as text only: images work with Qwen3.5's family and Gemma 4."

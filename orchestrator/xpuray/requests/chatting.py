@@ -123,7 +123,7 @@ class Chat:
 
     def __init__(self, settings: Settings, input_processor: InputProcessor) -> None:
         self.input_processor = input_processor
-        self.fallbacks: list[str] = []
+        self.fallbacks = list(input_processor.image_loader.fallbacks)
         self._default_variables = settings.default_chat_template_kwargs
         tokenizer = input_processor.tokenizer
         if tokenizer and (reserved := tokenizer.reserved_among(self._default_variables)):

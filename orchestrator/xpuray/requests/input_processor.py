@@ -38,9 +38,8 @@ class InputProcessor:
         end_id = self.tokenizer.end_id if self.tokenizer else None
         self._defaults = read_defaults(folder, end_id, settings)
         self._constrainer = Constrainer(self.tokenizer)
-        self._remembers = (
-            settings.enable_prefix_caching
-        )  # which also promises that time tells nothing of earlier prompts
+        # Without prefix caching, the time of an answer must tell nothing of earlier prompts.
+        self._remembers = settings.enable_prefix_caching
         self._token_cache = TokenCache(self.tokenizer.backend, self.tokenizer.template_text) if self.tokenizer else None
         self.image_loader = ImageLoader(settings, folder)
         self._seeds = random.Random(settings.seed)

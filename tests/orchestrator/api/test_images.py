@@ -215,7 +215,19 @@ def test_the_processors_config_may_be_in_either_file_or_in_none_but_not_damaged(
         assert load(server.tensors[span.digest])["image_mean"].tolist() == pytest.approx(mean)
     (folder / "preprocessor_config.json").write_text("{")
     with serving({"qwen3.5": str(folder)}) as server:
-        assert "config is not valid" in refusal(ask(server, FIRST))
+        assert "processor could not be loaded" in refusal(ask(server, FIRST))
+
+
+def test_a_processor_that_cannot_be_imported_is_a_fallback_that_refuses_only_images(folders, monkeypatch, caplog):
+    def broken(*_):
+        raise RuntimeError("operator torchvision::nms does not exist")
+
+    monkeypatch.setattr(loader, "Processor", broken)
+    with serving(folders) as server:
+        assert refusal(ask(server, FIRST)).startswith("Could not process image. The image processor could not")
+        assert ask(server, "Hi").status_code == 200
+        [replica] = server.http.get("/status").json()["replicas"]
+    assert "torchvision::nms" in " ".join(replica["fallbacks"]) and "torchvision::nms" in caplog.text
 
 
 def test_a_reply_that_has_begun_goes_on_after_an_image(server):

@@ -4,8 +4,6 @@ import sys
 import pytest
 
 from tests.support.image_chats import make_chat_checkpoint
-from xpuray.config.settings import parse_settings
-from xpuray.images import loader
 
 FIRST_IMAGE = """
 import sys
@@ -30,13 +28,3 @@ assert not late, late
 def test_the_first_image_imports_nothing_that_would_pause_other_streams(tmp_path, kind):
     make_chat_checkpoint(tmp_path, kind, weights=False)
     subprocess.run([sys.executable, "-c", FIRST_IMAGE, tmp_path], check=True, timeout=120)
-
-
-def test_a_processor_that_cannot_be_imported_is_logged_and_does_not_stop_the_start(tmp_path, monkeypatch, caplog):
-    def broken(*_):
-        raise RuntimeError("operator torchvision::nms does not exist")
-
-    make_chat_checkpoint(tmp_path, "qwen3.5", weights=False)
-    monkeypatch.setattr(loader, "Processor", broken)
-    loader.ImageLoader(parse_settings({"model": str(tmp_path)}), tmp_path)
-    assert "torchvision::nms" in caplog.text
