@@ -27,6 +27,7 @@ _OTHER_TOKENIZER = (
     "They may be of another tokenizer. Send texts instead: with LangChain's OpenAIEmbeddings, set "
     "check_embedding_ctx_length=False."
 )
+_NUM_TIKTOKEN_IDS = 100_277  # of cl100k_base, which LangChain takes for a model that it does not know
 _Framed = tuple[memoryview, int | None]  # a prompt, and where its second token type starts
 
 
@@ -97,7 +98,7 @@ class PoolingProcessor:
         prefix = self._prompt(params.prompt_name, has_ids=len(places) < len(inputs))
         texts = self._prepare([inputs[place] for place in places], [names[place] for place in places], prefix)
         tokenized = self._tokenize(texts, capacity)
-        is_doubted = params.add_special_tokens and self._tokenizer is not None
+        is_doubted = params.add_special_tokens and self._tokenizer is not None and not _tells_ids_apart(frame)
         for name, each in zip(names, inputs, strict=True):
             if isinstance(each, str):
                 ids = next(tokenized)
@@ -219,13 +220,18 @@ def _room(frame: Frame, params: PoolingParams, capacity: Capacity) -> int:
     return most - frame.size
 
 
+def _tells_ids_apart(frame: Frame) -> bool:
+    """One low id does not: Gemma's first token, 2, is tiktoken's for the # that begins a Markdown text."""
+    return frame.size > 1 or any(token >= _NUM_TIKTOKEN_IDS for token in (*frame.before, *frame.after))
+
+
 def _inside_frame(name: str, given: Any, frame: Frame, capacity: Capacity, *, is_doubted: bool) -> Ids:
     """LangChain sends tiktoken's ids by default, which would give a wrong vector with no error."""
     try:
         ids = frame.strip(array("i", check_token_ids(name, given, capacity.vocab_size)))
     except RequestError as error:
         raise RequestError(f"{error} {_OTHER_TOKENIZER}", name) from None
-    if ids is None or (is_doubted and not frame.size):
+    if ids is None or is_doubted:
         raise RequestError(
             f"The ids of {name} lack special tokens that would show them to be this model's. {_OTHER_TOKENIZER} "
             "If they are meant as they are, set add_special_tokens to false.",
