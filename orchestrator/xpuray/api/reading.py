@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -14,7 +15,7 @@ from starlette.types import Receive
 from xpuray.api.guard import caller_of
 from xpuray.api.limits import MAX_BODY_BYTES, declared_length
 from xpuray.errors import OverloadedError, RequestError
-from xpuray.requests.grammar_check import deferred_checks
+from xpuray.requests.grammar_check import checks_for, deferred_checks
 
 BODY_DEADLINE_S = 120.0
 STALLED_S = 2.0
@@ -86,17 +87,17 @@ class BodyReader:
 
         No thread waits for a new grammar's check. If that finds a fault, the work is done again, and words the refusal.
         """
-        upload = _Upload()
+        upload, work = _Upload(), partial(_as_caller, caller_of(request.scope), work)
         job: Future[Any] | None = None
         try:
             data, pool = await self._take_in(request, upload)
-            job = pool.threads.submit(_without_waiting, work, data, caller_of(request.scope))
+            job = pool.threads.submit(_without_waiting, work, data)
             result: Result
             try:
                 result, checks = await asyncio.wrap_future(job)
             except NotReadyError as wait:
                 await wait.with_traceback(None).prepare()
-                job = pool.threads.submit(_without_waiting, work, data, caller_of(request.scope))
+                job = pool.threads.submit(_without_waiting, work, data)
                 result, checks = await asyncio.wrap_future(job)
             if any([await asyncio.shield(asyncio.wrap_future(check)) for check in checks]):
                 job = pool.threads.submit(work, data)
@@ -151,10 +152,13 @@ async def wait_for_disconnect(receive: Receive) -> None:
         pass
 
 
-def _without_waiting(
-    work: Callable[[bytearray], Result], data: bytearray, caller: bytes
-) -> tuple[Result, list[Future[str]]]:
-    with deferred_checks(caller) as checks:
+def _as_caller(caller: bytes, work: Callable[[bytearray], Result], data: bytearray) -> Result:
+    with checks_for(caller):
+        return work(data)
+
+
+def _without_waiting(work: Callable[[bytearray], Result], data: bytearray) -> tuple[Result, list[Future[str]]]:
+    with deferred_checks() as checks:
         return work(data), checks
 
 

@@ -34,18 +34,24 @@ _caller: ContextVar[bytes] = ContextVar("caller", default=b"")
 
 
 @contextmanager
-def deferred_checks(caller: bytes = b"") -> Iterator[list[Future[str]]]:
-    """Within it a new grammar passes for now. The caller must wait for the listed checks before it uses any.
+def checks_for(caller: bytes) -> Iterator[None]:
+    """Results are remembered for each `caller` apart, or a quick answer would tell of another's schema."""
+    token = _caller.set(caller)
+    try:
+        yield
+    finally:
+        _caller.reset(token)
 
-    Results are remembered for each `caller` apart, or a quick answer would tell of another's schema.
-    """
+
+@contextmanager
+def deferred_checks() -> Iterator[list[Future[str]]]:
+    """Within it a new grammar passes for now. The caller must wait for the listed checks before it uses any."""
     checks: list[Future[str]] = []
-    token, caller_token = _deferred.set(checks), _caller.set(caller)
+    token = _deferred.set(checks)
     try:
         yield checks
     finally:
         _deferred.reset(token)
-        _caller.reset(caller_token)
 
 
 class GrammarChecker:

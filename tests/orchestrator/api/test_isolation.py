@@ -4,6 +4,7 @@ import pytest
 from tests.support.local_server import serve
 from tests.support.scripted import serve_scripted
 from xpuray.config.settings import Settings
+from xpuray.requests import grammar_check
 
 ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
 
@@ -45,6 +46,14 @@ def test_keys_and_salts_each_divide_the_cache(small_model):
             salts.append(shared)
     assert len(set(salts)) == 5
     assert salts[0] == salts[-1]
+
+
+def test_a_bad_grammar_is_compiled_once_for_each_key(two_keys_url, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(grammar_check._Child, "fault_of", lambda _, grammar: compiled.append(grammar) or "it is bad")
+    for count, key in enumerate(("one", "two"), 1):
+        reply = ask(two_keys_url, "/v1/completions", "Hi", {"x-api-key": key}, guided_regex="bad")
+        assert (reply.status_code, len(compiled)) == (400, count)
 
 
 @pytest.mark.parametrize(("given", "priority"), [({}, 0), ({"scheduling_policy": "priority"}, -3)])

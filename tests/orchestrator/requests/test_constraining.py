@@ -108,7 +108,7 @@ def test_a_grammar_that_ends_its_child_does_not_harm_the_next_in_line(tokenizer,
 def test_one_callers_grammar_is_new_to_another(tokenizer):
     constrainer, counts = Constrainer(tokenizer), []
     for caller in (b"one", b"one", b"another"):
-        with grammar_check.deferred_checks(caller) as checks:
+        with grammar_check.checks_for(caller), grammar_check.deferred_checks() as checks:
             constrainer.constraint(SamplingParams(structured_outputs=YES), ReplyForm(), SIZE)
         counts.append(len([check.result() for check in checks]))
     assert counts == [1, 0, 1]
