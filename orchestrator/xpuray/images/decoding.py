@@ -1,6 +1,7 @@
 """From an image's file to its pixels as a viewer shows them: upright, in RGB, and on white."""
 
 import io
+from contextlib import suppress
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -23,7 +24,11 @@ def decode(source: bytes | Image.Image) -> Image.Image:
             raise image_error(_TOO_LARGE)
         if not short or long > MAX_ASPECT_RATIO * short:
             raise image_error(f"One side is more than {MAX_ASPECT_RATIO} times as long as the other. Crop it.")
-        return _in_rgb(ImageOps.exif_transpose(image))
+        image.load()
+        image = image.copy() if image is source else image
+        with suppress(Exception):  # a viewer shows a picture whose EXIF is damaged
+            ImageOps.exif_transpose(image, in_place=True)
+        return _in_rgb(image)
     except RequestError:
         raise
     except Image.DecompressionBombError:

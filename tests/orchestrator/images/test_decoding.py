@@ -36,6 +36,17 @@ def test_a_photo_is_turned_as_its_exif_says(orientation, turns):
     assert np.array_equal(pixels(PHOTO, "JPEG", exif=exif), np.rot90(pixels(PHOTO, "JPEG"), turns))
 
 
+@pytest.mark.parametrize("file_format", ["PNG", "WEBP"])
+def test_exif_that_cannot_be_read_is_passed_over(file_format):
+    assert np.array_equal(pixels(PHOTO, file_format, lossless=True, exif=b"Exif\0\0not a TIFF header"), PHOTO)
+
+
+def test_a_photo_is_turned_though_another_tag_has_a_wrong_type():
+    orientation, resolution = struct.pack("<HHII", 0x0112, 3, 1, 6), struct.pack("<HHI4s", 0x011A, 2, 4, b"abc")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution + bytes(4)
+    assert np.array_equal(pixels(PHOTO, exif=exif), np.rot90(PHOTO, -1))
+
+
 def test_what_is_transparent_lies_on_white():
     alpha = np.asarray(random_image(24, 40, 1))[..., :1]
     expected = np.asarray(PHOTO) * (alpha / 255) + (255 - alpha)
