@@ -12,6 +12,7 @@ from xpuray_worker.scheduling.cache import Cache, Ends, Hit
 from xpuray_worker.scheduling.host.restoring import Restore
 from xpuray_worker.scheduling.host.tier import HostTier
 from xpuray_worker.scheduling.images.places import ImagePlaces
+from xpuray_worker.scheduling.pages import pages_for
 from xpuray_worker.scheduling.sequence import NO_ROW, Sequence
 
 Found = Hit | Restore
@@ -65,6 +66,22 @@ class Admitter:
         """Those that are owed. A single group has no other to keep them from."""
         if len(self.cache.pools) > 1:
             self.cache.promise(self.pages_owed(at_least))
+
+    def has_room_for_drafts(self, sequences: list[Sequence], reach: int) -> bool:
+        """Drafts never take a page that is promised to another sequence, so they cause no preemption."""
+        ends = [sequence.num_computed_tokens + sequence.slack + reach for sequence in sequences]
+        if max(ends) >= self.capacity.max_model_len:
+            return False
+        wanted = list(zip(sequences, ends, strict=True))
+        if not any(missing := self.cache.pages_missing(wanted)):
+            return True
+        horizon, size = self.horizon, self.capacity.block_size
+        if all(pages_for(end, size) <= pages_for(horizon(each), size) for each, end in wanted):
+            self.promise_pages(wanted)
+            return self.cache.fits(missing)
+        if has_room := self.cache.fits(owed := self.pages_owed(wanted)):
+            self.cache.promise(owed)
+        return has_room
 
     def begin_restore(self, sequence: Sequence, restore: Restore) -> None:
         """It waits on, in its place in the queue."""

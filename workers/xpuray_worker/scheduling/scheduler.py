@@ -29,7 +29,7 @@ from xpuray_worker.scheduling.copies import Copied
 from xpuray_worker.scheduling.host.tier import HostMemory, HostTier, Order
 from xpuray_worker.scheduling.pages import pages_for
 from xpuray_worker.scheduling.pipeline import Pipeline
-from xpuray_worker.scheduling.plan import Admission, Guess, Staging, StepPlan, StepResult, bucket_for
+from xpuray_worker.scheduling.plan import Admission, Staging, StepPlan, StepResult, bucket_for
 from xpuray_worker.scheduling.prompt_keys import PromptKeys
 from xpuray_worker.scheduling.sequence import NO_ROW, Sequence
 from xpuray_worker.scheduling.sharing import Portions, StepSharing
@@ -258,23 +258,7 @@ class Scheduler:
     def _choose_drafts(self, decodes: list[Sequence]) -> Drafts:
         if not self._drafts or (self._pipeline and not self._pipeline.allows_drafts):
             return NO_DRAFTS
-        return self._drafts.choose(decodes, partial(self._has_room_for_drafts, decodes))
-
-    def _has_room_for_drafts(self, sequences: list[Sequence], reach: int) -> bool:
-        """Drafts never take a page that is promised to another sequence, so they cause no preemption."""
-        ends = [sequence.num_computed_tokens + sequence.slack + reach for sequence in sequences]
-        if max(ends) >= self._capacity.max_model_len:
-            return False
-        wanted = list(zip(sequences, ends, strict=True))
-        if not any(missing := self._cache.pages_missing(wanted)):
-            return True
-        horizon = self._admitter.horizon
-        if all(pages_for(end, self._block_size) <= pages_for(horizon(each), self._block_size) for each, end in wanted):
-            self._admitter.promise_pages(wanted)
-            return self._cache.fits(missing)
-        if has_room := self._cache.fits(owed := self._admitter.pages_owed(wanted)):
-            self._cache.promise(owed)
-        return has_room
+        return self._drafts.choose(decodes, partial(self._admitter.has_room_for_drafts, decodes))
 
     def _must_wait(self, decodes: list[Sequence], drafts: Drafts, *, is_decodes_alone: bool) -> bool:
         """Whether this step needs to know more of one in flight: a token for its mask, or how many drafts stand.
@@ -340,7 +324,7 @@ class Scheduler:
         slots = [sequence.adapter_slot for sequence in sequences] if self._capacity.max_loras else []
         later = list(enumerate((sequence for sequence, _ in chunks), len(decodes)))
         sampled = [index for index, sequence in later if sequence.num_computed_tokens == sequence.num_known_tokens]
-        width, guesses = drafts.shape.width, drafts.guesses
+        width = drafts.shape.width
         slacks = [sequence.slack - (width - 1) for sequence in sequences] if self._drafts else []
         starts = [sequence.num_computed_tokens - 1 for sequence in decodes]
         starts += [sequence.num_computed_tokens - count for sequence, count in chunks]
@@ -367,11 +351,7 @@ class Scheduler:
             width=width,
             slacks=slacks if any(slacks) else [],
             draft_passes=drafts.shape.passes,
-            guesses=[
-                Guess(index, sequence.num_tokens, guesses[sequence][1], guesses[sequence][0])
-                for index, sequence in enumerate(sequences if guesses else ())
-                if sequence in guesses
-            ],
+            guesses=drafts.guesses_in(sequences),
             save_slots=[saves.get(index, SPARE_SLOT) for index in range(len(sequences))] if saves and width > 1 else [],
             images=self.images.take_parts(chunks, len(decodes)),
         )

@@ -28,6 +28,14 @@ class Drafts(NamedTuple):
     shape: Shape
     guesses: dict[Sequence, tuple[int, list[int]]]  # the length of the match, and the tokens that follow it
 
+    def guesses_in(self, sequences: list[Sequence]) -> list[Guess]:
+        """For a plan with these sequences."""
+        return [
+            Guess(index, sequence.num_tokens, token_ids=guess[1], match_length=guess[0])
+            for index, sequence in enumerate(sequences if self.guesses else ())
+            if (guess := self.guesses.get(sequence))
+        ]
+
 
 NO_DRAFTS = Drafts(PLAIN, {})
 
