@@ -11,7 +11,7 @@ from msgspec import structs
 from xpuray_worker.config import AUTO_LENGTH, ConfigError, EngineConfig, RestartConfig
 from xpuray_worker.models.vision import Tower
 from xpuray_worker.protocol.messages import Capacity
-from xpuray_worker.scheduling.cache_size import RankMemory, Sizer
+from xpuray_worker.scheduling.cache_size import Sizer
 from xpuray_worker.scheduling.copies import STAGING_BYTES
 from xpuray_worker.scheduling.images.places import held_tokens
 from xpuray_worker.scheduling.resizing import resize_cache
@@ -62,7 +62,7 @@ def fit_tower(room: Room, fit: Fit, tower: Tower) -> Fit:
     sizer = replace(sizer, speculation=before.speculation, image_limits=(tokens, tower.attends_both_ways))
     with suppress(ConfigError):
         capacity, losses = _size(sizer, limits)
-        if _keeps_enough(config, before, capacity) and _has_room(room, capacity, ranks):
+        if _keeps_enough(config, before, capacity) and room.holds(capacity, ranks):
             return replace(fit, capacity=_with_fewer_drafts(capacity), losses=losses or fit.losses)
     context = f"a context of {before.max_model_len:,} tokens"
     raise ConfigError(f"Its {sizes[0] / 2**30:.1f} GiB do not fit beside {context}. {_advice(sizer, limits)}")
@@ -87,16 +87,6 @@ def _with_fewer_drafts(capacity: Capacity) -> Capacity:
     rows = min(drafts.max_rows, capacity.max_num_seqs)
     drafts = structs.replace(drafts, max_rows=rows, max_tokens=min(drafts.max_tokens, rows * drafts.widths[-1]))
     return structs.replace(capacity, speculation=drafts)
-
-
-def _has_room(room: Room, capacity: Capacity, ranks: list[RankMemory]) -> bool:
-    """A cache whose size was given does not shrink to make room."""
-    for rank in ranks:
-        step = step_bytes(room.config, room.architecture, limits_of(capacity), rank.part, room.item_bytes)
-        needed = (step + rank.layout.num_bytes(capacity.num_slabs)) * room.config.ranks_per_device
-        if rank.free_bytes is not None and needed > rank.free_bytes:
-            return False
-    return True
 
 
 def _advice(sizer: Sizer, limits: Limits) -> str:

@@ -95,6 +95,15 @@ class Room:
         fit = Fit(capacity, [rank.layout for rank in self.ranks], [Needs()] * len(self.ranks))
         return replace(fit, fallbacks=said) if said == [ONLY_JUST_FITS] else replace(fit, losses=said)
 
+    def holds(self, capacity: Capacity, ranks: list[RankMemory]) -> bool:
+        """The cache and a step. A cache whose size was given does not shrink to make room."""
+        for rank in ranks:
+            step = step_bytes(self.config, self.architecture, limits_of(capacity), rank.part, self.item_bytes)
+            needed = (step + rank.layout.num_bytes(capacity.num_slabs)) * self.config.ranks_per_device
+            if rank.free_bytes is not None and needed > rank.free_bytes:
+                return False
+        return True
+
     def _with(self, asked: SpeculativeConfig, found: FoundDrafter | None, measured: list[int] | None) -> Fit:
         config, limits = self.config, self.limits
         widest = self._speculation(asked, found, limits)
@@ -114,8 +123,8 @@ class Room:
             free = rank.free_bytes and max(0, rank.free_bytes - config.ranks_per_device * own.fixed_bytes)
             ranks.append(replace(rank, layout=layout, free_bytes=free))
         capacity, losses = self._size(limits, ranks, widest)
-        if config.kv_cache_memory_bytes or config.num_gpu_blocks_override:
-            self._require_room(capacity, ranks)
+        if (config.kv_cache_memory_bytes or config.num_gpu_blocks_override) and not self.holds(capacity, ranks):
+            raise ConfigError("The cache of the given size leaves no room for speculation.")
         capacity = structs.replace(capacity, speculation=self._speculation(asked, found, capacity))
         return Fit(capacity, layouts, needs, found, losses)
 
@@ -163,14 +172,6 @@ class Room:
         if self.architecture.pooler:
             return None
         return choose_speculation(asked, found.architecture if found else None, limits_of(within), self.card_bytes)
-
-    def _require_room(self, capacity: Capacity, ranks: list[RankMemory]) -> None:
-        """A cache whose size was given does not shrink to make room."""
-        for rank in ranks:
-            step = step_bytes(self.config, self.architecture, limits_of(capacity), rank.part, self.item_bytes)
-            cache = rank.layout.num_bytes(capacity.num_slabs)
-            if rank.free_bytes is not None and (step + cache) * self.config.ranks_per_device > rank.free_bytes:
-                raise ConfigError("The cache of the given size leaves no room for speculation.")
 
 
 def limits_of(within: Limits | Capacity) -> Limits:
