@@ -13,10 +13,10 @@ from xpuray_worker.models.tensors import Slice
 
 Activation = Literal["gelu", "gelu_tanh"]
 
-_CLASS_PREFIXES = {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta", "camembert": "Camembert"}
-_CLASSIFIER = "ForSequenceClassification"
-_CLASS_SUFFIXES = ("Model", "ForMaskedLM", "ForPreTraining", _CLASSIFIER)
-_CONVERTIBLE_SUFFIXES = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")  # into embedders
+CLASS_PREFIXES = {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta", "camembert": "Camembert"}
+CLASSIFIER = "ForSequenceClassification"  # how the name of such an architecture ends
+_CLASS_SUFFIXES = ("Model", "ForMaskedLM", "ForPreTraining", CLASSIFIER)
+CONVERTIBLE_SUFFIXES = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")  # into embedders
 _ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 
 
@@ -149,15 +149,15 @@ class _Config(msgspec.Struct, kw_only=True):
 
 
 def is_encoder(config: Mapping[str, Any]) -> bool:
-    return str(config.get("model_type")) in _CLASS_PREFIXES
+    return str(config.get("model_type")) in CLASS_PREFIXES
 
 
 def read_encoder(config: Mapping[str, Any]) -> Encoder:
     """Takes the config.json of a model that `is_encoder`."""
     fields = checked(config, _Config, "config.json")
-    prefix, names = _CLASS_PREFIXES[fields.model_type], fields.architectures or []
+    prefix, names = CLASS_PREFIXES[fields.model_type], fields.architectures or []
     known = [prefix + suffix for suffix in _CLASS_SUFFIXES]
-    if names and not {*known, *(prefix + suffix for suffix in _CONVERTIBLE_SUFFIXES)}.intersection(names):
+    if names and not {*known, *(prefix + suffix for suffix in CONVERTIBLE_SUFFIXES)}.intersection(names):
         raise ConfigError(
             f"The architecture {', '.join(names)} is not supported. Serve a model of one of: {', '.join(known)}."
         )
@@ -175,7 +175,7 @@ def read_encoder(config: Mapping[str, Any]) -> Encoder:
         padding_id=1 if fields.pad_token_id is None else fields.pad_token_id,
         activation=_ACTIVATIONS[fields.hidden_act],
         norm_eps=fields.layer_norm_eps,
-        num_labels=num_labels if any(name.endswith(_CLASSIFIER) for name in names) else 0,
+        num_labels=num_labels if any(name.endswith(CLASSIFIER) for name in names) else 0,
         checkpoint_dtype="bfloat16" if (fields.dtype or fields.torch_dtype) == "bfloat16" else "float16",
     )
     if encoder.max_positions < 1:

@@ -7,13 +7,12 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from xpuray_worker.config import ConfigError, EngineSettings
+from xpuray_worker.models.encoder import CLASS_PREFIXES, CLASSIFIER, CONVERTIBLE_SUFFIXES
 from xpuray_worker.models.fields import Count, NotNegative, checked
 
 Task = Literal["embed", "score"]
 Method = Literal["CLS", "MEAN", "LAST"]
 
-CLASSIFIER = "ForSequenceClassification"  # how the name of such an architecture ends
-_ENCODER_TYPES = ("bert", "roberta", "xlm-roberta", "camembert")
 _GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "ChatModel")
 _TASKS: dict[str, Task] = {"embed": "embed", "embedding": "embed", "classify": "score", "score": "score"}
 _METHODS: dict[str, Method] = {
@@ -71,7 +70,7 @@ class _Config(msgspec.Struct):
 
     @property
     def is_encoder(self) -> bool:
-        return self.model_type in _ENCODER_TYPES
+        return self.model_type in CLASS_PREFIXES
 
 
 class _Transformer(msgspec.Struct):
@@ -137,7 +136,7 @@ def _task(config: Mapping[str, Any], modules: Container[str], settings: EngineSe
         return "embed"
     if stated.is_a(CLASSIFIER) or "LogitScore" in modules or (pools and config.get("classifier_from_token")):
         return "score"
-    if stated.is_a("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice") and stated.is_encoder:
+    if stated.is_a(*CONVERTIBLE_SUFFIXES) and stated.is_encoder:
         raise ConfigError(f"{names[0]} is not supported. Serve an embedder or a reranker, or add --convert embed.")
     return "embed" if pools or is_headless else None
 

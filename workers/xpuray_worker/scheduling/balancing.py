@@ -36,9 +36,8 @@ def _most_even(
     scale = math.lcm(*weights)
 
     def extended(earlier: dict[int, Stages], stage: int, stop: int) -> Iterator[Stages]:
-        for start, before in reversed(
-            earlier.items()
-        ):  # of equals the first wins, so spare layers avoid the last stage
+        # Of equals the first wins, so spare layers avoid the last stage.
+        for start, before in reversed(earlier.items()):
             if 0 < (length := stop - start) <= slowest * weights[stage]:
                 contexts = min(before.contexts, stages[stage](range(start, stop)))
                 unevenness = before.unevenness + length**2 * (scale // weights[stage])

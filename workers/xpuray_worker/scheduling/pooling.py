@@ -11,7 +11,7 @@ from xpuray_worker.scheduling.plan import StepResult
 from xpuray_worker.scheduling.scheduler import Scheduler
 from xpuray_worker.scheduling.sequence import Sequence
 
-_NOT_FINITE = "The model's result for this input was not finite. In float16, try --dtype bfloat16 or float32."
+NOT_FINITE = "The model's result for this input was not finite. In float16, try --dtype bfloat16 or float32."
 
 
 def without_generation(config: EngineConfig) -> EngineConfig:
@@ -56,5 +56,5 @@ class _PooledCanary(CanarySteps):
 
 def _answer(output: Output, result: StepResult, place: int) -> Output:
     if result.token_ids[place] < 0:
-        return replace(output, finish_reason="error", error=_NOT_FINITE, error_kind="not_finite")
+        return replace(output, finish_reason="error", error=NOT_FINITE, error_kind="not_finite")
     return replace(output, token_ids=[], finish_reason="stop", pooled=result.pooled[place])

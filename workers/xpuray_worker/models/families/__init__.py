@@ -8,9 +8,10 @@ from typing import Any
 
 from xpuray_worker.config import ConfigError
 from xpuray_worker.models.architecture import Architecture
+from xpuray_worker.models.encoder import CLASSIFIER
 from xpuray_worker.models.family import Family
 from xpuray_worker.models.fields import checked
-from xpuray_worker.models.pooling import CLASSIFIER, Pooler
+from xpuray_worker.models.pooling import Pooler
 
 FAMILIES: dict[str, Family] = {
     family.name: family

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from xpuray_worker.protocol.messages import CANARY_ID, Capacity, Load, Output, Submit, Work
 from xpuray_worker.protocol.tokens import Tokens
+from xpuray_worker.scheduling.pooling import NOT_FINITE
 
 _CANARY_PROMPT = (101, 1996, 3007, 1997, 2605, 2003, 1037, 2103, 102)
-_NOT_FINITE = "The model's result for this input was not finite. In float16, try --dtype bfloat16 or float32."
 
 
 class Input(NamedTuple):
@@ -96,7 +96,7 @@ class EncoderScheduler:
         outputs = [
             Output(each.id, [], "stop", pooled=pooled)
             if pooled is not None
-            else Output(each.id, [], "error", error=_NOT_FINITE, error_kind="not_finite")
+            else Output(each.id, [], "error", error=NOT_FINITE, error_kind="not_finite")
             for each, pooled in zip(step.inputs, results, strict=True)
             if each.id in self._running or each.id == CANARY_ID
         ]
