@@ -54,17 +54,22 @@ def read_mlp(config: Config) -> MLP:
     return MLP(config.hidden_size, config.intermediate_size)
 
 
+def check_experts(per_token: int, count: int, field: str = "num_experts_per_tok") -> None:
+    if per_token > count:
+        raise ConfigError(
+            f"config.json gives each token {per_token} experts out of {count}. "
+            f"Correct {field} or the number of experts."
+        )
+
+
 def read_mixtures(config: Config) -> list[MLP | Mixture]:
     """For each layer. Some may have a dense MLP."""
     stated, hidden = config.more(MixtureConfig), config.hidden_size
     step, dense = stated.decoder_sparse_step, stated.mlp_only_layers or ()
     are_sparse = [(index + 1) % step == 0 and index not in dense for index in config.indices]
     count, per_token, shared = stated.num_experts, stated.num_experts_per_tok, stated.shared_expert_intermediate_size
-    if any(are_sparse) and per_token > count:
-        raise ConfigError(
-            f"config.json gives each token {per_token} experts out of {count}. "
-            "Correct num_experts_per_tok or the number of experts."
-        )
+    if any(are_sparse):
+        check_experts(per_token, count)
     expert = MLP(hidden, shared, is_expert=True) if shared else None
     mixture = Mixture(hidden, count, per_token, stated.moe_intermediate_size, stated.norm_topk_prob, expert)
     return [mixture if is_sparse else read_mlp(config) for is_sparse in are_sparse]

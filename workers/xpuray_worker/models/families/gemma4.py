@@ -11,7 +11,7 @@ from xpuray_worker.config import ConfigError
 from xpuray_worker.models.blocks import MLP, Attention, Layer, MixtureBesideMLP
 from xpuray_worker.models.families.gemma3 import GEMMA3, NORMS, OUTPUT_NORMS, read_attention_of, read_extras, read_ropes
 from xpuray_worker.models.fields import Config, Count, NotNegative
-from xpuray_worker.models.reading import layer_types, read_mlp
+from xpuray_worker.models.reading import check_experts, layer_types, read_mlp
 
 
 class _Heads(msgspec.Struct, forbid_unknown_fields=True):
@@ -61,10 +61,7 @@ def read_layers(config: Config) -> list[Layer]:
     mlp, norms = replace(read_mlp(config), activation="gelu_tanh"), NORMS
     if config.more(_Fields).enable_moe_block:
         count, per_token, width = structs.astuple(config.more(_Experts))
-        if per_token > count:
-            raise ConfigError(
-                f"config.json gives each token {per_token} experts out of {count}. Correct top_k_experts."
-            )
+        check_experts(per_token, count, "top_k_experts")
         shared = replace(mlp, is_expert=True)
         mlp = MixtureBesideMLP(config.hidden_size, count, per_token, width, True, shared, activation="gelu_tanh")
         norms = NORMS[0], ""  # the block has three of its own, which differ only in their weights

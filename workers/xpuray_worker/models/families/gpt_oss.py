@@ -10,7 +10,7 @@ from xpuray_worker.config import ConfigError
 from xpuray_worker.models.blocks import BiasedMixture, Layer
 from xpuray_worker.models.family import Family
 from xpuray_worker.models.fields import Config, Count, Positive
-from xpuray_worker.models.reading import layer_types, read_attention, with_windows
+from xpuray_worker.models.reading import check_experts, layer_types, read_attention, with_windows
 
 _ALPHA = 1.702
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
@@ -27,10 +27,7 @@ def _layers(config: Config) -> Iterator[Layer]:
     count, per_token, limit, alpha = structs.astuple(config.more(_Fields))
     if alpha != _ALPHA:
         raise ConfigError(f"A swiglu_alpha of {alpha} is not supported. Serve a model that has {_ALPHA}.")
-    if per_token > count:
-        raise ConfigError(
-            f"config.json gives each token {per_token} experts out of {count}. Correct num_experts_per_tok."
-        )
+    check_experts(per_token, count)
     config = structs.replace(config, layer_types=layer_types(config, 2))
     if not (config.rope_scaling or config.rope_parameters):
         config.rope_parameters = _YARN
