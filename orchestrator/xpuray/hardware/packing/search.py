@@ -100,7 +100,9 @@ class _Search:
         size = 1 if needs.on_cpu else needs.stage_size
         by_host = groupby(sorted(after, key=lambda at: (places[at].host, cost(at))), lambda at: places[at].host)
         hosts = [numbers for _, own in by_host if len(numbers := list(own)) >= size]
-        for numbers in sorted(hosts, key=lambda own: (places[own[0]].host != home, cost(own[size - 1]), min(own))):
+        hosts.sort(key=lambda own: (cost(own[size - 1]), min(own)))
+        # A pipeline stays on one host if it can.
+        for numbers in sorted(hosts, key=lambda own: (places[own[0]].host != home, len(own) < needs.world_size)):
             for choice in combinations(numbers, size):
                 self._num_tries += 1
                 if self._num_tries > MAX_TRIES:
@@ -126,10 +128,11 @@ class _Search:
     def _assignment(self, needs: Needs, chosen: list[tuple[int, ...]]) -> Assignment:
         own = [choice for each, choice in zip(self._steps, chosen, strict=True) if each is needs]
         count = len(own) // needs.num_replicas
-        replicas = []
+        hosts, replicas = [each.host for each in self._places], []
         for first in range(0, len(own), count):
-            stages = sorted(own[first : first + count], key=lambda stage: (self._places[stage[0]].host, stage))
-            places = [self._places[at] for stage in reversed(stages) for at in stage]  # rank 0 is in the last stage
+            # Rank 0 is in the last stage, and on the earliest host. The first of all has the replica that it talks to.
+            stages = sorted(own[first : first + count], key=lambda stage: (hosts.index(hosts[stage[0]]), -stage[0]))
+            places = [self._places[at] for stage in stages for at in stage]
             shares = tuple(Share(each, needs.bytes_on(each, is_generous=self._is_generous)) for each in places)
             replicas.append(shares * needs.world_size if needs.on_cpu else shares)
         return Assignment(needs, tuple(replicas))

@@ -123,6 +123,12 @@ def test_a_large_model_gets_whole_cards_and_small_ones_share_the_rest():
     assert not packing.has_whole_cards("small", 0)
 
 
+@pytest.mark.parametrize(("num_stages", "ranks"), [(2, ["b xpu:1", "b xpu:0"]), (3, ["a xpu:0", "b xpu:1", "b xpu:0"])])
+def test_a_pipeline_stays_on_one_host_or_has_rank_0_on_the_first(num_stages, ranks):
+    packing = pack(cards(24) + cards(24, 24, host="b"), [fixed("m", 20, num_stages=num_stages)])
+    assert [f"{each.place.host} {each.place.card}" for each in packing.assignments["m"].shares] == ranks
+
+
 def test_a_drafter_comes_before_another_models_larger_cache():
     models = [Needs("large", 12 * GIB, 17 * GIB), Needs("small", 6 * GIB), Needs("other", GIB, 9 * GIB)]
     assert pack(cards(24), models).held_on(*cards(24)) == {"large": 17 * GIB, "small": 6 * GIB, "other": GIB}
