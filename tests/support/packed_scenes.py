@@ -79,7 +79,9 @@ async def on_four_cards(folder):
     for each in (large[0], a[0], b[0], again):
         each.release()
     await free_cards_become(4)
-    (await place(parse_settings({"model": "any", "tensor_parallel_size": 4}), {})).release()
+    await place(parse_settings({"model": "any", "tensor_parallel_size": 4}), {})
+    with pytest.raises(ConfigError, match=r"Another xpuray server .* uses xpu:3"):
+        await start("a")
 
 
 async def on_the_cpu(folder):

@@ -184,6 +184,12 @@ def complete(
         for rank, each in enumerate(placements)
     ]
     server_id = sharing.server_id if sharing else ""
+    if taken := _taken_by_others(placements, server_id):
+        remove_placement_group(group)
+        raise ConfigError(
+            f"Another xpuray server in this Ray cluster uses {taken.card} on {taken.host.address}. "
+            "Stop that server, or start this one again to place it on other cards."
+        )
     write_claims(group, [replace(claim, server_id=server_id) for claim in claims_of(placements)])
     used = {each.host.node_id: each.host for each in placements}
     environments = environments_for(
@@ -201,6 +207,13 @@ def complete(
     return Placement(
         device, used.get(local_host.node_id, local_host), tuple(placements), environments, fallbacks, group, sharing
     )
+
+
+def _taken_by_others(placements: Sequence[RankPlacement], server_id: str) -> RankPlacement | None:
+    """Ray does not hold the cards of several models while their front is replaced, or just after a host is back."""
+    claims = (claim for of_group in read_claims().values() for claim in of_group if claim.server_id != server_id)
+    taken = {(claim.node_id, card) for claim in claims for card in claim.cards}
+    return next((each for each in placements if (each.host.node_id, str(each.card)) in taken), None)
 
 
 async def _take_cards(
