@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from benchmarks.shapes import RANDOM_WEIGHTS, write_shape
-from tests.support.node_scenes import SEQUENCES, until
+from tests.support.node_scenes import SEQUENCES, Node, until
 from tests.support.server import is_alive
 from tests.support.simulation import generate
 from xpuray.cluster.runtime import ray_runtime
@@ -84,6 +84,34 @@ async def on_four_cards(folder):
         await start("a")
 
 
+async def on_two_hosts(folder):
+    """The head has one card."""
+    from xpuray.cluster.hosts import HostInventory
+    from xpuray.cluster.lease import Lease, place_leased
+    from xpuray.cluster.ray_internals import count_free_slots
+    from xpuray.cluster.reservation import reserve
+
+    async def ranks_of(name, inventory=None):
+        placement = await place_leased(models[name].settings, {}, Lease("ours", name), 0, inventory)
+        placement.release()
+        return [(each.host.node_id, each.node, each.card.index) for each in placement.ranks]
+
+    large = ("qwen2.5-32b", {"tensor_parallel_size": 2, "quantization": "sym_int4"})
+    models = listed(folder, {"large": large, "small": ("toy", {})})
+    node = await Node.join("127.0.0.2", num_cpus=1, num_gpus=2)
+    await reserve("ours", list(models.values()), {})
+    assert await ranks_of("large") == [(node.id, "127.0.0.2", card) for card in (0, 1)]
+
+    await node.die()
+    assert [rank[1:] for rank in await ranks_of("small")] == [("127.0.0.1", 0)]  # with no new look at the hosts
+    with pytest.raises(ConfigError, match=r"127\.0\.0\.2, which cannot be used"):
+        await ranks_of("large", HostInventory("auto"))
+
+    node = await Node.join("127.0.0.2", num_cpus=1, num_gpus=2)
+    assert await ranks_of("large", HostInventory("auto")) == [(node.id, "127.0.0.2", card) for card in (0, 1)]
+    await until(lambda: count_free_slots().get(node.id) == 0)
+
+
 async def on_the_cpu(folder):
     from xpuray.cluster.reservation import Lease, reserve
     from xpuray.serve.supervisor import supervise_on_ray
@@ -110,5 +138,6 @@ async def on_the_cpu(folder):
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    os.environ.update(RAY_enable_worker_prestart="0", RAY_prestart_worker_first_driver="0")
     with ray_runtime():
         asyncio.run(globals()[sys.argv[1]](Path(sys.argv[2])))

@@ -66,16 +66,17 @@ async def place_leased(
     record = await _wait_for_record(lease.server_id)
     packing, assignment = record.packing, record.packing.assignments[lease.model]
     shares, device = assignment.replicas[replica], "cpu" if assignment.needs.on_cpu else record.device
+    addresses = {share.place.host for share in shares}
     if hosts is None:  # to look at a host again would run the doctor on cards that are in use
         living = {node["NodeID"] for node in living_nodes()}
-        hosts = record.hosts if all(host.node_id in living for host in record.hosts) else await inventory.hosts()
+        is_as_packed = all(host.node_id in living for host in record.hosts if host.address in addresses)
+        hosts = record.hosts if is_as_packed else await inventory.hosts()
     by_address = {host.address: host for host in reversed(hosts)}
     partitions = [own[0].place for own in assignment.replicas]
     ranks = [
         replace(_rank_on(share, by_address, device), num_partitions=max(1, partitions.count(share.place)))
         for share in shares
     ]
-    addresses = {share.place.host for share in shares}
     sharing = Sharing(
         lease.server_id,
         memory_bytes=() if packing.has_whole_cards(lease.model, replica) else tuple(each.num_bytes for each in shares),

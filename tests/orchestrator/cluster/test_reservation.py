@@ -21,6 +21,12 @@ def test_models_keep_their_cards_while_replicas_and_the_front_come_and_go(tmp_pa
         play(sandbox, "on_four_cards", tmp_path)
 
 
+def test_a_lost_host_concerns_only_its_own_models_which_get_their_cards_again(tmp_path):
+    with Sandbox(**fake_host(tmp_path / "host", intel=FOUR_CARDS)) as sandbox:
+        sandbox.start_cluster("--num-gpus=1")
+        play(sandbox, "on_two_hosts", tmp_path)
+
+
 def test_one_models_recovery_and_end_leave_anothers_ranks_alone(tmp_path):
     with Sandbox(**fake_host(tmp_path / "host")) as sandbox:
         play(sandbox, "on_the_cpu", tmp_path)
