@@ -53,6 +53,8 @@ async def on_four_cards(folder):
     reservation = await reserve("ours", list(models.values()), {})
     large, a, b = await start("large"), await waiting, await start("b")
     assert (large[3], a[3], b[3]) == (["0", "2"], ["3"], ["3"])
+    await a[1][0].__ray_call__.remote(lambda _: print("said by a rank", flush=True))
+    assert a[2][0].cmdline()[0].startswith("ray::Rank")
     config = one_card.engine_config("xpu")
     shares = [each[0].config_of(0, config).memory_share_bytes for each in (large, a, b)]
     assert shares[0] is None and shares[1] + shares[2] == pytest.approx(reservation.packing.places[2].memory_bytes)

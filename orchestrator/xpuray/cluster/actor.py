@@ -13,6 +13,7 @@ from xpuray.cluster.environment import RankEnvironment
 from xpuray.cluster.placement import Placement
 from xpuray.cluster.process import ProcessId
 from xpuray.cluster.scratch import ensure_temporary_folder
+from xpuray.escaping import harmless
 from xpuray.hardware.cards import MASK_VARIABLES
 from xpuray_worker.config import EngineConfig
 from xpuray_worker.protocol.messages import Wiring
@@ -20,6 +21,13 @@ from xpuray_worker.protocol.messages import Wiring
 
 class Rank:
     """Its methods are synchronous, so Ray calls them on the main thread, where signals are handled."""
+
+    def __init__(self, title: str) -> None:
+        self._title = title
+
+    def __repr__(self) -> str:
+        """Ray puts this before each line that the process writes."""
+        return self._title
 
     @ray.method
     def identify(self) -> ProcessId:
@@ -55,7 +63,8 @@ def create_actor(placement: Placement, rank: int, *, is_disk_full: bool) -> Rank
         "scheduling_strategy": placement.strategy(rank),
         "runtime_env": {"env_vars": variables, "py_executable": python},
     }
-    return cast(RankActor, ray.remote(Rank).options(**options).remote())
+    title = f"{harmless(placement.sharing.model)}: Rank" if placement.sharing else "Rank"
+    return cast(RankActor, ray.remote(Rank).options(**options).remote(title))
 
 
 def kill_actor(actor: RankActor) -> None:

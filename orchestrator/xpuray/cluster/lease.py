@@ -79,6 +79,7 @@ async def place_leased(
     ]
     sharing = Sharing(
         lease.server_id,
+        lease.model,
         memory_bytes=() if packing.has_whole_cards(lease.model, replica) else tuple(each.num_bytes for each in shares),
         host_cache_parts={address: packing.part_of_host_cache(lease.model, address) for address in addresses},
         num_other_ranks={

@@ -40,6 +40,7 @@ class Sharing:
     """What a group has of its cards and hosts, on a server with several models."""
 
     server_id: str
+    model: str
     memory_bytes: tuple[int, ...]  # by rank; empty if its cards are its own
     host_cache_parts: Mapping[str, float]  # by address, for all of the model's replicas
     num_other_ranks: Mapping[str, int]  # of the other models, by address
