@@ -46,7 +46,9 @@ class HostCache:
         self.has_failed = False
         if self._num_failed_groups >= MAX_FAILED_GROUPS:
             self._size = 0, [GIVEN_UP]
-            self.close()
+            await asyncio.gather(
+                *(each.ask(DEADLINE_S, release_segments, self._owner) for each in self._monitors.values())
+            )
         try:
             num_bytes, self.fallbacks = self._size = self._size or await self._choose_size()
             return await self._hold(num_bytes) if num_bytes else {}

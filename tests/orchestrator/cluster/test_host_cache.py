@@ -6,6 +6,7 @@ from tests.support.fake_executor import host_at
 from xpuray.cluster.host_cache import GIVEN_UP, HostCache
 from xpuray.cluster.node_monitor import NodeMonitorClient
 from xpuray.config.settings import parse_settings
+from xpuray.hardware.host_segments import release_segments
 from xpuray.supervision.blame import Witness, is_copy_error, raised_error
 from xpuray.supervision.observations import Diagnostics, RankPlacement, RankStatus
 from xpuray_worker.engine.rank import _describe
@@ -29,6 +30,15 @@ def test_each_group_gets_the_same_segments_until_copies_have_ended_two_in_a_row(
             assert asyncio.run(cache.segments()) == first and not cache.fallbacks
         for cache.has_failed in (True, False):
             assert asyncio.run(cache.segments()) == {} and cache.fallbacks == [GIVEN_UP]
+
+
+def test_a_cache_that_is_given_up_is_freed_on_other_hosts_too():
+    asked, monitor = [], NodeMonitorClient(HOSTS[1], is_local=True)
+    distant = SimpleNamespace(ask=lambda *arguments: asked.append(arguments[1]) or monitor.ask(*arguments))
+    with open_cache({HOSTS[1]: distant}) as cache:
+        for cache.has_failed in (False, True, True):
+            asyncio.run(cache.segments())
+    assert asked[-1] is release_segments
 
 
 def test_no_rank_gets_a_segment_while_one_host_is_silent():
