@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from xpuray.hardware.cards import MASK_VARIABLES
 from xpuray.supervision.observations import RankPlacement
+from xpuray_kernels.autotune.host_software import ALLOCATOR_VARIABLES
 
 # The selector counts cards after the mask has renumbered them, so beside a rank's mask it can select nothing.
 SELECTOR_VARIABLE = "ONEAPI_DEVICE_SELECTOR"
@@ -24,7 +25,6 @@ _NAMES = ("GLIBC_TUNABLES", "NEOReadDebugKeys", "EnableDeferBacking", "CUDA_VISI
 # Huge pages for the weights, and activations that are not given back and faulted in again at every layer.
 _CPU_MALLOC = f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={1 << 30}"
 
-_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")  # an XPU reads all
 _EXPANDABLE = re.compile(r"expandable_segments\s*:\s*True")
 
 _RAY_SETS_NO_MASK = {f"RAY_EXPERIMENTAL_NOSET_{name}": "1" for name in MASK_VARIABLES.values()}
@@ -45,7 +45,7 @@ def operator_variables(environ: Mapping[str, str]) -> dict[str, str]:
 
 def without_expandable_segments(operator: Mapping[str, str]) -> dict[str, str]:
     """The variables that a group of Intel cards gets in place of the operator's, as oneCCL crashes on such memory."""
-    asking = [name for name in _ALLOCATOR_VARIABLES if _EXPANDABLE.search(operator.get(name, ""))]
+    asking = [name for name in ALLOCATOR_VARIABLES if _EXPANDABLE.search(operator.get(name, ""))]
     return {name: _EXPANDABLE.sub("expandable_segments:False", operator[name]) for name in asking}
 
 
@@ -97,5 +97,5 @@ def rank_environment(
     removed = [SELECTOR_VARIABLE]
     if card.kind == "xpu" and len(stage) > 1:
         variables |= without_expandable_segments(operator)
-        removed += [name for name in _ALLOCATOR_VARIABLES if name not in variables]
+        removed += [name for name in ALLOCATOR_VARIABLES if name not in variables]
     return RankEnvironment(variables, tuple(removed), (), visible.index(card))
