@@ -52,3 +52,9 @@ def test_a_silent_peer_is_dropped_and_a_secret_may_come_in_pieces(monkeypatch):
         channel = Channel(accept(listener, secret, 5), ToRank)
         assert channel.receive(5) == [Abort(2)]
         channel.close()
+
+
+def test_a_listener_that_nobody_calls_says_what_it_waited_for():
+    listener, _ = listen("tcp:127.0.0.1:0")
+    with listener, pytest.raises(TimeoutError, match="no rank of the group connected"):
+        accept(listener, os.urandom(32), 0.01)

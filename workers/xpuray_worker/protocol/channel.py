@@ -137,7 +137,10 @@ def accept(listener: socket.socket, secret: bytes, deadline_s: float) -> socket.
     deadline = time.monotonic() + deadline_s
     while (left_s := deadline - time.monotonic()) > 0:
         listener.settimeout(left_s)
-        connection, _ = listener.accept()
+        try:
+            connection, _ = listener.accept()
+        except TimeoutError:
+            break
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", GREETING_DEADLINE_S, 0))
         with suppress(OSError):
             if hmac.compare_digest(connection.recv(SECRET_BYTES, socket.MSG_WAITALL), secret):
