@@ -46,7 +46,8 @@ class IntelCollective(TorchCollective):
     """oneCCL keeps its handles to a peer's memory, and hangs if that memory was freed, as `empty_cache` does.
 
     So eager calls go through one buffer that is never freed. A graph's tensors need none: its pool keeps them.
-    A started sum needs a buffer to itself until it is awaited, and those are never freed either.
+    A started sum needs a buffer to itself until it is awaited, and those are never freed either. They are made after
+    the cache, and hold one hidden state for each token of a step, which `sizing.working_bytes` leaves room for.
     """
 
     def __init__(self, name: str, store: Store, wiring: Wiring, progress: ProgressPage) -> None:

@@ -271,14 +271,15 @@ def start_engine(
     device = device or open_device(config.device, 0)
     if config.memory_share_bytes:
         device.keep_within(config.memory_share_bytes, RUNTIME_BYTES)
+    engine: Engine | EncoderEngine
     if names_an_encoder(config, report):
         encoder, ready = start_encoder(config, device, report)
-        for fallback in ready.fallbacks:
-            logger.warning(fallback)
-        return EncoderEngine(config, encoder, ready, device, ProgressPage())
-    runner, ready = start_runner(config, device, Alone(), report, segment)
+        engine = EncoderEngine(config, encoder, ready, device, ProgressPage())
+    else:
+        runner, ready = start_runner(config, device, Alone(), report, segment)
+        vocabulary = Vocabulary(config, ready.capacity.vocab_size)
+        copier = Copier(runner.host_store) if runner.host_store else None
+        engine = Engine(config, runner, ready, device, lambda _: None, vocabulary, copier=copier)
     for fallback in ready.fallbacks:
         logger.warning(fallback)
-    vocabulary = Vocabulary(config, ready.capacity.vocab_size)
-    copier = Copier(runner.host_store) if runner.host_store else None
-    return Engine(config, runner, ready, device, lambda _: None, vocabulary, copier=copier)
+    return engine

@@ -1,1 +1,1 @@
-"""Which tokens a constrained sequence may sample. Only rank 0 knows, as only it samples."""
+"""Which tokens a constrained sequence may sample. Rank 0 works that out, and sends the masks to the others."""
