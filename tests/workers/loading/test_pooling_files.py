@@ -13,6 +13,7 @@ CROSS = BERT | {"architectures": ["BertForSequenceClassification"], "id2label": 
 QWEN = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "hidden_size": 1024}
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
 LAST = {"Pooling": {"pooling_mode": "lasttoken"}, "Normalize": None}
+LOGIT_SCORE = {"LogitScore": {"true_token_id": 9, "false_token_id": 2}}
 IDENTITY = "torch.nn.modules.linear.Identity"
 
 
@@ -72,7 +73,7 @@ def test_an_embedder_pools_as_its_files_or_the_flags_say(read, config, modules, 
         (CROSS | {"sentence_transformers": {"activation_fn": IDENTITY}}, None, None, {}, (False, None)),
         (CROSS, {}, {"config_sentence_transformers.json": {"activation_fn": IDENTITY}}, {}, (False, None)),
         (QWEN, None, None, {"hf_overrides": VLLM_OVERRIDES}, (True, ("no", "yes"))),
-        (QWEN, {"LogitScore": {"true_token_id": 9, "false_token_id": 2}}, None, {}, (True, (2, 9))),
+        (QWEN, LOGIT_SCORE, None, {}, (True, (2, 9))),
     ],
 )
 def test_a_reranker_has_its_own_activation_and_tokens(read, config, modules, files, flags, expected):
@@ -89,6 +90,13 @@ def test_length_prompts_and_sizes_come_from_the_files(read):
     pooler = read(BERT | {"matryoshka_dimensions": [64, 128]}, LAST, files)
     assert (pooler.max_length, pooler.lowercase, pooler.default_prompt) == (256, True, "q: ")
     assert (pooler.is_matryoshka, pooler.matryoshka_dimensions) == (True, (64, 128))
+
+
+@pytest.mark.parametrize(("config", "modules"), [(CROSS, {}), (QWEN, LOGIT_SCORE)])
+def test_a_reranker_keeps_the_prompt_that_it_was_trained_with(read, config, modules):
+    stated = {"prompts": {"law": "Find the statute"}, "default_prompt_name": "law"}
+    pooler = read(config, modules, {"config_sentence_transformers.json": stated})
+    assert (pooler.prompts, pooler.default_prompt) == (stated["prompts"], "Find the statute")
 
 
 def test_an_empty_prompt_can_be_named_and_is_nothing_to_leave_out_of_the_pooling(read):

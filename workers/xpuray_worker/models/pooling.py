@@ -36,7 +36,7 @@ class Pooler:
     max_length: int | None = None  # in tokens, where the checkpoint wants fewer than the model has positions
     lowercase: bool = False  # texts, before they are tokenized
     prompts: Mapping[str, str] = field(default_factory=dict, hash=False)  # to put before a text, by name
-    default_prompt: str = ""
+    default_prompt: str = ""  # of a reranker: before its query, or the instruction in its template
     is_matryoshka: bool = False  # whether the checkpoint says that a vector may be cut
     matryoshka_dimensions: tuple[int, ...] = ()  # the only sizes to cut it to; empty for any
     dimensions: int | None = None  # for requests that name none
@@ -83,6 +83,14 @@ class _Model(msgspec.Struct):
     default_prompt_name: str | None = None
     activation_fn: str | None = None
     truncate_dim: Count | None = None
+
+    @property
+    def prompt_texts(self) -> dict[str, str]:
+        return {name: text or "" for name, text in (self.prompts or {}).items()}
+
+    @property
+    def default_prompt(self) -> str:
+        return self.prompt_texts.get(self.default_prompt_name or "", "")
 
 
 class _LogitScore(msgspec.Struct):
@@ -145,8 +153,7 @@ def _embedder(config: _Config, files: SentenceFiles, settings: EngineSettings) -
     asked, pooling = settings.pooler_config, files.modules.get("Pooling")
     transformer = checked(files.transformer, _Transformer, "sentence_bert_config.json")
     model = checked(files.model, _Model, "config_sentence_transformers.json")
-    prompts = {name: text or "" for name, text in (model.prompts or {}).items()}
-    if any(prompts.values()) and pooling and pooling.get("include_prompt") is False:
+    if any(model.prompt_texts.values()) and pooling and pooling.get("include_prompt") is False:
         raise ConfigError(
             "This model pools without its prompt (include_prompt), which is not supported. Serve another."
         )
@@ -166,8 +173,8 @@ def _embedder(config: _Config, files: SentenceFiles, settings: EngineSettings) -
         normalize=normalizes if asked.use_activation is None else asked.use_activation,
         max_length=_max_length(transformer, config, files),
         lowercase=transformer.do_lower_case,
-        prompts=prompts,
-        default_prompt=prompts.get(model.default_prompt_name or "", ""),
+        prompts=model.prompt_texts,
+        default_prompt=model.default_prompt,
         is_matryoshka=bool(sizes or dimensions or (is_qwen3 if config.is_matryoshka is None else config.is_matryoshka)),
         matryoshka_dimensions=sizes,
         dimensions=dimensions,
@@ -205,14 +212,17 @@ def _scorer(config: _Config, files: SentenceFiles, settings: EngineSettings) -> 
         original = "" if config.is_encoder else " For Qwen3-Reranker as published, pass only --convert classify."
         raise ConfigError(f"This classifier has {count} labels, and a score needs one. Serve a reranker.{original}")
     transformer = checked(files.transformer, _Transformer, "sentence_bert_config.json")
+    model = checked(files.model, _Model, "config_sentence_transformers.json")
     return Pooler(
         task="score",
         method="CLS" if config.is_encoder else "LAST",
         is_encoder=config.is_encoder,
         size=1,
-        sigmoid=asked.use_activation is not False and (tokens is not None or _has_sigmoid(config, files)),
+        sigmoid=asked.use_activation is not False and (tokens is not None or _has_sigmoid(config, model)),
         max_length=_max_length(transformer, config, files),
         lowercase=transformer.do_lower_case,
+        prompts=model.prompt_texts,
+        default_prompt=model.default_prompt,
         label_tokens=tokens,
     )
 
@@ -226,10 +236,10 @@ def _label_tokens(config: _Config, files: SentenceFiles) -> tuple[str, str] | tu
     return None if config.is_a(CLASSIFIER) else ("no", "yes")
 
 
-def _has_sigmoid(config: _Config, files: SentenceFiles) -> bool:
+def _has_sigmoid(config: _Config, model: _Model) -> bool:
     """The activation has had three places."""
     name = (
-        checked(files.model, _Model, "config_sentence_transformers.json").activation_fn
+        model.activation_fn
         or (config.sentence_transformers or {}).get("activation_fn")
         or config.sbert_ce_default_activation_function
         or "Sigmoid"
