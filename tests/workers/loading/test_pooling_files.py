@@ -99,6 +99,14 @@ def test_a_reranker_keeps_the_prompt_that_it_was_trained_with(read, config, modu
     assert (pooler.prompts, pooler.default_prompt) == (stated["prompts"], "Find the statute")
 
 
+def test_a_reranker_is_not_put_in_a_template_that_it_was_not_trained_with(read):
+    pair = '{{ messages | selectattr("role", "eq", "document") | first }}'
+    assert read(QWEN, LOGIT_SCORE, {"chat_template.jinja": f"Judge whether the Document meets ... {pair}"}).size == 1
+    with pytest.raises(ConfigError, match="template of its own"):
+        read(QWEN, files={"chat_template.jinja": f"Answer 0 or 1. {pair}"})
+    assert read(QWEN, convert="classify").label_tokens == (2, 9)
+
+
 def test_an_empty_prompt_can_be_named_and_is_nothing_to_leave_out_of_the_pooling(read):
     modules = {"Pooling": {"pooling_mode": "mean", "include_prompt": False}}
     pooler = read(BERT, modules, {"config_sentence_transformers.json": {"prompts": {"query": None, "document": ""}}})

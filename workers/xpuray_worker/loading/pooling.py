@@ -28,11 +28,13 @@ def find_pooler(folder: Path, settings: EngineSettings) -> Pooler | None:
     modules = {} if "generate" in (settings.runner, settings.task) else _read_modules(folder)
     if (task := read_task(config, modules, settings)) is None:
         return None
+    template = folder / "chat_template.jinja"
     files = SentenceFiles(
         modules,
         _read_if_there(min(folder.glob("sentence_*_config.json"), default=folder / "sentence_bert_config.json")),
         _read_if_there(folder / "config_sentence_transformers.json"),
         _read_if_there(folder / "tokenizer_config.json"),
+        template.read_bytes() if template.is_file() else b"",
     )
     pooler = read_pooler(task, config, files, settings)
     is_guessed = pooler.is_encoder and task == "embed" and not (modules or settings.pooler_config.pooling_type)

@@ -23,6 +23,7 @@ _METHODS: dict[str, Method] = {
     "lasttoken": "LAST",
 }
 _KNOWN_MODULES = ("Transformer", "Pooling", "Normalize", "LogitScore")
+_QWEN_RERANKER_WORDS = b"Judge whether the Document meets"  # with which the one template that we apply begins
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +51,7 @@ class SentenceFiles(NamedTuple):
     transformer: Mapping[str, Any] = {}  # sentence_bert_config.json
     model: Mapping[str, Any] = {}  # config_sentence_transformers.json
     tokenizer: Mapping[str, Any] = {}  # tokenizer_config.json
+    template: bytes = b""  # chat_template.jinja
 
 
 class _Config(msgspec.Struct):
@@ -263,6 +265,12 @@ def _check_decoder(pooler: Pooler, config: _Config, files: SentenceFiles, settin
         raise ConfigError(
             f"Scores from a {config.model_type} model are not supported. "
             "Serve Qwen3-Reranker, or a BERT or RoBERTa cross-encoder."
+        )
+    is_for_pairs = "LogitScore" in files.modules and b"document" in files.template
+    if is_for_pairs and _QWEN_RERANKER_WORDS not in files.template and settings.convert == "auto":
+        raise ConfigError(
+            "This reranker has a template of its own in chat_template.jinja, and only Qwen3-Reranker's is supported. "
+            "Serve that model, or pass --convert classify to use its template all the same."
         )
     if files.modules and "AutoModel" in (config.auto_map or {}):
         raise ConfigError(
