@@ -1,6 +1,7 @@
 """In the replica of an on-demand model: a supervisor for each load, and the counts of all of them."""
 
 import asyncio
+import contextvars
 import logging
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Literal
@@ -37,6 +38,7 @@ class OnDemandSupervisor:
         self._past_incidents: list[dict[str, Any]] = []
         self._epoch = 0
         self._work: asyncio.Task[None] | None = None
+        self._context = contextvars.copy_context()
         self._is_closing = False
 
     async def follow(self, order: Order, epoch: int, start_error: str | None = None) -> Presence:
@@ -130,8 +132,8 @@ class OnDemandSupervisor:
         return now.num_running + now.num_waiting > 0
 
     def _begin(self, work: Callable[[], Coroutine[None, None, None]]) -> None:
-        """In a task of its own, so that it is finished even if the front goes away."""
-        self._work = asyncio.create_task(work())
+        """Apart from the front's call. If that is cancelled, Ray cancels every call made in its context."""
+        self._work = asyncio.create_task(work(), context=self._context.copy())
 
     async def _finish_work(self) -> None:
         while self._work and not self._work.done():

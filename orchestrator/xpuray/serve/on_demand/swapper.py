@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import logging
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
@@ -36,6 +37,8 @@ class Swapper:
         self._epoch = time.monotonic_ns()
         self._verdicts: dict[Ticket, asyncio.Future[str | None]] = {}  # None admits, and a text refuses
         self._orders: set[asyncio.Task[None]] = set()
+        # When a client hangs up, Serve cancels every call made in its request's context. An order must outlast that.
+        self._context = contextvars.copy_context()
         self._tick: asyncio.TimerHandle | None = None
         self._advance()
 
@@ -107,7 +110,7 @@ class Swapper:
         for ticket, cause in [*((ticket, None) for ticket in step.admitted), *step.refused]:
             self._verdicts[ticket].set_result(cause)
         for name, order in step.orders:
-            self._orders.add(task := asyncio.create_task(self._carry_out(name, order)))
+            self._orders.add(task := asyncio.create_task(self._carry_out(name, order), context=self._context.copy()))
             task.add_done_callback(self._orders.discard)
         if self._tick:
             self._tick.cancel()

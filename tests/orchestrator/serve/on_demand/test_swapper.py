@@ -1,6 +1,7 @@
 """The front's swapper and real supervisors, over fake ranks in virtual time."""
 
 import asyncio
+import contextvars
 import random
 
 import anthropic
@@ -178,6 +179,45 @@ def test_a_client_that_hangs_up_while_it_waits_displaces_nothing():
         assert answers == [(200, b"answer"), (None, b"")] and card.state("a") == "ready"
 
     on_a_card(scene)
+
+
+def test_a_load_is_not_cancelled_with_the_request_that_began_it():
+    calls = contextvars.ContextVar("calls")  # as Serve and Ray keep those of a request, to cancel them with it
+
+    async def scene(card):
+        replica, own_calls = card.replicas["a"], []
+
+        async def follow(order, epoch):
+            calls.get([]).append(asyncio.current_task())
+            return await OnDemandSupervisor.follow(replica, order, epoch)
+
+        async def request():
+            calls.set(own_calls)
+            await card.ask("a")
+
+        await card.ask("b")
+        await asyncio.sleep(100)
+        replica.follow, leaving = follow, asyncio.create_task(request())
+        await until(lambda: len(card.groups) == 2)
+        for task in (leaving, *own_calls):
+            task.cancel()
+        assert await card.ask("a") == await card.ask("b") == (200, b"answer")
+
+    on_a_card(scene)
+
+
+def test_ranks_are_not_started_in_the_context_of_the_order():
+    order, seen = contextvars.ContextVar("order", default=None), []
+
+    async def scene():
+        executor = FakeExecutor(random.Random(0))
+        executor.on_launch = lambda _: seen.append(order.get())
+        replica = OnDemandSupervisor(lambda: Supervisor(parse_settings({"model": "a"}), executor, lambda _: None))
+        order.set("load")
+        assert (await replica.follow("load", 1)).state == "loaded" and seen == [None]
+        await replica.stop()
+
+    run_in_virtual_time(scene())
 
 
 def test_a_stream_gets_keep_alives_and_then_its_answer():
