@@ -33,7 +33,7 @@ class Standing(NamedTuple):
     is_live: bool
     task: str | None
     max_model_len: int | None
-    adapters: dict[str, str]  # the source of each, by name
+    adapters: dict[str, str] | None  # the source of each, by name; None while it starts
 
 
 class Parcel:
@@ -169,4 +169,5 @@ class RemoteModel:
         self._standings[replica], self._is_silent[replica] = standing, False
         self.task = standing.task or self.task
         self.max_model_len = standing.max_model_len or self.max_model_len
-        self.adapters = {name: source for each in self._standings if each for name, source in each.adapters.items()}
+        if known := [each.adapters for each in self._standings if each and each.adapters is not None]:
+            self.adapters = {name: source for adapters in known for name, source in adapters.items()}

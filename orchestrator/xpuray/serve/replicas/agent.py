@@ -110,10 +110,10 @@ class ReplicaAgent:
         self._reporting = asyncio.create_task(self._keep_reporting())
 
     @property
-    def adapter_sources(self) -> dict[str, str]:
-        """By name. Until adapters are loaded, those that will be."""
-        if self._registry is None:
-            return {module.name: module.path for module in self._settings.lora_modules}
+    def adapter_sources(self) -> dict[str, str] | None:
+        """By name. None until it is open, as it may still be copying those that were loaded at run time."""
+        if self._registry is None or not self._own.is_open:
+            return None
         return {each.name: each.source or "" for each in self._registry.adapters}
 
     async def is_healthy(self) -> bool:

@@ -157,6 +157,23 @@ def test_a_hang_up_frees_the_sequence_and_a_lost_replica_ends_only_its_own_strea
     asyncio.run(scene())
 
 
+def test_an_adapter_loaded_at_run_time_keeps_its_name_while_a_new_replica_starts(apis):
+    async def scene():
+        model, _, api = apis[0]
+        address, said = address_of(secrets.token_hex(8), 1, 0), [{"sql": "/adapters/sql"}, None, {}]
+
+        async def standing():
+            return Standing({"index": 0, "state": "ready", "silent": []}, True, True, None, None, said.pop(0))
+
+        remote = RemoteModel(model, [address])
+        async with listening(address, api, {"standing": standing}, 1):
+            for names in (("a", "sql"), ("a", "sql"), ("a",)):
+                await remote.refresh()
+                assert remote.offer.names == names
+
+    asyncio.run(scene())
+
+
 def test_bodies_that_one_model_does_not_take_are_bounded_and_hold_up_no_other(apis, monkeypatch):
     async def scene():
         has_arrived, may_go_on = asyncio.Event(), asyncio.Event()
