@@ -63,7 +63,8 @@ class RemoteModel:
 
     @property
     def offer(self) -> Offer:
-        return Offer((*self.settings.model_names, *self.adapters), self.task, bool(self.settings.runtime_lora_dir))
+        names = (*self.settings.model_names, *self.adapters)
+        return Offer(names, self.task, bool(self.settings.runtime_lora_dir), self.settings.model)
 
     @property
     def is_healthy(self) -> bool:

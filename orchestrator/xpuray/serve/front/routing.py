@@ -27,6 +27,7 @@ class Offer(NamedTuple):
     names: Sequence[str]  # with its adapters'
     task: str | None  # until it has read its checkpoint
     takes_adapters: bool = False
+    checkpoint: str = ""  # its `model` setting
 
 
 class Address(msgspec.Struct):
@@ -91,12 +92,13 @@ def owner_of(offers: Sequence[Offer], name: str) -> int:
 
 
 def _base_of_new_adapter(offers: Sequence[Offer], address: Address) -> int:
-    """`base_model_name` may also be a name that only the adapter's own files know."""
+    """`base_model_name` may be a served name, a checkpoint, or a name that only the adapter's own files know."""
     named = [at for at, offer in enumerate(offers) if address.base_model_name in offer.names]
     if address.model and isinstance(address.model, str):
         named = [owner_of(offers, address.model)]
     holders = [at for at, offer in enumerate(offers) if address.lora_name in offer.names]
     takers = [at for at, offer in enumerate(offers) if offer.takes_adapters]
+    takers = [at for at in takers if offers[at].checkpoint == address.base_model_name] or takers
     base = (named or [at for at in holders if at in takers] or takers or [0])[0]
     if others := [at for at in holders if at != base]:
         holder = offers[others[0]].names[0]

@@ -8,6 +8,7 @@ OFFERS = [
     Offer(["chat", "alias"], "generate"),
     Offer(["reranker"], "score"),
     Offer(["coder", "sql"], "generate", takes_adapters=True),
+    Offer(["writer"], "generate", takes_adapters=True, checkpoint="org/writer-7b"),
 ]
 
 
@@ -22,6 +23,7 @@ OFFERS = [
         ("/v1/embeddings", b"", 0),
         ("/v1/rerank", b"{}", 2),
         (LOAD_ADAPTER, b'{"lora_name": "new", "base_model_name": "org/unknown"}', 3),
+        (LOAD_ADAPTER, b'{"lora_name": "new", "base_model_name": "org/writer-7b"}', 4),
         (LOAD_ADAPTER, b'{"lora_name": "new", "model": "chat"}', 1),
         (UNLOAD_ADAPTER, b'{"lora_name": "sql"}', 3),
     ],
