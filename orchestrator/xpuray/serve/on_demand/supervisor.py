@@ -12,11 +12,10 @@ from xpuray.errors import StartError, UnavailableError
 from xpuray.metrics.snapshot import Snapshot, add_counts
 from xpuray.serve.on_demand.messages import Order, Presence
 from xpuray.supervision.incident import MAX_INCIDENTS, Incident
-from xpuray.supervision.observations import RankPlacement
 from xpuray.supervision.service import TokenStream
 from xpuray.supervision.supervisor import SHUTTING_DOWN, Supervisor
 from xpuray_worker.config import ConfigError
-from xpuray_worker.protocol.messages import Capacity, Loading, Ready, Sampling
+from xpuray_worker.protocol.messages import Capacity, Loading, Sampling
 from xpuray_worker.protocol.tokens import Tokens
 
 NOT_LOADED = "The model is not loaded. Send the request again, and it will be."
@@ -78,10 +77,6 @@ class OnDemandSupervisor:
         if self._capacity is None:
             raise UnavailableError(NOT_LOADED)
         return self._capacity
-
-    @property
-    def ranks(self) -> list[tuple[RankPlacement, Ready]]:
-        return self._current.ranks
 
     @property
     def healthy(self) -> bool:
