@@ -139,6 +139,12 @@ async def hosts_come_and_go(settings):
         node.each_process(psutil.Process.suspend)
         return rank, streams
 
+    async def finish(streams):
+        """A group that gave up ends its streams with an error, which is another fault than a changed token."""
+        for (tokens, ending), (expected, _) in zip(await streams, undisturbed, strict=True):
+            assert tokens == expected[: len(tokens)], f"The tokens changed from {expected} to {tokens}."
+            assert (ending, len(tokens)) == ("length", len(expected)), f"After {len(tokens)} tokens: {ending}"
+
     def thaw_all_but(rank):
         node.each_process(lambda process: process == rank or process.resume())
 
@@ -151,7 +157,8 @@ async def hosts_come_and_go(settings):
     rank, streams = await freeze_amid_streams()
     await until(is_waiting)
     thaw_all_but(rank)
-    assert await streams == undisturbed and not is_alive(rank)
+    await finish(streams)
+    assert not is_alive(rank)
 
     print("The node dies, and rejoins under a new id.", flush=True)
     rank, streams = await freeze_amid_streams()
@@ -159,12 +166,13 @@ async def hosts_come_and_go(settings):
     await until(is_waiting)
     assert is_alive(rank)
     node = await Node.join("127.0.0.2", num_cpus=1)
-    assert await streams == undisturbed and not is_alive(rank)
+    await finish(streams)
+    assert not is_alive(rank)
 
     print("The link is cut, and there is a spare host.", flush=True)
     await Node.join("127.0.0.3", num_cpus=1)
     rank, streams = await freeze_amid_streams()
-    assert (moved := await streams) == undisturbed, moved
+    await finish(streams)
     assert [worker["node"] for worker in replica()["workers"]] == ["127.0.0.1", "127.0.0.3"]
     assert any("moved from 127.0.0.1, 127.0.0.2 to 127.0.0.1, 127.0.0.3" in each for each in replica()["fallbacks"])
     await node.die(sparing=rank)
