@@ -11,8 +11,9 @@ from typing import Any
 from msgspec.structs import replace
 from starlette.types import ASGIApp
 
+from xpuray.cluster.lease import Lease
 from xpuray.cluster.ray_watchdog import watch_this_node
-from xpuray.cluster.reservation import Lease, Reservation, reserve
+from xpuray.cluster.reservation import Reservation, reserve
 from xpuray.config.listening import refuse_if_open
 from xpuray.config.logs import log_to_stderr
 from xpuray.config.models import Model
