@@ -5,9 +5,11 @@ import os
 import re
 from concurrent.futures import ThreadPoolExecutor, wait
 
+import httpx
 import psutil
 import pytest
 
+from tests.support.adapters import make_adapter
 from tests.support.server import BIN, CHECKOUT, EXIT_DEADLINE_S, HTTP, Sandbox, free_port, wait_until
 from tests.support.several_models import RETRIEVAL, model_status, serve_models
 from tests.support.tiny_models import make_checkpoint
@@ -100,6 +102,53 @@ def test_a_dead_replica_or_front_is_replaced_and_costs_the_other_models_no_rank(
         server.wait_for(lambda: server.post("/v1/completions", {"model": "b", "prompt": PROMPT}).status_code == 200)
         assert rank_of(server, "a") == rank
         assert [each["state"] for each in model_status(server, "a")["replicas"]] == ["ready", "ready"]
+
+
+@pytest.mark.slow
+def test_an_on_demand_model_and_its_adapter_outlast_a_rank_that_dies_loading_and_a_frozen_replica(tiny_pair, tmp_path):
+    def ask(name, timeout=120):
+        body = {"model": name, "prompt": PROMPT, "temperature": 0, "max_tokens": 32, "return_token_ids": True}
+        return HTTP.post(f"{server.url}/v1/completions", json=body, timeout=timeout)
+
+    def tokens(name):
+        return ask(name).raise_for_status().json()["choices"][0]["token_ids"]
+
+    def hang_up_on(name):
+        with pytest.raises(httpx.ReadTimeout):
+            ask(name, timeout=0.5)
+
+    def state():
+        return model_status(server, "b")["replicas"][0]
+
+    def serves_the_adapter():
+        answer = ask("x")
+        assert answer.status_code in (200, 503), answer.text
+        return answer.status_code == 200
+
+    make_adapter(tmp_path / "x", tiny_pair[1]["model"], lora_alpha=64)
+    adapted = tiny_pair[1] | {"on_demand": True, "enable_lora": True, "runtime_lora_dir": str(tmp_path)}
+    with Sandbox() as sandbox:
+        server = serve_models(sandbox, [tiny_pair[0], adapted]).wait_healthy()
+        server.post("/v1/load_lora_adapter", {"lora_name": "x", "lora_path": "x"}).raise_for_status()
+        assert server.get("/v1/models/x").json()["parent"] == "b" and state()["state"] == "unloaded"
+
+        hang_up_on("x")
+        server.wait_for(lambda: state()["workers"] and rank_of(server, "b"))
+        psutil.Process(rank_of(server, "b")).kill()
+        expected = tokens("x")
+        assert expected != tokens("b") and state()["restarts"] == 1, server.output
+
+        replica, rank = actor(sandbox, "xpuray.2"), rank_of(server, "a")
+        with streaming(server, "b", max_tokens=500) as lost:
+            replica.suspend()
+            assert tokens("a") and server.get("/live").status_code == 200
+            assert "replica died or froze" in list(lost)[-2]
+        hang_up_on("x")
+        server.wait_for(serves_the_adapter)
+        assert tokens("x") == expected and rank_of(server, "a") == rank
+
+        server.post("/v1/unload_lora_adapter", {"lora_name": "x"}).raise_for_status()
+        assert ask("x").status_code == 404
 
 
 @pytest.mark.slow
