@@ -1,9 +1,13 @@
 """A gated delta-net layer as the kernels see it. In place of a cache, each sequence has a state of fixed size."""
 
 from dataclasses import dataclass
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
+
+from xpuray_kernels.ops.backend import Backend
+from xpuray_kernels.ops.batch import Batch
 
 
 @dataclass(frozen=True)
@@ -79,3 +83,25 @@ class Accepted:
     counts: Tensor  # from 0 to `width`
     save_slots: Tensor  # also get a copy of the state as it is after `save_counts` tokens
     save_counts: Tensor  # at most `counts`; with 0 the slot is left as it is
+
+
+class DeltaNet(Backend, Protocol):
+    operation: ClassVar[str] = "delta"
+
+    def delta_net(self, projected: Tensor, weights: DeltaWeights, states: States, batch: Batch) -> Tensor:
+        """Convolution, delta rule and gated norm, as a contiguous [tokens, value_heads * value_size].
+
+        A row of `projected` holds the convolution's channels, the norm's gates, and then b and a of each value head.
+        Each sequence's slot moves on past its new tokens. One with no earlier context starts from zeros, whatever its
+        slot holds, NaN included. In a tentative batch the slots are only read, and the tokens go to the log.
+        """
+
+    def accept_tokens(self, weights: DeltaWeights, states: States, accepted: Accepted) -> None:
+        """Moves each slot on past the first tokens of the tentative batch that this backend logged last.
+
+        What the log holds for the other tokens, NaN included, has no effect.
+        """
+
+    def recurrent_states(self, states: States) -> Tensor:
+        """A view of [slots, value_heads, key_size, value_size], however this backend lays out a slot."""
+        return states.recurrent

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, Protocol
 
 import torch
 from torch import Tensor
+
+from xpuray_kernels.ops.backend import Backend
 
 Gelu = Literal["gelu", "gelu_tanh"]  # exact, and approximated by tanh
 
@@ -28,3 +30,25 @@ def to_device(numbers: Sequence[Any], device: torch.device) -> Tensor:
     """As int32. From pinned memory, the copy does not wait for the step before."""
     host = torch.tensor(numbers, dtype=torch.int32)
     return (host.pin_memory() if device.type in ("cuda", "xpu") else host).to(device, non_blocking=True)
+
+
+class Encoder(Backend, Protocol):
+    """All that the layers of a BERT-style encoder compute. No graph records it."""
+
+    operation: ClassVar[str] = "encoder"
+
+    def pack_projection(self, weight: Tensor, bias: Tensor | None) -> Any:
+        """Whatever `project` wants in place of a weight of [outputs, inputs] and its bias."""
+        return weight, bias
+
+    def project(self, x: Tensor, packed: Any, activation: Gelu | None = None) -> Tensor:
+        """A new, contiguous [tokens, outputs]: the linear layer, and then the activation."""
+
+    def add_layer_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        """LayerNorm of the sum, as [tokens, hidden]. It may overwrite `x`, and leaves `residual` as it was."""
+
+    def attend_both_ways(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float) -> Tensor:
+        """Each token sees all of its own input. All are [tokens, heads, head_size], and the result is contiguous.
+
+        What one input holds, NaN included, has no effect on another.
+        """

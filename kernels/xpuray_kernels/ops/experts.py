@@ -1,10 +1,11 @@
 """A mixture of experts as the kernels see it."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, ClassVar, Literal, Protocol
 
 from torch import Tensor
 
+from xpuray_kernels.ops.backend import Backend
 from xpuray_kernels.ops.quantized import Matrix
 
 ActivationName = Literal["silu", "gelu_tanh", "clamped_swiglu"]
@@ -35,3 +36,14 @@ class Experts:
     down_bias: Tensor | None = None  # [experts, hidden]
     expert_scales: Tensor | None = None  # [experts]
     limit: float = 7.0
+
+
+class Mixture(Backend, Protocol):
+    operation: ClassVar[str] = "experts"
+
+    def pack_experts(self, mixture: Experts) -> Any:
+        """Whatever `mix_experts` wants. It takes no more memory than `mixture`, which it may overwrite."""
+        return mixture
+
+    def mix_experts(self, x: Tensor, router_logits: Tensor, packed: Any, /) -> Tensor:
+        """A contiguous [tokens, hidden]. A token whose logits are not finite may get any result, and harms no other."""

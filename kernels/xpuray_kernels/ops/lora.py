@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from xpuray_kernels.ops.backend import Backend, UnsupportedError
 
 BASE_SLOT = 0  # holds zeros for good, since some kernels do not skip an index of -1
 RUN_TOKENS = 16  # the most that one program of a Triton kernel takes
@@ -112,3 +114,27 @@ def encode_routing(segments: Sequence[Segment], num_runs: int = 1) -> NDArray[np
 
 def decode_routing(encoded: Tensor, num_tokens: int, segments: list[Segment] | None, num_decodes: int) -> Routing:
     return Routing(encoded[:num_tokens], encoded[num_tokens:].view(-1, 3), segments, num_decodes)
+
+
+class Lora(Backend, Protocol):
+    operation: ClassVar[str] = "lora"
+    joins_lora: bool = False  # whether it has `lora_expand_joined`
+
+    def lora_shrink(self, x: Tensor, weights: LoraWeights, routing: Routing) -> Tensor:
+        """A @ x for each token, in parts that add up to it: a contiguous [parts, tokens, slices * rank].
+
+        The backend chooses the number of parts, and float32 or the dtype of `x`. Rows of the base slot are not defined.
+        """
+
+    def lora_expand(self, low: Tensor, weights: LoraWeights, routing: Routing, output: Tensor) -> None:
+        """Adds B @ low to a contiguous [tokens, outputs of all slices]. Rows of the base slot stay as they are.
+
+        `low` is from this backend's `lora_shrink`, or is one part in the dtype of `output`, zero for the base slot.
+        """
+
+    def lora_expand_joined(self, products: Tensor, weights: LoraWeights, routing: Routing) -> None:
+        """For a backend that `joins_lora`: the matmul has done the shrink, since A lay below its weight.
+
+        A row of `products` holds the outputs, to which B @ low is added, then each slot's low but the base slot's.
+        """
+        raise UnsupportedError("it needs a shrink of its own")

@@ -1,10 +1,12 @@
 """The one form in which quantized weights reach a backend, whatever wrote the checkpoint."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, ClassVar, Literal, Protocol
 
 import torch
 from torch import Tensor
+
+from xpuray_kernels.ops.backend import Backend
 
 Kind = Literal["int4", "int8", "fp8", "mxfp4", "nvfp4"]
 
@@ -89,3 +91,14 @@ def decode_scales(kind: Kind, scales: Tensor, row_scales: Tensor | None) -> Tens
         return (scales.int() << 23).view(torch.float32)
     assert row_scales is not None
     return scales.view(torch.float8_e4m3fn).float().mul_(row_scales[..., None])
+
+
+class QuantizedLinear(Backend, Protocol):
+    operation: ClassVar[str] = "quantized"
+
+    def pack_quantized(self, weight: QuantizedWeight, bias: Tensor | None) -> Any:
+        """Whatever `quantized_linear` wants. It takes no more memory than `weight`, which it may overwrite."""
+        return weight, bias
+
+    def quantized_linear(self, x: Tensor, packed: Any) -> Tensor:
+        """A contiguous [tokens, outputs] in the dtype of `x`, which is not quantized."""
