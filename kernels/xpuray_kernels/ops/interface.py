@@ -70,9 +70,11 @@ class Kernels:
 
     @cached_property
     def fuses_rope(self) -> bool:
-        """A backend with no RoPE kernel of its own has the reference's, and may still fuse it."""
+        """Attention with no RoPE of its own may still fuse the reference's, or that of the backend it derives from."""
         rope: Backend = self.rope
-        return rope is self.attention or (rope.name == "reference" and "rope" not in self.attention.operations)
+        if "rope" in self.attention.operations:
+            return rope is self.attention
+        return rope.name == "reference" or type(rope) in type(self.attention).__mro__
 
     def rope_and_write_cache(
         self, query: Tensor, key: Tensor, value: Tensor, cos_sin: Tensor, cache: KVCache, batch: Batch
