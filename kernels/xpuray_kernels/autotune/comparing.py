@@ -45,7 +45,7 @@ class ComparingBackend(
         self._chosen = kernels
         self._reference = ReferenceBackend()
         self.kernels = Kernels.all_from(self, self._reference)  # for the layers to call
-        self._caches: dict[int, KVCache] = {}  # the reference's, by the address of the chosen kernel's
+        self._caches: dict[int, KVCache] = {}  # the reference's twin of the latest cache, by that one's id
         self._states: dict[int, States] = {}
         self._gaps: dict[str, list[Tensor]] = {}
 

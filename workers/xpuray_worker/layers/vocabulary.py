@@ -41,10 +41,8 @@ class Vocabulary:
         self._head = Linear(parts, pieces, None, hidden, {HEAD: [span]})
         bank, padding = parts.adapters, (len(self._table) - len(span), 0)
         self._adapters = bank.allocate(span, {EMBEDDING: [hidden]}, padding) if bank else None
-        scale = architecture.embedding_scale
-        self._scale = (
-            None if scale == 1 else float(torch.tensor(scale, dtype=weights.dtype, device="cpu"))
-        )  # as trained
+        scale = architecture.embedding_scale  # it is rounded to the model's dtype, as it was in training
+        self._scale = None if scale == 1 else float(torch.tensor(scale, dtype=weights.dtype, device="cpu"))
         self._cap = architecture.logit_cap
         self._activation = parts.kernels.activation
         self._lora = parts.kernels.lora

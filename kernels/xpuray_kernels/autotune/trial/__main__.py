@@ -21,7 +21,7 @@ from xpuray_kernels.out_of_memory import is_out_of_memory
 
 _PR_SET_PDEATHSIG = 1
 _TOLERANCES = {"float32": 1e-4, "float16": 8e-3, "bfloat16": 4e-2}
-# These have other kernels for prompts, which no step records. To fail under a graph must not count against them.
+# These have other kernels for prompts, which need no graph. To fail under one must not count against them.
 _EAGER_PROMPTS = ("attention", "delta")
 _NEVER_RECORDED = ("sample", "encoder")
 

@@ -90,5 +90,5 @@ def _describe_exit(process: subprocess.Popen[bytes], log: bytes) -> str:
         process.wait(_EXIT_DEADLINE_S)
     status = process.returncode or 0
     how = signal.strsignal(-status) if status < 0 else f"status {status}"
-    last_words = log.decode(errors="replace").strip().splitlines()[-1:]
-    return f"{_CRASHED} ({': '.join([str(how), *last_words])[:300]})"
+    last_line = log.decode(errors="replace").strip().splitlines()[-1:]
+    return f"{_CRASHED} ({': '.join([str(how), *last_line])[:300]})"
