@@ -267,7 +267,7 @@ def _check_decoder(pooler: Pooler, config: _Config, files: SentenceFiles, settin
             "Serve Qwen3-Reranker, or a BERT or RoBERTa cross-encoder."
         )
     is_for_pairs = "LogitScore" in files.modules and b"document" in files.template
-    if is_for_pairs and _QWEN_RERANKER_WORDS not in files.template and settings.convert == "auto":
+    if is_for_pairs and _QWEN_RERANKER_WORDS not in files.template and settings.convert != "classify":
         raise ConfigError(
             "This reranker has a template of its own in chat_template.jinja, and only Qwen3-Reranker's is supported. "
             "Serve that model, or pass --convert classify to use its template all the same."
