@@ -150,9 +150,8 @@ def _row_descriptors(cache: KVCache, tile: AttentionTile) -> list[object]:
 def _most_splits(query: Tensor, batch: Batch, window: int, tiles: Tiles) -> int:
     """Of a prompt's context, as memory allows. The device chooses how many it uses."""
     tokens, heads, head_size = query.shape
-    if (
-        batch.visible_ends is not None
-    ):  # an image has rows enough, and so needs only the variant that the trial compiled
+    # An image has rows enough, and so needs only the variant that the trial compiled.
+    if batch.visible_ends is not None:
         return 1
     if (lengths := batch.host_context_lens) is not None:
         prompts = zip(lengths[batch.num_decodes :], batch.host_query_lens[batch.num_decodes :], strict=True)

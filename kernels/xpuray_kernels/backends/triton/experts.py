@@ -145,15 +145,17 @@ def _mix_vectors(
     return mixed
 
 
-def _steps(stack: Stack, tile: VectorTile, num_experts: int) -> tuple[int, int]:
-    """The columns of a step, and the steps whose loads are in flight together."""
+def _steps(stack: Stack, tile: VectorTile, num_experts: int) -> tuple[int, int, int]:
+    """The columns of a step, the steps whose loads are in flight together, and how often their loop is unrolled."""
     step = max(GROUP_UNIT, min(tile.columns // num_experts, padded(stack.stored)))
-    return step, min(padded(count_tiles(stack.stored, step)), tile.steps)
+    steps = min(padded(count_tiles(stack.stored, step)), tile.steps)
+    return step, steps, min(count_tiles(stack.stored, step * steps), tile.unroll)
 
 
 def _spills(stack: Stack, tile: VectorTile, num_experts: int, kinds: tuple[Kind, ...]) -> bool:
     """With small registers on Intel's cards. Gathered inputs do, and so does a masked last step in these `kinds`."""
-    is_masked = stack.stored % math.prod(_steps(stack, tile, num_experts)) != 0
+    step, steps, _ = _steps(stack, tile, num_experts)
+    is_masked = stack.stored % (step * steps) != 0
     return stack.columns is not None or (is_masked and stack.kind in kinds)
 
 

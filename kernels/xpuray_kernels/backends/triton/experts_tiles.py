@@ -9,6 +9,7 @@ class VectorTile:
     columns: int  # summed at a time: of one expert's gate and up, or of all a token's experts' down together
     warps: int
     steps: int = 4  # the most whose loads are in flight together
+    unroll: int = 1  # the most turns of the loop over those steps that are unrolled
 
 
 @dataclass(frozen=True)
@@ -72,10 +73,10 @@ _CUDA = ExpertTiles(
         16: _CUDA_16,
         32: _CUDA_16,
     },
-    # From int4's, and not timed. With one step at a time, 2,880 columns take three steps and not four.
+    # With one step at a time, 2,880 columns take three steps and not four. The blocks are int4's, and not timed.
     fp4=WidthTiles(
-        gate_up=VectorTile(rows=4, columns=1024, warps=1, steps=1),
-        down=VectorTile(rows=4, columns=4096, warps=4, steps=1),
+        gate_up=VectorTile(rows=2, columns=1024, warps=1, steps=1, unroll=4),
+        down=VectorTile(rows=8, columns=4096, warps=4, steps=1, unroll=4),
         batch=BlockTile(tokens=16, rows=64, depth=128, warps=4, stages=4),
         prompt=BlockTile(tokens=128, rows=128, depth=64, warps=8, stages=3),
         few_tokens=8,
@@ -93,11 +94,7 @@ _BATTLEMAGE_16 = WidthTiles(
     batch=BlockTile(tokens=16, rows=64, depth=32, warps=8),
     prompt=BlockTile(tokens=64, rows=128, depth=32, warps=16, large_registers=True),
 )
-_BATTLEMAGE_PACKED = replace(
-    _BATTLEMAGE_16,
-    gate_up=VectorTile(rows=2, columns=1024, warps=8, steps=1),
-    down=VectorTile(rows=2, columns=2048, warps=8, steps=1),
-)
+_BATTLEMAGE_PACKED = replace(_BATTLEMAGE_16, gate_up=VectorTile(rows=2, columns=1024, warps=8, steps=1))
 _BATTLEMAGE_INT4 = replace(
     _BATTLEMAGE_PACKED,
     # A step reads a whole cache line of each row.
@@ -119,7 +116,7 @@ _BATTLEMAGE = ExpertTiles(
 # Small, so that small tests cross the edges of tiles.
 _INTERPRETER = WidthTiles(
     gate_up=VectorTile(rows=32, columns=32, warps=1, steps=2),
-    down=VectorTile(rows=64, columns=64, warps=1, steps=2),
+    down=VectorTile(rows=64, columns=64, warps=1, steps=2, unroll=2),
     batch=BlockTile(tokens=16, rows=64, depth=64, warps=1, scales_sums=True),
     prompt=BlockTile(tokens=32, rows=64, depth=64, warps=1),
     few_tokens=2,

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from xpuray_kernels.backends.triton.jit.activations import _activate
-from xpuray_kernels.backends.triton.jit.experts_vector import _finish, _fp4_as_halves, _fp4_scale, _fp8_as_halves, _load
+from xpuray_kernels.backends.triton.jit.experts_vector import _finish, _fp4_scale, _fp8_as_halves, _load
 from xpuray_kernels.backends.triton.jit.quantized import _describe, _scale_pairs, _wait_for
 
 
@@ -30,7 +30,9 @@ def _field(words, FIELD: tl.constexpr, BITS: tl.constexpr, KIND: tl.constexpr, B
 
 @triton.jit
 def _fp4_field(words, FIELD: tl.constexpr, IS_BFLOAT16: tl.constexpr):
-    pairs = _fp4_as_halves(words << (12 - 4 * FIELD), IS_BFLOAT16)
+    """As float16 numbers that are 2**14 times too small, or as bfloat16, 2**126 times."""
+    words <<= 12 - 4 * FIELD
+    pairs = (words & -0x7FFF8000) | ((words >> 6) & 0x01C001C0 if IS_BFLOAT16 else (words >> 3) & 0x0E000E00)
     return tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
 
 

@@ -27,22 +27,22 @@ def _clamp(rows, END: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit
-def _after_loads():
-    """True, but no compiler knows it. To save registers, it would put off each earlier load until that is needed."""
-    tl.debug_barrier()
-    return tl.program_id(0) < tl.num_programs(0)
+def _after_loads(UNROLL: tl.constexpr):
+    """True, but no compiler knows it. To save registers, it would put off each earlier load until that is needed.
+
+    An unrolled loop leaves the order to the compiler, which can then load the next step during the sums of this one.
+    """
+    is_true = True
+    if UNROLL == 1:
+        tl.debug_barrier()
+        is_true = tl.program_id(0) < tl.num_programs(0)
+    return is_true
 
 
 @triton.jit
 def _fp8_as_halves(words):
     """The high byte of each half becomes a float16, which is 256 times too small."""
     return (words & -0x7FFF8000) | ((words >> 1) & 0x3F803F80)
-
-
-@triton.jit
-def _fp4_as_halves(words, IS_BFLOAT16: tl.constexpr):
-    """The high four bits of each half become a float16 that is 2**14 times too small, or a bfloat16, 2**126 times."""
-    return (words & -0x7FFF8000) | ((words >> 6) & 0x01C001C0 if IS_BFLOAT16 else (words >> 3) & 0x0E000E00)
 
 
 @triton.jit
@@ -72,7 +72,9 @@ def _finish(sums, row_scales, biases, rows, PARTS: tl.constexpr):
 
 @triton.jit
 def _add_fp4_field(sums, words, factors, FIELD: tl.constexpr):
-    pairs = _fp4_as_halves(words << (12 - 4 * FIELD), False)
+    """Each half becomes a float16 that is 2**14 times too small. Two fields share the sum that carries the sign up."""
+    high_bytes = ((words >> (FIELD % 2 * 4)).to(tl.uint32) & 0x0F0F0F0F) * 2 + 0x70707070
+    pairs = (high_bytes << (8 - FIELD // 2 * 8)) & 0x8E008E00
     even, odd = tl.split(factors)
     return tl.fma(_low_half(pairs >> 16), odd, tl.fma(_low_half(pairs), even, sums))
 
@@ -119,7 +121,7 @@ def _half_products(words, factors, BITS: tl.constexpr, KIND: tl.constexpr, DENOR
 def _quantized_products(
     x, values, scales, zeros, columns, experts, rows, starts,
     BITS: tl.constexpr, KIND: tl.constexpr, STORED: tl.constexpr, GROUP: tl.constexpr,
-    IS_RAGGED: tl.constexpr, DENORMALS: tl.constexpr,
+    IS_RAGGED: tl.constexpr, UNROLL: tl.constexpr, DENORMALS: tl.constexpr,
 ):  # fmt: skip
     CHUNK: tl.constexpr = 128 // BITS
     WORDS: tl.constexpr = (STORED + CHUNK - 1) // CHUNK * 4
@@ -138,7 +140,7 @@ def _quantized_products(
         sources = _load(columns + experts[:, :, :, None] * STORED, inputs, STORED, IS_RAGGED, "")
         factors = tl.load(x[:, :, :, None] + sources, inputs < STORED, 0.0)
     sums = tl.zeros(scale.shape, tl.float32)
-    if _after_loads():
+    if _after_loads(UNROLL):
         if KIND == "mxfp4" or KIND == "nvfp4":
             sums = _fp4_products(words, factors.to(tl.float32), scale.to(tl.int32), KIND)
         else:
@@ -161,7 +163,7 @@ def _quantized_products(
 def _products(
     x, values, scales, zeros, columns, experts, rows, chunks,
     BITS: tl.constexpr, KIND: tl.constexpr, STORED: tl.constexpr, GROUP: tl.constexpr,
-    STEP: tl.constexpr, STEPS: tl.constexpr, DENORMALS: tl.constexpr,
+    STEP: tl.constexpr, STEPS: tl.constexpr, UNROLL: tl.constexpr, DENORMALS: tl.constexpr,
 ):  # fmt: skip
     """Partial sums as [lanes, rows], for `rows` of the whole stack. `x`, `experts` and `chunks` are [lanes, 1].
 
@@ -172,18 +174,18 @@ def _products(
     IS_RAGGED: tl.constexpr = STORED % (STEP * STEPS) != 0
     sums = tl.zeros(rows.shape, tl.float32)
     x, experts, rows = x[:, None, :], experts[:, None, :], rows[:, None, :]
-    for first in range(0, STORED, STEP * STEPS):
+    for first in tl.range(0, STORED, STEP * STEPS, loop_unroll_factor=UNROLL):
         starts = first + chunks[:, None, :] * CHUNK + STEP * tl.arange(0, STEPS)[None, :, None]
         if scales is None:
             places = starts[:, :, :, None] + tl.arange(0, CHUNK)[None, None, None, :]
             weights = _load(values + rows[:, :, :, None] * STORED, places, STORED, IS_RAGGED, "evict_first")
             factors = _load(x[:, :, :, None], places, STORED, IS_RAGGED, "")
-            if _after_loads():
+            if _after_loads(UNROLL):
                 sums += tl.sum(tl.sum(weights.to(tl.float32) * factors.to(tl.float32), 3), 1)
         else:
             products = _quantized_products(
                 x, values, scales, zeros, columns, experts, rows, starts,
-                BITS, KIND, STORED, GROUP, IS_RAGGED, DENORMALS,
+                BITS, KIND, STORED, GROUP, IS_RAGGED, UNROLL, DENORMALS,
             )  # fmt: skip
             sums += tl.sum(products, 1)
     return sums
@@ -195,7 +197,7 @@ def activate_experts(
     values, scales, zeros, columns, row_scales, biases,
     BITS: tl.constexpr, KIND: tl.constexpr, OUTPUTS: tl.constexpr, STORED: tl.constexpr, GROUP: tl.constexpr,
     expert_scales, COUNT: tl.constexpr, COUNT_PAD: tl.constexpr, PER_TOKEN: tl.constexpr, NORMALIZES: tl.constexpr,
-    ROWS: tl.constexpr, STEP: tl.constexpr, STEPS: tl.constexpr, DENORMALS: tl.constexpr,
+    ROWS: tl.constexpr, STEP: tl.constexpr, STEPS: tl.constexpr, UNROLL: tl.constexpr, DENORMALS: tl.constexpr,
 ):  # fmt: skip
     """Each program finds its own expert, which is quicker than a launch. One more routes for `project_experts`.
 
@@ -213,7 +215,7 @@ def activate_experts(
         rows = experts * OUTPUTS + _clamp((tile * ROWS).to(tl.int64) + lines // 2, WIDTH, ROWS) + lines % 2 * WIDTH
         sums = _products(
             x + token * token_stride + tl.zeros_like(chunks), values, scales, zeros, columns, experts, rows, chunks,
-            BITS, KIND, STORED, GROUP, STEP, STEPS, DENORMALS,
+            BITS, KIND, STORED, GROUP, STEP, STEPS, UNROLL, DENORMALS,
         )  # fmt: skip
         gate, up = tl.split(tl.reshape(tl.sum(sums, 0), [ROWS, 2]))
         outputs = tile * ROWS + tl.arange(0, ROWS)
@@ -233,7 +235,7 @@ def project_experts(
     values, scales, zeros, columns, row_scales, biases,
     BITS: tl.constexpr, KIND: tl.constexpr, OUTPUTS: tl.constexpr, STORED: tl.constexpr, GROUP: tl.constexpr,
     WIDTH: tl.constexpr, PER_TOKEN: tl.constexpr, PER_TOKEN_PAD: tl.constexpr,
-    ROWS: tl.constexpr, STEP: tl.constexpr, STEPS: tl.constexpr, DENORMALS: tl.constexpr,
+    ROWS: tl.constexpr, STEP: tl.constexpr, STEPS: tl.constexpr, UNROLL: tl.constexpr, DENORMALS: tl.constexpr,
 ):  # fmt: skip
     """A program takes the same rows of all of a token's experts, so it has their whole sum."""
     CHUNKS: tl.constexpr = STEP * BITS // 128
@@ -245,7 +247,7 @@ def project_experts(
     x, rows = activations + pairs * WIDTH, experts * OUTPUTS + _clamp(outputs, OUTPUTS, ROWS)[None, :]
     sums = _products(
         x, values, scales, zeros, columns, experts, rows, lanes % CHUNKS,
-        BITS, KIND, STORED, GROUP, STEP, STEPS, DENORMALS,
+        BITS, KIND, STORED, GROUP, STEP, STEPS, UNROLL, DENORMALS,
     )  # fmt: skip
     sums = _finish(sums, row_scales, biases, rows, CHUNKS)
     tl.store(mixed + token * OUTPUTS + outputs, tl.sum(sums * share, 0), outputs < OUTPUTS)
