@@ -120,7 +120,9 @@ class Group:
         deadline = time.monotonic() + DEADLINE_S
         while len(outputs) < len(prompts):
             assert time.monotonic() < deadline, f"only {len(outputs)} of {len(prompts)} inputs were answered"
-            outputs |= {output.id: output for report in self._poll() for output in report.outputs}
+            for report in self._poll():
+                self.load = report.load
+                outputs |= {output.id: output for output in report.outputs}
         return [outputs[number] for number in ids]
 
 

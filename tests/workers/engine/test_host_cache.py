@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from array import array
 from contextlib import closing, contextmanager
 from functools import cache, partial
 from itertools import count
@@ -181,6 +182,25 @@ def test_an_engine_in_this_process_keeps_host_memory_over_a_reset_and_gives_it_u
         assert not computed[0].num_cached_tokens and not engine.is_copying
         assert engine.load.host.off_reason in caplog.text
     assert_same(restored + computed, expected * 2)
+
+
+@slow
+@pytest.mark.parametrize(("kind", "world_size"), [("dense", 1), ("hybrid", 2), ("gemma3", 1)])
+def test_a_model_that_embeds_restores_what_an_earlier_group_saved(config_of, kind, world_size):
+    config = config_of(kind).replace(convert="embed", kv_offloading_size=0.125)
+    with start_ranks(config.replace(enable_prefix_caching=False)) as group:
+        expected = group.pool(HISTORIES)
+    with host_memory(world_size) as segments:
+        with start_ranks(config, world_size, in_each_rank, segments) as group:
+            for history in HISTORIES:
+                group.pool([history])
+                wait_for_saves(group)
+            pass_canary(group)
+        with start_ranks(config, world_size, in_each_rank, segments) as group:
+            restored = group.pool(HISTORIES)
+    for found, wanted in zip(restored, expected, strict=True):
+        assert found.num_cached_tokens >= HISTORY - 2 * PAGE
+        assert list(array("f", found.pooled)) == pytest.approx(list(array("f", wanted.pooled)), abs=1e-3)
 
 
 @slow
