@@ -8,7 +8,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.support.built_models import build_rank, held_bytes
 from tests.workers.loading.quantization.hand_packed import compressed_config, meaning
-from xpuray_kernels.autotune.trial.cases import Cases
+from xpuray_kernels.autotune.trial.cases import CASES, Cases
 from xpuray_kernels.backends.reference import ReferenceBackend
 from xpuray_worker.config import EngineConfig
 from xpuray_worker.engine.kernel_shapes import kernel_shapes, with_options
@@ -99,7 +99,7 @@ def test_the_trial_multiplies_by_both_formats_of_a_mixed_checkpoint():
             kinds.add(weight.kind)
             return super().pack_quantized(weight, bias)
 
-    next(Cases(Noting(CPU), shapes, CPU, torch.float32).quantized()).call()
+    next(CASES["quantized"](Cases(Noting(CPU), shapes, CPU, torch.float32))).call()
     assert kinds == {"fp8", "nvfp4"}
 
 
