@@ -5,7 +5,7 @@ import itertools
 import reprlib
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
@@ -82,9 +82,12 @@ class PoolingProcessor:
         if self.pooler.task == "embed":
             framed = self._frame_inputs(texts, names, params, capacity)
             return Pooled(self._admit(framed, params), self._dimensions(params.dimensions), True, len(queries))
+        prompt = self._prompt(params.prompt_name, has_ids=False)
         if self._template:
+            params = replace(params, instruction=params.instruction or prompt)
             framed = self._fill_template(self._template, queries, documents, params, capacity)
         else:
+            texts = [*(prompt + query for query in queries), *documents]
             framed = self._frame_pairs(self._prepare(texts, names, ""), len(queries), params, capacity)
         return Pooled(self._admit(framed, params), 1, self.pooler.sigmoid and params.use_activation is not False)
 
@@ -200,7 +203,7 @@ def check_task(pooler: Pooler | None, asked: Task, ways: Mapping[Task, str]) -> 
         return
     if pooler is None:
         can = f"generates text, for {ways['generate']}. Use an embedding model or a reranker"
-        can += ". Qwen3-Reranker needs --convert classify" if asked == "score" else ""
+        can += ". A Qwen3-Reranker without modules.json needs --convert classify" if asked == "score" else ""
     elif pooler.task == "embed":
         can = f"gives embeddings, and scores by their cosine. Use {ways['embed']} or {ways['score']}"
     else:

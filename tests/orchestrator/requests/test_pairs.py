@@ -1,7 +1,9 @@
 """A cross-encoder's pairs, against what the tokenizers library makes of them."""
 
 import itertools
+from dataclasses import replace
 
+import msgspec
 import pytest
 from tokenizers import processors
 
@@ -37,6 +39,23 @@ def test_pairs_are_framed_typed_and_cut_as_the_library_does_it(tokenizers, limit
     for each, expected in zip(pooled.inputs, backend.encode_batch(pairs), strict=True):
         assert each.prompt.tolist() == expected.ids
         assert each.sampling.pooling.second_segment == (expected.type_ids.index(1) if 1 in expected.type_ids else None)
+
+
+def text_of_a_pair(tokenizer, pooler, query, **params):
+    capacity = msgspec.structs.replace(CAPACITY, max_model_len=512)
+    [ids] = PoolingProcessor(pooler, tokenizer).score([query], ["d"], PoolingParams(**params), capacity).prompts()
+    return tokenizer.decode(ids)
+
+
+def test_a_cross_encoders_default_prompt_stands_before_the_query(tokenizers):
+    prompted = replace(SCORER, default_prompt="Find: ")
+    assert text_of_a_pair(tokenizers[1], prompted, "q") == text_of_a_pair(tokenizers[1], SCORER, "Find: q")
+
+
+def test_a_decoders_default_prompt_is_the_instruction_unless_the_request_has_one(tokenizers):
+    pooler = replace(SCORER, method="LAST", is_encoder=False, default_prompt="Find")
+    assert "<Instruct>: Find\n<Query>: q\n" in text_of_a_pair(tokenizers[1], pooler, "q")
+    assert "<Instruct>: Sort\n" in text_of_a_pair(tokenizers[1], pooler, "q", instruction="Sort")
 
 
 def test_a_query_counts_against_the_limit_of_tokens_with_every_document(tokenizers):
