@@ -39,14 +39,14 @@ class HostBench(Bench):
     def host_load(self):
         return self.scheduler.load.host
 
-    def ask(self, prompt, max_tokens=1):
-        self.requests.append(request := Submit(len(self.requests), prompt, Sampling(max_tokens=max_tokens)))
+    def ask(self, prompt, max_tokens=1, **more):
+        self.requests.append(request := Submit(len(self.requests), prompt, Sampling(max_tokens=max_tokens, **more)))
         self.scheduler.submit(request)
         return request.id
 
-    def answer(self, prompt, max_tokens=1):
+    def answer(self, prompt, max_tokens=1, **more):
         """The tokens that were not computed."""
-        number = self.ask(prompt, max_tokens)
+        number = self.ask(prompt, max_tokens, **more)
         self.finish()
         self.check(number)
         return self.num_cached(number)

@@ -183,10 +183,10 @@ class Chat:
         choices = self.input_processor.admit(
             prompt, params, capacity, adapter, form=form, markers=self._dialect.markers_for(tools, thinking)
         )
-        if spans:
-            spans = after_truncation(spans, len(prompt) - len(choices[0].prompt))
-            for choice in choices:
-                choice.sampling, choice.images = msgspec.structs.replace(choice.sampling, images=spans), images
+        spans = after_truncation(spans, len(prompt) - len(choices[0].prompt))
+        for choice in choices:
+            choice.sampling = msgspec.structs.replace(choice.sampling, images=spans, in_tool_loop=rendered.in_tool_loop)
+            choice.images = images
         only_strict = conversation.tool_choice == "auto" and not has_format
         new_parser = partial(self._dialect.parser, tools, thinking, forced=calls is not None, only_strict=only_strict)
         return [Answer(choice, conversation, self._dialect.calls, new_parser()) for choice in choices]
@@ -234,9 +234,12 @@ class Chat:
             continue_final_message=continues,
             tools=tools,
         )
+        roles = (message["role"] for message in reversed(messages))
+        in_tool_loop = next((role for role in roles if role in ("user", "tool")), None) == "tool"
         if not conversation.images:
-            return Rendered(render(messages))
-        return render_with_images(messages, images, render, tokenizer, self.input_processor.image_loader.processor)
+            return Rendered(render(messages), in_tool_loop=in_tool_loop)
+        processor = self.input_processor.image_loader.processor
+        return render_with_images(messages, images, render, tokenizer, processor)._replace(in_tool_loop=in_tool_loop)
 
     def _render_probe(
         self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None, variables: Mapping[str, Any]

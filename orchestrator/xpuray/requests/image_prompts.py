@@ -21,6 +21,7 @@ class Rendered(NamedTuple):
     text: str
     # For each placeholder in the text, its image. None is one that a caller typed, and stays an ordinary token.
     placeholders: Sequence[Image | None] = ()
+    in_tool_loop: bool = False
 
 
 def render_with_images(

@@ -132,7 +132,8 @@ def server(request, small_model):
 def test_a_tool_loop_loses_nothing_and_each_prompt_extends_the_last(server, protocol):
     name, template, script, http = server
     keeps_reasoning = can_show_reasoning(template)
-    keeps_text = "no place for text" not in http.get("/status").text
+    status = http.get("/status").text
+    keeps_text, takes_tools = "no place for text" not in status, "described in its system turn" not in status
     for effort in EFFORTS if name in GIVEN or name == "three-efforts" else ["high"]:
         expected, history = list(OPENING), ""
         for step in range(11):
@@ -142,6 +143,7 @@ def test_a_tool_loop_loses_nothing_and_each_prompt_extends_the_last(server, prot
             prompt = script.prompt
             assert [text for text in expected if text not in prompt] == [], (effort, step)
             assert prompt.startswith(history), (effort, step)
+            assert script.opened[0][1].in_tool_loop == (step > 0 and takes_tools), (effort, step)
             last = f"reminder-{step - 1}." if step else "the-task"
             history = prompt[: prompt.index(last) + len(last)]
             expected += [*paths(step), *(f"in-{path[5:]}" for path in paths(step)), f"reminder-{step}."]

@@ -68,7 +68,7 @@ class StateSlots:
             return
         if self._takes_snapshots:
             # Where it parts from known pages, others will too, as after a system prompt.
-            points = {sequence.fork, prompt_end(sequence, self._block_size)}
+            points = {sequence.fork, sequence.query_end, prompt_end(sequence, self._block_size)}
             sequence.save_points = sorted(point for point in points if point > sequence.num_computed_tokens)
         self._trails[sequence] = _Trail(sequence.num_computed_tokens)
         source = self._resume(sequence) if sequence.num_pages else None
@@ -128,7 +128,7 @@ class StateSlots:
             sequence.save_points = []
             trail = self._trails.pop(sequence)
             trail.is_running = False
-            for key in (trail.at_prompt_end, trail.resumed, trail.at_fork):
+            for key in (trail.at_prompt_end, trail.resumed, self._at_query_end(sequence), trail.at_fork):
                 self.pool.touch(key)
 
     def _save_prefix(self, sequence: Sequence, index: int, start: int) -> PrefixSave | None:
@@ -157,7 +157,7 @@ class StateSlots:
             trail.latest = key
         elif length == prompt_end(sequence, self._block_size):
             trail.at_prompt_end = key
-        else:
+        elif length == sequence.fork:
             trail.at_fork = key
 
     def _resume(self, sequence: Sequence) -> int:
@@ -167,11 +167,14 @@ class StateSlots:
         is_next_turn = last and not last.is_running and key != last.at_fork and key in (last.at_prompt_end, last.latest)
         if last and is_next_turn and prompt_end(sequence, self._block_size) in sequence.save_points:
             for outdated in (last.at_prompt_end, last.latest):
-                self.pool.touch(outdated, goes_first=True)
+                self.pool.touch(outdated, goes_first=outdated != self._at_query_end(sequence))
         else:
             self._claim(key)
             self._trails[sequence].resumed = key
         return slot
+
+    def _at_query_end(self, sequence: Sequence) -> bytes:
+        return sequence.keys[sequence.query_end // self._block_size - 1] if sequence.query_end else b""
 
     def _claim(self, key: bytes) -> None:
         """Keeps a running sequence that left this snapshot in passing from replacing it."""

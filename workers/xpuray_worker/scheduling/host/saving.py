@@ -172,7 +172,7 @@ class Saver:
             trail.source = _Point(last, is_passing=False, held=held)
         # A conversation's next turn parts from the last one's output, where nothing else will.
         is_next_turn = bool(last) and keys[last - 1] in self._turns
-        points = {prompt_end(sequence, self._block_size), 0 if is_next_turn else sequence.fork}
+        points = {prompt_end(sequence, self._block_size), sequence.query_end, 0 if is_next_turn else sequence.fork}
         trail.save_points = sorted(point // self._block_size for point in points)
 
     def _next_point(self, trail: Trail, keys: list[bytes], count: int) -> _Point | None:
@@ -306,6 +306,13 @@ class Saver:
         for entry in outdated:
             if entry not in current:
                 self._host.pools[entry.group].touch(entry.key, goes_first=True)
+        self._keep_for_next_query(trail.sequence)
+
+    def _keep_for_next_query(self, sequence: Sequence) -> None:
+        prefixes, keys = self._prefixes, sequence.keys
+        if count := prefixes.last_checkpoint(keys, sequence.query_end // self._block_size, 0, self._host.has):
+            for group, key in prefixes.checkpoint(keys, count):
+                self._host.pools[group].touch(key)
 
     def _note_turn(self, keys: list[bytes], entries: Iterable[Entry]) -> None:
         self._turns.update(dict.fromkeys(keys, tuple(entries)))
