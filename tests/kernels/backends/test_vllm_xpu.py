@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.kernels.ops import test_attention, test_delta
 from tests.support.stand_ins import vllm_xpu
 from tests.support.vendor_limits import DocumentedLimitError, mark_limits
-from xpuray_kernels.autotune.trial.cases import Cases
+from xpuray_kernels.autotune.trial.cases import CASES, Cases
 from xpuray_kernels.autotune.trial.records import ExpertShapes, Shapes
 from xpuray_kernels.backends.reference import ReferenceBackend
 from xpuray_kernels.backends.registry import load_backend
@@ -184,16 +184,16 @@ def test_the_delta_net_in_chunks_matches_transformers(backend, device, cuts):
 
 
 @pytest.mark.parametrize(
-    ("trial", "weight_format"),
-    [(Cases.delta, None), *((Cases.experts, each) for each in (None, Format("int4", 128), Format("fp8", 128)))],
+    ("operation", "weight_format"),
+    [("delta", None), *(("experts", each) for each in (None, Format("int4", 128), Format("fp8", 128)))],
     ids=["delta", "experts", "int4 experts", "fp8 experts"],
 )
-def test_the_cases_of_the_start_up_trial_agree_with_the_reference(backend, device, trial, weight_format):
+def test_the_cases_of_the_start_up_trial_agree_with_the_reference(backend, device, operation, weight_format):
     sizes = {"hidden_size": 256, "num_heads": 1, "num_kv_heads": 1, "head_size": 64, "mlp_width": 64}
     layers = {"delta": DeltaShape(2, 4, 64, 64, 4), "experts": ExpertShapes(count=5, per_token=2, width=128)}
     shapes = Shapes(dtype="bfloat16", vocab_size=9, block_size=16, weight_format=weight_format, **sizes, **layers)
     subjects = Cases(backend, shapes, device, BF16), Cases(ReferenceBackend(device), shapes, device, torch.float32)
-    for case, standard in zip(*map(trial, subjects), strict=True):
+    for case, standard in zip(*map(CASES[operation], subjects), strict=True):
         for actual, expected in zip(case.call(), standard.call(), strict=True):
             assert ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 0.04
 

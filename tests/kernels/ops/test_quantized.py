@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.support.stand_ins import vllm_xpu
-from xpuray_kernels.autotune.trial.cases import Cases
+from xpuray_kernels.autotune.trial.cases import CASES, Cases
 from xpuray_kernels.autotune.trial.quantized import random_weight
 from xpuray_kernels.autotune.trial.records import Shapes
 from xpuray_kernels.backends.reference import quantized as reference
@@ -275,18 +275,18 @@ def test_vllm_xpu_refuses_just_what_it_has_no_matmul_for(monkeypatch, assert_clo
             check_backend(backend, layer, assert_close, 1)
 
 
-def subject(backend, format, device, dtype):
+def trial_cases(backend, format, device, dtype):
     sizes = {"hidden_size": 128, "num_heads": 2, "num_kv_heads": 1, "head_size": 32, "mlp_width": 64}
     shapes = Shapes(dtype="float16", vocab_size=9, block_size=16, weight_format=format, **sizes)
-    return Cases(backend, shapes, device, dtype)
+    return CASES["quantized"](Cases(backend, shapes, device, dtype))
 
 
 @pytest.mark.parametrize(
     "format", [Format("int4", 64, True, True), Format("fp8", 64), Format("nvfp4", 16)], ids=lambda each: each.kind
 )
 def test_the_trial_gives_a_backend_and_the_reference_the_same_numbers(backend, device, format):
-    standards = subject(load_backend("reference", device), format, device, torch.float32).quantized()
-    for case, standard in zip(subject(backend, format, device, torch.float16).quantized(), standards, strict=True):
+    standards = trial_cases(load_backend("reference", device), format, device, torch.float32)
+    for case, standard in zip(trial_cases(backend, format, device, torch.float16), standards, strict=True):
         for actual, expected in zip(case.call(), standard.call(), strict=True):
             assert (actual - expected).norm() < 2e-3 * expected.norm()
 
