@@ -94,9 +94,10 @@ class ImageLoader:
             pass
         except Exception as error:  # a torchvision that does not suit torch fails in many ways
             logger.exception("transformers' image processor cannot be loaded.")
-            cause = str(error).strip().partition("\n")[0][:300]
+            root = error.__cause__ or error  # transformers wraps a failed import in words that hide it
+            cause = str(root).strip().partition("\n")[0][:300]
             self.fallbacks.append(
-                f"Images are refused, as transformers' image processor cannot be loaded ({type(error).__name__}: "
+                f"Images are refused, as transformers' image processor cannot be loaded ({type(root).__name__}: "
                 f"{cause}). Check the model's processor config. If torchvision is installed, it must suit torch."
             )
 

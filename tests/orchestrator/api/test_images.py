@@ -220,7 +220,7 @@ def test_the_processors_config_may_be_in_either_file_or_in_none_but_not_damaged(
 
 def test_a_processor_that_cannot_be_imported_is_a_fallback_that_refuses_only_images(folders, monkeypatch, caplog):
     def broken(*_):
-        raise RuntimeError("operator torchvision::nms does not exist")
+        raise ImportError("Could not import module") from RuntimeError("operator torchvision::nms does not exist")
 
     monkeypatch.setattr(loader, "Processor", broken)
     with serving(folders) as server:
