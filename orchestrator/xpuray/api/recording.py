@@ -2,6 +2,7 @@
 
 import re
 import time
+from contextlib import suppress
 from datetime import UTC, datetime
 from http import HTTPMethod
 
@@ -69,7 +70,10 @@ class _Exchange:
         self._is_complete = self._has_hung_up = False
 
     async def receive(self) -> Message:
-        message = await self._receive()
+        message: Message = {"type": "http.disconnect"}
+        if not self._has_hung_up:
+            with suppress(Exception):  # Serve's call to its proxy fails if that has dropped the request, or died
+                message = await self._receive()
         self._has_hung_up |= message["type"] == "http.disconnect" and not self._is_complete
         return message
 

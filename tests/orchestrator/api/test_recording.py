@@ -132,6 +132,19 @@ def test_a_client_that_leaves_is_logged(server, way):
     assert line.startswith("POST /v1/messages 499 ") and line.endswith("The client disconnected.")
 
 
+def test_an_upload_that_serve_cancels_is_a_hang_up_and_no_failure(server):
+    async def receive():
+        raise RuntimeError("The task was cancelled.")
+
+    async def send(_):
+        pass
+
+    scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b""}
+    asyncio.run(server.gate(scope | {"headers": [(b"x-api-key", b"key")]}, receive, send))
+    [line] = server.lines
+    assert line.startswith("POST /v1/completions 499 ")
+
+
 def test_refusals_during_start_up_reach_the_log_the_status_and_the_metrics(built, caplog):
     server = Server(built, caplog, is_open=False)
     assert [server.call("/v1/messages", CHAT).status_code, server.call("/health").status_code] == [503, 503]
