@@ -42,6 +42,7 @@ EARLY_GEMMA = GEMMA.replace("(m.tool_calls or not (loop.nextitem and loop.nextit
 EARLY_GEMMA = EARLY_GEMMA.replace("x.properties | items", "x.properties | items if k != 'type'")
 
 # Prints any effort, only the first call and the first system turn, and a parameter's type and description alone.
+# Text beside a call is analysis to it, and goes once an answer follows.
 # It refuses text beside both reasoning and a call, a quoted header, and a default of choices that is not text.
 HARMONY = (
     "<|start|>system<|message|>Reasoning: {{ reasoning_effort | default('medium') }}\n"
@@ -52,7 +53,8 @@ HARMONY = (
     "{% endfor %}<|end|>"
     "{% for m in messages %}{% if m.role == 'assistant' %}"
     "{% if '<|channel|>final<|message|>' in m.content ~ m.thinking %}" + _NO + "{% endif %}"
-    "{% if m.tool_calls %}{% if m.content and m.thinking %}" + _NO + "{% elif m.content or m.thinking %}"
+    "{% if m.tool_calls %}{% if m.content and m.thinking %}" + _NO + "{% elif (m.content or m.thinking) and not "
+    "messages[loop.index:] | selectattr('role', 'eq', 'assistant') | rejectattr('tool_calls') | list %}"
     "<|start|>assistant<|channel|>analysis<|message|>{{ m.content or m.thinking }}<|end|>{% endif %}"
     "<|start|>assistant to=functions.{{ m.tool_calls[0].function.name }}<|channel|>commentary json<|message|>"
     "{{ m.tool_calls[0].function.arguments | tojson }}<|call|>"

@@ -113,28 +113,26 @@ class Probe:
         with_long_id = [Turn("assistant", tool_calls=(replace(_CALL, id=long_id),)), Turn("tool", tool_call_id=long_id)]
         parallel = [_ASK, Turn("assistant", tool_calls=(_CALL, _OTHER_CALL)), _STEP[1], _OTHER_STEP[1]]
         return replace(
-            layout,
+            self._keeping_text(layout, calls),
             short_ids=not self._text([_ASK, *with_long_id]),
             single_calls="probe-argument" not in self._text(parallel),
-            text_beside_calls=self._place_for_text(calls),
         )
 
     def loses_text_beside_calls(self, layout: Layout) -> bool:
-        return layout.text_beside_calls == "as_given" and not self._keeps(self._talking_loop())
+        return not (layout.calls_in_text or layout.preamble) and not self._keeps(self._talking_loop())
 
-    def _place_for_text(self, calls: CallFormat) -> history.Place:
+    def _keeping_text(self, layout: Layout, calls: CallFormat) -> Layout:
+        """With a way to keep the text beside calls, if the template needs one and one works."""
         talking = self._talking_loop()
         thinking = [replace(turn, reasoning=_THOUGHT) if turn.tool_calls else turn for turn in talking]
         if self._keeps(talking):
             if self._keeps(thinking):
-                return "as_given"
-        elif self._keeps(history.with_text_placed(talking, "with_written_calls", calls)):
-            return "with_written_calls"
-        apart = history.with_text_placed(thinking, "own_turn", calls)
-        if self._keeps(apart) and talking[1].content + calls.markers[0] in self._text(apart):
-            return "own_turn"
-        shown = self._text(history.with_text_placed(thinking, "in_reasoning", calls))
-        return "in_reasoning" if all(turn.content in shown for turn in talking) else "as_given"
+                return layout
+        elif self._keeps(history.with_calls_in_text(talking, calls)):
+            return replace(layout, calls_in_text=True)
+        apart = replace(self._base, preamble=calls.preamble)
+        is_before_call = "".join(calls.preamble(talking[1].content)) in self._text(thinking, apart)
+        return replace(layout, preamble=calls.preamble) if is_before_call and self._keeps(thinking, apart) else layout
 
     @staticmethod
     def _talking_loop() -> list[Turn]:
@@ -154,9 +152,9 @@ class Probe:
         in_blocks = "".join(self._text(turns, Layout(reasoning_in_blocks=True)).split())
         return _THOUGHT not in self._text(turns) and tags.start + _THOUGHT in in_blocks
 
-    def _keeps(self, turns: Sequence[Turn], *, in_order: bool = True) -> bool:
+    def _keeps(self, turns: Sequence[Turn], layout: Layout | None = None, *, in_order: bool = True) -> bool:
         """Whether the text of every turn is in the prompt."""
-        text = self._text(turns)
+        text = self._text(turns, layout)
         places = [text.find(turn.content) for turn in turns if turn.content]
         return -1 not in places and (not in_order or places == sorted(places))
 

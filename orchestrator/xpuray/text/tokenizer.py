@@ -14,6 +14,7 @@ from xpuray.config.settings import Settings
 from xpuray.errors import RequestError, check_text
 from xpuray.text.detokenizer import Detokenizer
 from xpuray.text.pieces import Pieces
+from xpuray.text.preambles import render_with_preambles
 from xpuray.text.rendering import render
 from xpuray.text.tekken_template import tekken_template
 from xpuray_worker.config import ConfigError
@@ -85,17 +86,21 @@ class Tokenizer:
         self.require_template()
         if reserved := self.reserved_among(variables):
             raise RequestError(f"chat_template_kwargs cannot set {reserved}.", "chat_template_kwargs")
-        try:
+
+        def run(marked: Sequence[dict[str, Any]]) -> str:
             given = {**variables, "tools": tools, "add_generation_prompt": add_generation_prompt}
             source = self._loaded.get_chat_template(None, tools)
             source = source.replace(*swap) if swap else source
             if continue_final_message:
                 return str(
                     self._loaded.apply_chat_template(
-                        list(messages), chat_template=source, tokenize=False, continue_final_message=True, **given
+                        list(marked), chat_template=source, tokenize=False, continue_final_message=True, **given
                     )
                 )
-            return render(source, messages, self._loaded.special_tokens_map | given)
+            return render(source, marked, self._loaded.special_tokens_map | given)
+
+        try:
+            return render_with_preambles(run, messages)
         except Exception as error:  # a template is a program, and may fail in any way on input it did not expect
             raise RequestError(f"The model's chat template refused the messages: {error}", "messages") from None
 

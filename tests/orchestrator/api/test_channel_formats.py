@@ -117,7 +117,7 @@ def test_every_protocol_gives_what_the_model_meant(folder, template, family):
 
 
 def test_ten_turns_of_the_models_own_replies_come_back_with_nothing_lost(served):
-    messages, expected, history = [ASK], list(IN_SCHEMA), ""
+    messages, expected, thoughts, history = [ASK], list(IN_SCHEMA), [], ""
     for step in range(11):
         odd = {
             "path": f'file-{step}. "雪"\n\\{{a:[1]}}',
@@ -136,7 +136,7 @@ def test_ten_turns_of_the_models_own_replies_come_back_with_nothing_lost(served)
             said,
         )
         assert [json.loads(call["function"]["arguments"]) for call in message["tool_calls"]] == calls
-        assert [text for text in expected if text not in prompt] == [], step
+        assert [text for text in expected + thoughts if text not in prompt] == [], step
         assert prompt.startswith(history) and not prompt.rstrip().endswith(("<turn|>", "<turn|>\n<|channel>thought"))
         assert list(served.service.opened[0][0]) == served.tokenizer.encode(prompt).ids  # the cached ids are the fresh
         history = prompt[: prompt.index(f"in-{step - 1}.")] if step else ""
@@ -146,21 +146,31 @@ def test_ten_turns_of_the_models_own_replies_come_back_with_nothing_lost(served)
             *({"role": "tool", "tool_call_id": each["id"], "content": markup} for each in message["tool_calls"]),
         ]
         expected += [f"file-{step}.", str(8000 + step), calls[-1]["path"][:8], said, f"in-{step}."]
-        expected += [thought] * ("reasoning" in served.template)
+        thoughts += [thought] * ("reasoning" in served.template)
+    served.ask("", [*messages, {"role": "assistant", "content": "Done."}, ASK], tools=TOOLS)
+    assert [text for text in expected if text not in served.service.prompt] == []
 
 
-@pytest.mark.parametrize(("template", "family"), [(GEMMA, Gemma), (HARMONY, Harmony)], ids=["gemma", "harmony"])
-def test_text_beside_a_call_is_rendered_where_the_model_wrote_it(folder, template, family):
-    service = GuidedService(folder)
-    call = {"id": "1", "type": "function", "function": {"name": "read", "arguments": "{}"}}
-    turn = {"role": "assistant", "reasoning": "A", "content": "B", "tool_calls": [call]}
-    messages = [ASK, turn, {"role": "tool", "tool_call_id": "1", "content": "C"}]
-    with serve(
-        Settings(model=folder, served_model_name=("small",), device="cpu", chat_template=template), service
-    ) as url:
-        httpx.post(f"{url}/v1/chat/completions", json={"model": "small", "messages": messages}, trust_env=False)
-    reply = family.reply("A", "B", {})
-    assert reply[: reply.index("B") + len("B<|")] in service.prompt
+@pytest.mark.parametrize("later", [[], [{"role": "assistant", "content": "Done."}, ASK]], ids=["open", "ended"])
+@pytest.mark.parametrize("thought", ["Hm.", None])
+def test_text_beside_a_call_adds_only_itself_and_stands_where_the_model_wrote_it(served, thought, later):
+    if served.family is Gemma and "reasoning" not in served.template:
+        pytest.skip("the first templates keep the text, behind the call")
+
+    def prompt(text):
+        call = {"id": "1", "type": "function", "function": {"name": "read", "arguments": "{}"}}
+        turn = {"role": "assistant", "reasoning": thought, "content": text, "tool_calls": [call]}
+        served.ask("", [ASK, turn, {"role": "tool", "tool_call_id": "1", "content": "C"}, *later], tools=TOOLS)
+        return served.service.prompt
+
+    text = 'I will look at "雪".'
+    start, written = "<|tool_call>call:read", text
+    if served.family is Harmony:
+        start, written = (
+            "<|start|>assistant to=functions.read",
+            f"<|start|>assistant<|channel|>commentary<|message|>{text}<|end|>",
+        )
+    assert start in (silent := prompt("")) and prompt(text) == silent.replace(start, written + start)
 
 
 def test_a_reply_without_tools_has_no_markers_and_ends_at_the_formats_tokens(served):

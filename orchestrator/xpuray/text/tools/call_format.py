@@ -9,6 +9,7 @@ from typing import Any
 from xpuray.text.conversation import Tool, Turn
 from xpuray.text.cursor import Cursor, Reading
 from xpuray.text.parts import MISTRAL_THINK, THINK
+from xpuray.text.preambles import Preamble
 from xpuray.text.tools.lark import Lark
 from xpuray.text.transcript import Transcript
 
@@ -55,9 +56,9 @@ class CallFormat(ABC):
         """The turns without any text or role that the family does not take."""
         return turns
 
-    def text_after_reasoning(self, reasoning: str, text: str) -> str:
-        """Both as reasoning, for a template that has no other place for text beside a call."""
-        return f"{reasoning}\n\n{text}"
+    def preamble(self, text: str) -> Preamble:
+        """Text before a call, as the model would write it."""
+        return Preamble(text, self.markers[0])
 
     def new_call_id(self) -> str:
         return f"call_{secrets.token_hex(12)}"

@@ -12,6 +12,7 @@ from functools import partial
 from xpuray.text.conversation import Tool, Turn
 from xpuray.text.cursor import Cursor, Markers, Reading, Sink
 from xpuray.text.parts import Reasoning
+from xpuray.text.preambles import Preamble
 from xpuray.text.tools.call_format import BARE_NAME, Call, CallFormat
 from xpuray.text.tools.json_calls import copy_value
 from xpuray.text.tools.lark import Lark, arguments_schema, cannot_enforce, literal
@@ -103,9 +104,9 @@ class Harmony(CallFormat):
             for turn in turns
         ]
 
-    def text_after_reasoning(self, reasoning: str, text: str) -> str:
-        """Inside the template's analysis message, this gives the two messages that the model wrote."""
-        return f"{reasoning}{END}{ASSISTANT}{_PREAMBLE}{text}"
+    def preamble(self, text: str) -> Preamble:
+        """It is for the user to read, so it stays when the analysis is dropped."""
+        return Preamble(f"{ASSISTANT}{_PREAMBLE}{text}{END}", ASSISTANT)
 
 
 class _Paragraphs:

@@ -1,21 +1,20 @@
 """Words a conversation's turns and tools for a chat template."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, takewhile
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
 from xpuray.text.conversation import Role, Tool, ToolCall, Turn
+from xpuray.text.preambles import PREAMBLE, Preamble
 from xpuray.text.tools.call_format import CallFormat
 from xpuray.text.tools.mistral import short_id
 
 Message = dict[str, Any]
-# Where the text of a turn with calls goes. Templates drop it, put it behind the results, or refuse it beside reasoning.
-Place = Literal["as_given", "with_written_calls", "own_turn", "in_reasoning"]
 
 _INSTRUCTING = ("system", "developer")
 _MOST_DEPTH = 100
@@ -33,7 +32,9 @@ class Layout:
     arguments_as_text: bool = False  # it refuses or garbles an object
     short_ids: bool = False
     single_calls: bool = False
-    text_beside_calls: Place = "as_given"
+    # Two ways to keep the text of a turn with calls, which templates drop, put behind the results, or refuse.
+    calls_in_text: bool = False
+    preamble: Callable[[str], Preamble] | None = None
 
 
 _NO_INSTRUCTIONS_AFTER_RESULTS = Layout(refused_pairs=frozenset({("tool", "system")}))
@@ -42,8 +43,8 @@ _NO_INSTRUCTIONS_AFTER_RESULTS = Layout(refused_pairs=frozenset({("tool", "syste
 def arranged(turns: Sequence[Turn], layout: Layout, calls: CallFormat) -> list[Turn]:
     """A turn is only ever joined to its neighbour, so that a longer conversation keeps the cached prefix."""
     turns = calls.with_taken_turns(_with_taken_roles(_with_results_after_calls(turns), layout))
-    if layout.text_beside_calls != "as_given":
-        turns = with_text_placed(turns, layout.text_beside_calls, calls)
+    if layout.calls_in_text:
+        turns = with_calls_in_text(turns, calls)
     return list(with_single_calls(turns) if layout.single_calls else turns)
 
 
@@ -61,10 +62,14 @@ def messages(turns: Sequence[Turn], layout: Layout) -> list[Message]:
     result = []
     for turn in turns:
         message: Message = {"role": turn.role, "content": turn.content}
+        if layout.preamble and turn.tool_calls:
+            message["content"] = ""
+            if turn.content.strip():
+                message[PREAMBLE] = layout.preamble(turn.content)
         if turn.reasoning and layout.reasoning_in_blocks:
             message["content"] = [
                 {"type": "thinking", "thinking": turn.reasoning},
-                {"type": "text", "text": turn.content},
+                {"type": "text", "text": message["content"]},
             ]
         elif turn.reasoning is not None:
             message["reasoning_content"] = message["reasoning"] = turn.reasoning
@@ -125,22 +130,17 @@ def with_single_calls(turns: Sequence[Turn]) -> Iterator[Turn]:
             yield from unmatched
 
 
-def with_text_placed(turns: Sequence[Turn], place: Place, calls: CallFormat) -> list[Turn]:
+def with_calls_in_text(turns: Sequence[Turn], calls: CallFormat) -> list[Turn]:
     """Rewrites each turn that has both text and calls."""
 
-    def placed(turn: Turn) -> list[Turn]:
+    def joined(turn: Turn) -> Turn:
         if not turn.content.strip():
-            return [replace(turn, content="")]
-        if place == "own_turn":
-            return [replace(turn, tool_calls=()), Turn("assistant", tool_calls=turn.tool_calls)]
-        if place == "in_reasoning":
-            both = calls.text_after_reasoning(turn.reasoning, turn.content) if turn.reasoning else turn.content
-            return [replace(turn, content="", reasoning=both)]
+            return replace(turn, content="")
         text = calls.write([(call.name, _arguments_of(call)) for call in turn.tool_calls])
         marker = "" if text.startswith(calls.markers[0]) else calls.markers[0]  # after text, a call needs one
-        return [replace(turn, content=f"{turn.content}\n{marker}{text}", tool_calls=())]
+        return replace(turn, content=f"{turn.content}\n{marker}{text}", tool_calls=())
 
-    return [each for turn in turns for each in (placed(turn) if turn.tool_calls and turn.content else (turn,))]
+    return [joined(turn) if turn.tool_calls and turn.content else turn for turn in turns]
 
 
 def _with_results_after_calls(turns: Sequence[Turn]) -> list[Turn]:
