@@ -59,6 +59,7 @@ class Dialect:
         """llguidance's Lark for one call, or for one or more. `special` gives the id of an added token.
 
         With `after_text` the answer is free, and only the calls that it may end with are held to their schemas.
+        The caller has checked that no tool's name has a quote or a bracket.
         """
         if not tools:
             raise RequestError("A tool call is required, but there are no tools. Send some.", "tools")

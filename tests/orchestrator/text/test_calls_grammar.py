@@ -214,8 +214,6 @@ def test_calls_and_an_answer_in_json_are_alternatives_that_do_not_bar_each_other
     ("dialect", "tool", "cause"),
     [
         ("hermes", Tool("f", parameters={"type": "array"}), 'not of type "object"'),
-        ("mistral-named", Tool("a[b"), "a name with quotes or brackets"),
-        ("xml", Tool("a>b"), "a name with quotes or brackets"),
         ("xml", Tool("f", parameters={"anyOf": [POINT, EDIT]}), "anyOf on top"),
         ("xml", Tool("f", parameters={"properties": ["a"]}), "not an object of schemas"),
         ("xml", Tool("f", parameters={"required": "a"}), "not a list of names"),

@@ -10,7 +10,7 @@ from xpuray.text.cursor import Cursor, Markers, Reading, Sink
 from xpuray.text.tools.call_format import BARE_NAME, Call, CallFormat
 from xpuray.text.tools.gemma_grammar import QUOTE, arguments_rule, write_key
 from xpuray.text.tools.json_calls import copy_value
-from xpuray.text.tools.lark import Lark, cannot_enforce, literal, repeated
+from xpuray.text.tools.lark import Lark, literal, repeated
 from xpuray.text.tools.plain_schemas import with_plain_schema
 from xpuray.text.transcript import Transcript
 
@@ -54,9 +54,6 @@ class Gemma(CallFormat):
             yield from cursor.skip(THOUGHT_END)
 
     def after_marker(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
-        for tool in tools:
-            if not BARE_NAME.fullmatch(tool.name):
-                raise cannot_enforce(tool, "this model cannot write a name with quotes or brackets")
         function = lark.either(f"{literal(_CALL + tool.name)} {arguments_rule(lark, tool)}" for tool in tools)
         return repeated(lark.rule(f"{function} {lark.token(CLOSE)}"), lark.token(OPEN), parallel=parallel)
 

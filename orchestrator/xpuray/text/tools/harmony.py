@@ -13,9 +13,9 @@ from xpuray.text.conversation import Tool, Turn
 from xpuray.text.cursor import Cursor, Markers, Reading, Sink
 from xpuray.text.parts import Reasoning
 from xpuray.text.preambles import Preamble
-from xpuray.text.tools.call_format import BARE_NAME, Call, CallFormat
+from xpuray.text.tools.call_format import Call, CallFormat
 from xpuray.text.tools.json_calls import copy_value
-from xpuray.text.tools.lark import Lark, arguments_schema, cannot_enforce, literal
+from xpuray.text.tools.lark import Lark, arguments_schema, literal
 from xpuray.text.tools.plain_schemas import with_plain_schema
 from xpuray.text.transcript import Transcript
 
@@ -67,8 +67,6 @@ class Harmony(CallFormat):
         channel, calls = lark.token(CHANNEL), []
         rest = f'({lark.token(_CONSTRAIN)} "json")? {lark.token(MESSAGE)}'
         for tool in tools:
-            if not BARE_NAME.fullmatch(tool.name):
-                raise cannot_enforce(tool, "this model cannot write a name with quotes or brackets")
             to = f" to=functions.{tool.name}"
             # The space is in the name's terminal, as the lexer would otherwise take it for part of a longer name.
             after, bare = (

@@ -11,7 +11,7 @@ from xpuray.text.conversation import Tool
 from xpuray.text.cursor import Cursor, Markers, Reading
 from xpuray.text.tools.call_format import BARE_NAME, Call, CallFormat, skip_stray_tag
 from xpuray.text.tools.json_calls import call_rule, copy_value, read_call, write_call
-from xpuray.text.tools.lark import Lark, arguments_schema, cannot_enforce, literal, repeated
+from xpuray.text.tools.lark import Lark, arguments_schema, literal, repeated
 from xpuray.text.transcript import Transcript
 
 CALLS, ARGUMENTS, _CALL_ID = "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"
@@ -45,9 +45,6 @@ class Mistral(CallFormat):
         if self._is_list:
             calls = repeated(call_rule(lark, tools), '", "', parallel=parallel)
             return f'("[" | " [") {calls} "]"'
-        for tool in tools:
-            if not BARE_NAME.fullmatch(tool.name):
-                raise cannot_enforce(tool, "this model cannot write a name with quotes or brackets")
         call_id = f"({lark.token(_CALL_ID)} /{_ID}/)? " if self._has_ids else ""
         between = call_id + lark.token(ARGUMENTS)
         call = lark.either(f"{literal(tool.name)} {between} {lark.json(arguments_schema(tool))}" for tool in tools)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 from xpuray.text.conversation import Tool
-from xpuray.text.tools.call_format import BARE_NAME
 from xpuray.text.tools.lark import Lark, arguments_schema, cannot_enforce, literal, moved
 from xpuray.text.tools.xml_values import Schema, follow, listed_values, shape_of
 
@@ -20,8 +19,6 @@ _ROOT = "#/$defs/parameters"
 
 
 def function_rule(lark: Lark, tool: Tool) -> str:
-    if not BARE_NAME.fullmatch(tool.name):
-        raise cannot_enforce(tool, "this model cannot write a name with quotes or brackets")
     schema = _checked_schema(tool)
     properties = schema.get("properties", {})
     needed = dict.fromkeys(schema.get("required", []), schema.get("additionalProperties", True))
