@@ -159,6 +159,11 @@ def test_an_earlier_call_with_broken_arguments_does_not_end_the_conversation(tex
     assert messages[0]["tool_calls"][0]["function"]["arguments"] == {"unparsed": text}
 
 
+def test_a_huge_name_of_an_earlier_call_is_not_multiplied_by_its_results():
+    call = Turn("assistant", tool_calls=(ToolCall("1", "n" * 100_000, "{}"),))
+    assert len(repr(for_template(WITH_TOOLS, [call, *[Turn("tool", tool_call_id="1")] * 100]))) < 100_000
+
+
 def test_mistrals_template_gets_ids_of_nine_alphanumerics_that_still_pair_calls_with_results():
     template = templates.ALTERNATING
     messages, _ = for_template(template)

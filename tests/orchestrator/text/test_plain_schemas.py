@@ -39,6 +39,12 @@ def test_definitions_that_use_each_other_do_not_swell_the_prompt_without_bound()
     assert len(json.dumps(tool.parameters)) < 50_000 and "Across." in tool.description
 
 
+def test_a_long_definition_is_not_written_out_for_each_of_many_uses():
+    uses = {"anyOf": [{"$ref": "#/$defs/long"}] * 200}
+    tool = shown(uses, **{"$defs": {"long": {"description": "word " * 4000}}})
+    assert len(repr(tool)) < 100_000 and "word word" in tool.description
+
+
 @pytest.mark.parametrize("odd", [None, 1, "a", [], [{}], {"type": {}}, {"$ref": []}, {"properties": [], "enum": 1}])
 def test_a_malformed_schema_is_still_shown(odd):
     assert list(shown(odd).parameters["properties"]) == ["a"]

@@ -18,6 +18,7 @@ Message = dict[str, Any]
 
 _INSTRUCTING = ("system", "developer")
 _MOST_DEPTH = 100
+_MOST_NAME_CHARACTERS = 256  # no tool has more, and a template may repeat a call's name in each of its results
 _ARGUMENTS: msgspec.json.Decoder[dict[str, Any] | None] = msgspec.json.Decoder(dict[str, Any] | None)
 
 
@@ -74,12 +75,15 @@ def messages(turns: Sequence[Turn], layout: Layout) -> list[Message]:
         elif turn.reasoning is not None:
             message["reasoning_content"] = message["reasoning"] = turn.reasoning
         if turn.tool_calls:
-            names |= {call.id: call.name for call in turn.tool_calls}
+            names |= {call.id: call.name[:_MOST_NAME_CHARACTERS] for call in turn.tool_calls}
             message["tool_calls"] = [
                 {
                     "id": spell_id(call.id),
                     "type": "function",
-                    "function": {"name": call.name, "arguments": spell_arguments(_arguments_of(call))},
+                    "function": {
+                        "name": call.name[:_MOST_NAME_CHARACTERS],
+                        "arguments": spell_arguments(_arguments_of(call)),
+                    },
                 }
                 for call in turn.tool_calls
             ]

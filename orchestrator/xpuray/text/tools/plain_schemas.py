@@ -12,7 +12,9 @@ from typing import Any
 from xpuray.text.conversation import Tool
 from xpuray.text.tools.xml_values import Schema, target_of
 
-_MOST_REFERENCES = 256  # of one tool, as definitions that use each other multiply
+# How much is written out for one tool, as definitions that use each other multiply.
+_MOST_REFERENCES = 256
+_MOST_CHARACTERS = 1 << 16
 _DEFINITIONS = ("$defs", "definitions")
 _SILENT = frozenset({"$schema", "$id", "$comment", "title"})
 _SCALARS = ("string", "number", "integer", "boolean")
@@ -40,7 +42,7 @@ class _Inliner:
     def __init__(self, root: Schema) -> None:
         self.has_left_some = False
         self._root = root
-        self._num_followed = 0
+        self._num_followed = self._num_characters = 0
 
     def inlined(self, schema: Any, within: tuple[object, ...]) -> Any:
         """A copy without references, but for those that lead back to one that it is `within`."""
@@ -49,13 +51,18 @@ class _Inliner:
         result = {key: self._part(key, value, within) for key, value in schema.items() if key not in _SILENT}
         if "$ref" in result:
             reference, target = result["$ref"], target_of(result["$ref"], self._root)
-            self._num_followed += 1
-            if reference in ("#", *within) or self._num_followed > _MOST_REFERENCES or not isinstance(target, Mapping):
+            if reference in ("#", *within) or not isinstance(target, Mapping) or not self._make_room(target):
                 self.has_left_some = True
             else:
                 del result["$ref"]
                 result = self.inlined(target, (*within, reference)) | result
         return _without_null(result)
+
+    def _make_room(self, target: Schema) -> bool:
+        self._num_followed += 1
+        if self._num_characters <= _MOST_CHARACTERS:
+            self._num_characters += len(repr(target))
+        return self._num_followed <= _MOST_REFERENCES and self._num_characters <= _MOST_CHARACTERS
 
     def _part(self, key: str, value: Any, within: tuple[object, ...]) -> Any:
         if key == "properties" and isinstance(value, Mapping):
