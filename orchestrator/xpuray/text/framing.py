@@ -4,13 +4,17 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
+import tokenizers
+
+from xpuray.errors import RequestError
 from xpuray.text.tokenizer import Tokenizer
 
 Ids: TypeAlias = "array[int]"
 
 _BATCH_CHARS = 2**18  # the tokenizer needs a hundred times a text's size in memory
 _LEAST_HEAD_CHARS = 2**13
-CHARS_PER_TOKEN = 8  # more than in prose or code
+_MOST_HEAD_CHARS = 2**20  # or more, if the context's tokens can spell more
+_CHARS_PER_TOKEN = 8  # more than in prose or code
 
 
 class Frame(NamedTuple):
@@ -57,16 +61,30 @@ def share_room(first: int, second: int, room: int) -> tuple[int, int]:
 
 def tokenize_heads(tokenizer: Tokenizer, texts: Sequence[str], most: int) -> Iterator[Ids]:
     """The ids of each text, without special tokens. Of a text with far more than `most`, only the first come."""
-    head_chars = max(_LEAST_HEAD_CHARS, CHARS_PER_TOKEN * most)
+    head_chars = max(_LEAST_HEAD_CHARS, _CHARS_PER_TOKEN * most)
     for batch in _batches(texts, head_chars):
         encodings = tokenizer.backend.encode_batch_fast([text[:head_chars] for text in batch], add_special_tokens=False)
         for text, encoding in zip(batch, encodings, strict=True):
-            ids, num_chars = encoding.ids, head_chars
-            # The last tokens of a text that is cut may differ from the true ones.
-            while num_chars < len(text) and len(ids) <= most + tokenizer.longest_token:
-                num_chars *= 2
-                ids = tokenizer.encode(text[:num_chars], add_special_tokens=False)
+            ids = encoding.ids
+            if len(text) > head_chars and len(ids) <= most + tokenizer.longest_token:
+                ids = tokenize_head(tokenizer.backend, text, most, tokenizer.longest_token)
             yield array("i", ids)
+
+
+def tokenize_head(backend: tokenizers.Tokenizer, text: str, most: int, longest_token: int) -> list[int]:
+    """The same for one text. Raises `RequestError` if far more of it would have to be read than its ids can spell."""
+    enough = most + longest_token  # the last tokens of a text that is cut may differ from the true ones
+    num_chars = _CHARS_PER_TOKEN * enough
+    while True:
+        ids: list[int] = backend.encode_batch_fast([text[:num_chars]], add_special_tokens=False)[0].ids
+        if num_chars >= len(text) or len(ids) > enough:
+            return ids
+        if num_chars >= max(_MOST_HEAD_CHARS, longest_token * (enough + 1)):
+            raise RequestError(
+                f"The first {num_chars:,} characters of a text give only {len(ids):,} tokens. "
+                "Shorten it, or remove its long runs of spaces or of unknown characters."
+            )
+        num_chars *= 2
 
 
 def _batches(texts: Sequence[str], head_chars: int) -> Iterator[list[str]]:

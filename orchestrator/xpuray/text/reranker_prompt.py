@@ -3,7 +3,7 @@
 import tokenizers
 
 from xpuray.errors import RequestError, check_text
-from xpuray.text.framing import CHARS_PER_TOKEN
+from xpuray.text.framing import tokenize_head
 from xpuray.text.tokenizer import Tokenizer
 
 DEFAULT_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
@@ -31,19 +31,10 @@ class RerankerPrompt:
             body = query.removeprefix(_PREFIX) + document.removesuffix(_SUFFIX)
         else:
             body = f"<Instruct>: {instruction or DEFAULT_INSTRUCTION}\n<Query>: {query}\n<Document>: {document}"
-        ids = self._tokenize(body, limit or len(body))
+        ids = tokenize_head(self._plain, body, limit or len(body), self._longest_token)
         if limit is not None:
             if limit <= (frame := len(self._prefix) + len(self._suffix)):
                 message = f"The reranker's template takes {frame} tokens, so {limit} leave none for text. Allow more."
                 raise RequestError(message, "truncate_prompt_tokens")
             ids = ids[: limit - frame]
         return [*self._prefix, *ids, *self._suffix]
-
-    def _tokenize(self, text: str, most: int) -> list[int]:
-        """Of a text with far more than `most` tokens only the start, as all of it could take gigabytes."""
-        num_chars = CHARS_PER_TOKEN * most
-        while True:
-            ids: list[int] = self._plain.encode_batch_fast([text[:num_chars]], add_special_tokens=False)[0].ids
-            if num_chars >= len(text) or len(ids) > most + self._longest_token:
-                return ids
-            num_chars *= 2
