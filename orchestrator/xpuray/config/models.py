@@ -130,12 +130,14 @@ def _ceiling(shared: Mapping[str, Any], places: Mapping[str, str]) -> float:
 
 def _where(entry: Entry, number: int, line: str | None = None) -> str:
     model = entry.values.get("model")
-    title = f"entry {number} of models" + (f" ({model})" if isinstance(model, str) and model else "")
-    return f"{line}, {title}" if (line := line or entry.place) else title.replace("e", "E", 1)
+    which = f"{number} of models" + (f" ({model})" if isinstance(model, str) and model else "")
+    return f"{line}, entry {which}" if (line := line or entry.place) else f"Entry {which}"
 
 
 def _check_names(models: Sequence[Model], where: str) -> None:
     *earlier, last = models
+    if "" in last.names:
+        raise ConfigError(f"{where}: A served_model_name is empty. Give a name, or leave the setting out.")
     for number, other in enumerate(earlier, 1):
         for name in last.names:
             if name in other.names:

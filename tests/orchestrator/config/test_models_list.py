@@ -55,6 +55,7 @@ def test_an_entrys_own_share_of_a_card_is_kept_apart_from_the_limit_for_the_whol
         ("models:\n- {model: a, on_demand: true, data-parallel-size: 2}\n", "line 2, .* has one replica"),
         ("models:\n- model: a\n  max-loras: 1\n  max_loras: 2\n", "line 4: max_loras is already set on line 3"),
         ("model: a\nmodels:\n- model: b\n", "line 1: model is given beside a list"),
+        ("models:\n- model: a\n- {model: b, served-model-name: ''}\n", "line 3, entry 2 .* is empty"),
         ("models:\n- a\n", "line 2: An entry of models"),
         ("models: []\n", "line 1: models should be a list"),
     ],
