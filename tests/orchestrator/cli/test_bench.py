@@ -28,7 +28,7 @@ class OtherServer:
         if request.headers.get("Authorization") == "Bearer wrong":
             return web.json_response({"error": "who?"}, status=401)
         if len(body["prompt"]) == 13 and body["max_tokens"] != 2:
-            return web.json_response({"error": "unlucky"}, status=400)
+            return web.Response(text="unlucky\x1b[2J", status=400)
         self.open += 1
         self.most_open = max(self.most_open, self.open)
         response = web.StreamResponse()
@@ -109,7 +109,7 @@ def test_at_a_rate_requests_do_not_wait_for_each_other(server):
 def test_failed_requests_are_counted_and_explained(server, capsys):
     assert main(["bench", "--url", server.url, "--input-len", "13", "--output-len", "3"]) == 1
     output = capsys.readouterr().out
-    assert "3/3" in output and 'HTTP 400: {"error": "unlucky"}' in output
+    assert "3/3" in output and r"HTTP 400: unlucky\x1b[2J" in output
 
 
 def test_a_refused_key_is_not_blamed_on_the_model(server, capsys):

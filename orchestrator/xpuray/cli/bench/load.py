@@ -10,6 +10,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from xpuray.escaping import harmless
 from xpuray_worker.config import ConfigError
 
 CONNECT_DEADLINE_S = 10.0
@@ -137,7 +138,7 @@ async def follow(http: aiohttp.ClientSession, target: Target, body: bytes, reply
         if not reply.output_tokens or not reply.arrivals_s:
             raise ValueError("the stream ended with no usage or no tokens")
     except (aiohttp.ClientError, TimeoutError, ValueError, msgspec.DecodeError) as error:
-        reply.error = str(error) or type(error).__name__
+        reply.error = harmless(str(error)) or type(error).__name__
     reply.ended_s = time.perf_counter()
 
 
