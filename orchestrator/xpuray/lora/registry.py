@@ -73,13 +73,18 @@ class AdapterRegistry:
         try:
             folder, max_rank = locate_adapter(module.path, self._settings.download_dir), self._settings.max_lora_rank
             base = dataclasses.replace(self._base, may_compare_files=not is_for_a_client)
-            factors, changes_tower = read_adapter(folder, base, max_rank, stated_base=module.base_model_name)
+            stated = None if is_for_a_client and self._is_alias(module.base_model_name) else module.base_model_name
+            factors, changes_tower = read_adapter(folder, base, max_rank, stated_base=stated)
             return self.spool.keep(encode_parts(factors), changes_tower=changes_tower)
         except AdapterError as error:
             raise RequestError(f"The adapter {module.name!r} cannot be loaded. {error}", "lora_path") from None
         except OSError as error:
             message = f"The adapter {module.name!r} cannot be copied ({error}). Make room in TMPDIR."
             raise RequestError(message, "lora_path", status=507) from None
+
+    def _is_alias(self, name: str | None) -> bool:
+        """A served name such as `chat` picks one of several models, and says nothing of what was trained."""
+        return name in self._settings.model_names and name != self._settings.model and "/" not in (name or "")
 
     def put(self, name: str, adapter: Adapter, source: str) -> Served:
         _take_name_from(self._adapters.get(name))

@@ -9,9 +9,13 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.adapters import make_adapter
 from tests.support.tiny_models import edit_config, make_checkpoint
+from xpuray.config.settings import LoraModule, Settings
+from xpuray.errors import RequestError
 from xpuray.lora.base_model import Base
 from xpuray.lora.files import AdapterError
 from xpuray.lora.reading import read_adapter
+from xpuray.lora.registry import AdapterRegistry
+from xpuray.lora.spool import Spool
 from xpuray_worker.loading.checkpoint import read_config
 from xpuray_worker.models import read_architecture
 
@@ -89,6 +93,18 @@ def test_another_model_is_refused_until_the_operator_states_the_base(base, adapt
 def test_a_stated_base_is_checked_too(base, adapter):
     with pytest.raises(AdapterError, match="its base_model_name is 'microsoft/phi-4'"):
         read(adapter, LLAMA, named(base, LLAMA), stated_base="microsoft/phi-4")
+
+
+@pytest.mark.parametrize("alias", ["chat", "coder-7b"])
+def test_a_served_name_that_picks_the_model_leaves_the_check_to_the_adapters_own(base, adapter, tmp_path, alias):
+    (folder := tmp_path / "Llama-3.1-8B-Instruct").symlink_to(base.folder)
+    registry = AdapterRegistry(Settings(model=str(folder), served_model_name=(alias,), enable_lora=True), Spool())
+    module = LoraModule(name="a", path=str(adapter), base_model_name=alias)
+    read(adapter, LLAMA, base)
+    assert registry.read(module, is_for_a_client=True).digest
+    read(adapter, "microsoft/phi-4", base)
+    with pytest.raises(RequestError, match="base_model_name_or_path is 'microsoft/phi-4'"):
+        registry.read(module, is_for_a_client=True)
 
 
 def test_a_relative_folder_is_not_taken_for_a_hub_name(base, adapter):
