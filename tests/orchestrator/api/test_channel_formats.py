@@ -197,6 +197,13 @@ def test_a_developers_late_turn_is_kept_under_a_role_that_the_model_knows(served
     assert "Hurry." in served.service.prompt and "<|turn>developer" not in served.service.prompt
 
 
+def test_a_name_that_the_format_cannot_write_is_refused(served):
+    tools = [{"type": "function", "function": {"name": "a{b"}}]
+    body = {"model": "small", "messages": [ASK], "tools": tools, "tool_choice": "required"}
+    answer = served.http.post("/v1/chat/completions", json=body)
+    assert answer.status_code == 400 and "no quote, backslash, bracket" in answer.text
+
+
 def test_grammars_hold_what_follows_the_reasoning(served):
     reply, good, bad = served.family.reply, {"at": {"row": 7001}, "path": "a"}, {"at": {"row": 1}, "path": "a"}
     schema = {**SCHEMA, "properties": {key: SCHEMA["properties"][key] for key in good}}
