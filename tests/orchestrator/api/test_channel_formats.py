@@ -154,7 +154,7 @@ def test_ten_turns_of_the_models_own_replies_come_back_with_nothing_lost(served)
 @pytest.mark.parametrize("later", [[], [{"role": "assistant", "content": "Done."}, ASK]], ids=["open", "ended"])
 @pytest.mark.parametrize("thought", ["Hm.", None])
 def test_text_beside_a_call_adds_only_itself_and_stands_where_the_model_wrote_it(served, thought, later):
-    if served.family is Gemma and "reasoning" not in served.template:
+    if served.family is Gemma and "tool_call_id" not in served.template:
         pytest.skip("the first templates keep the text, behind the call")
 
     def prompt(text):
