@@ -115,7 +115,8 @@ async def on_two_hosts(folder):
 
 
 async def on_the_cpu(folder):
-    from xpuray.cluster.reservation import Lease, reserve
+    from xpuray.cluster.lease import Lease
+    from xpuray.cluster.reservation import reserve
     from xpuray.serve.supervisor import supervise_on_ray
 
     models = listed(folder, {"a": ("toy", {}), "b": ("toy", {})}, device="cpu", max_model_len=512)

@@ -15,7 +15,6 @@ from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from xpuray.cluster.hosts import HostInventory, living_nodes, run_on
 from xpuray.cluster.layout import require_usable
-from xpuray.cluster.lease import Lease as Lease
 from xpuray.cluster.lease import Record, forget_others, read_record, write_record
 from xpuray.cluster.placement import (
     REPORT_LAG_S,
