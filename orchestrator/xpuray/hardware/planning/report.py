@@ -169,7 +169,7 @@ def _sharing(plan: Plan) -> Iterator[str]:
         yield (
             f"Tokens and recurrent states share the cache by need. A state takes {plan.chosen.slab_bytes / 2**20:,.0f} "
             f"MiB, as much as {capacity.tokens_in(1):,} tokens. Each running request has one, and a conversation "
-            f"keeps up to two more to resume from. Up to {capacity.max_num_seqs} requests run at once."
+            f"keeps up to three more to resume from. Up to {capacity.max_num_seqs} requests run at once."
         )
     windows = sorted({group.window for group in capacity.groups if group.window})
     if windows and windows[0] < capacity.max_model_len:
