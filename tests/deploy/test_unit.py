@@ -48,6 +48,7 @@ def start_as_the_unit_does(sandbox):
     make_checkpoint(sandbox.folder / "model")
     port, config = free_port(), sandbox.folder / "serve.yaml"
     ours = {"model": str(sandbox.folder / "model"), "skip-tokenizer-init": True, "device": "cpu", "port": port}
+    ours["kv-offloading-size"] = 0.1  # which a card has by default
     config.write_text(yaml.safe_dump(yaml.safe_load((DEPLOY / "serve.yaml").read_text()) | ours))
     home = sandbox.folder / "var/lib/xpuray"
     home.mkdir(parents=True)
@@ -92,7 +93,9 @@ def test_the_units_command_fills_the_dashboard_raises_an_alert_at_a_fault_and_st
         assert {"alertname": "XpurayIncident", "kind": "exit", "engine": "0"}.items() <= alert["metric"].items()
 
         def empty_queries():
-            answers = {query: ask(filled_in(query)) for query, _ in dashboard_queries()}
+            """Some panels need drafts, and those of loads and swaps need models that take turns."""
+            server.complete([1] * 64, max_tokens=16, logit_bias={1: 100})
+            answers = {query: ask(filled_in(query)) for query, _ in dashboard_queries() if "xpuray:model_" not in query}
             return [query for query, rows in answers.items() if all(math.isnan(float(row["value"][1])) for row in rows)]
 
         wait_until(lambda: not empty_queries(), 30, empty_queries)

@@ -76,6 +76,7 @@ class Sandbox:
             "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",
             "RAY_memory_monitor_refresh_ms": "0",
             "RAY_worker_niceness": "0",  # or the tests that run beside a server would starve its ranks
+            "OMP_WAIT_POLICY": "PASSIVE",  # or a rank's threads would spin while those tests have the other core
             "XPURAY_TEST_SANDBOX": str(self.folder),
             **variables,
         }
