@@ -110,3 +110,12 @@ def test_a_setting_that_a_rank_refuses_ends_the_command_with_the_plain_message(c
     assert server.output.count("--max-model-len") == 1, server.output
     assert "Traceback" not in server.output
     wait_until(lambda: not ours(cluster), EXIT_DEADLINE_S, lambda: ours(cluster))
+
+
+@pytest.mark.slow
+def test_the_ranks_and_the_api_keep_the_priority_of_the_command(tiny_model):
+    with Sandbox() as sandbox:
+        del sandbox.environ["RAY_worker_niceness"]
+        server = sandbox.serve(*tiny_model).wait_healthy()
+        workers = [each for each in sandbox.processes() if each.name().startswith(OURS)]
+        assert len(workers) >= 3 and {each.nice() for each in workers} == {psutil.Process(server.process.pid).nice()}

@@ -39,7 +39,8 @@ _TRIMMED = {
     "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "1",  # a dead one is replaced at the third check
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
 }
-NODE_DEFAULTS = _QUIET | _TRIMMED | {PROXY_HOOK_VARIABLE: PROXY_HOOK}
+_PRIORITY = {"RAY_worker_niceness": "0"}  # at Ray's 15, a build on the same host would starve the ranks and the API
+NODE_DEFAULTS = _QUIET | _TRIMMED | _PRIORITY | {PROXY_HOOK_VARIABLE: PROXY_HOOK}
 
 
 def find_cluster(environ: Mapping[str, str] = os.environ) -> str | None:
