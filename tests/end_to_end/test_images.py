@@ -45,7 +45,7 @@ def test_a_stream_with_images_matches_transformers_across_a_killed_rank(sandbox,
 
     plain = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "and"}, {"type": "image"}]}]
     prompt = reference_prompt(tmp_path, kind, plain, IMAGES)
-    assert len(tokens) == 24 and "Recovered. 1 sequences go on." in server.output
+    assert len(tokens) == 24 and "Recovered. Sequences that go on: 1." in server.output
     assert logprobs == pytest.approx(reference_logprobs(model, kind, prompt, tokens, IMAGES), abs=1e-3)
     again = client.chat.completions.create(**request)
     assert (again.prompt_token_ids, again.choices[0].token_ids) == (prompt, tokens)

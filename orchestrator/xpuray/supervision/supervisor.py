@@ -255,7 +255,7 @@ class Supervisor:
         fit_to_context(self._streams, self._capacity.max_model_len)
         self._streams.attach(monitor.group.send)
         if self._started.done():
-            logger.info("Recovered. %d sequences go on.", len(self._streams))
+            logger.info("Recovered. Sequences that go on: %d.", len(self._streams))
         else:
             self._started.set_result(None)
         for fallback in self._fallbacks():
