@@ -75,6 +75,13 @@ def test_several_models_are_told_apart_and_the_prompt_names_one_that_generates_a
     page.complaints()
 
 
+def test_a_lone_embedder_is_offered_no_prompt(page, staged):
+    assert page.find("#try").is_displayed()
+    staged.replicas = several_models()[0]["replicas"]
+    page.wait_for("#replicas", "384 numbers")
+    assert not page.find("#try").is_displayed()
+
+
 def test_each_rank_of_a_pipeline_shows_its_stage_and_layers(page, staged):
     assert "Stage" not in page.text("#replicas")
     staged.replicas = [pipeline()]

@@ -44,7 +44,7 @@ function show(status, metricsError) {
   showReplicas(status.replicas);
   showRequests(status.replicas, status.models && status);
   showIncidents(status.incidents, status.replicas.length);
-  offerModels(status.models);
+  offerModels(status);
 }
 
 function showSilence(error) {

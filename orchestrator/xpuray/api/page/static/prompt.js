@@ -28,13 +28,14 @@ export function setUpPrompt() {
 }
 
 // Of several models, those that generate. The first choice is one that serves, so that a try displaces nothing.
-export function offerModels(models) {
+export function offerModels(status) {
   const select = byId("target");
-  const pools = ({ task, replicas }) => (task ? task !== "generate" : replicas[0]?.capacity?.pooled_size > 0);
-  const offered = (models ?? []).filter((body) => !pools(body));
+  const pools = ({ task, replicas }) =>
+    task ? task !== "generate" : replicas.some((each) => each.capacity?.pooled_size > 0);
+  const offered = (status?.models ?? []).filter((body) => !pools(body));
   const names = offered.map((body) => body.model);
   select.hidden = !names.length;
-  byId("try").hidden = Boolean(models) && !names.length;
+  byId("try").hidden = Boolean(status) && (status.models ?? [status]).every(pools);
   if (JSON.stringify(names) === JSON.stringify([...select.options].map((option) => option.value))) return;
   select.replaceChildren(...names.map((name) => html("option", { value: name }, name)));
   select.selectedIndex = Math.max(0, offered.findIndex((body) => body.replicas.some(isServing)));
