@@ -70,11 +70,12 @@ def build_api(
     pooling_processor = PoolingProcessor(pooler, input_processor.tokenizer, MAX_QUEUED_TOKENS) if pooler else None
     registry = AdapterRegistry(settings, service.spool)
     reader = BodyReader()
-    fallbacks = [*fallbacks, *shortfalls(settings.model, settings.tokenizer), *(() if pooler else chatting.fallbacks)]
-    for fallback in fallbacks:
+    of_images, notes = ((), ()) if pooler else (input_processor.image_loader.fallbacks, chatting.template_notes)
+    fallbacks = [*fallbacks, *shortfalls(settings.model, settings.tokenizer), *of_images]
+    for fallback in (*fallbacks, *notes):
         logger.warning("%s", fallback)
     replicas = replicas or SingleReplica(service, is_open=True)
-    replicas.equip(registry, fallbacks)
+    replicas.equip(registry, fallbacks, notes)
 
     def handler(route: _Route) -> Callable[[Request], Any]:
         async def handle(request: Request) -> Response:

@@ -33,8 +33,11 @@ class Replicas(Protocol):
     async def metrics(self) -> Sequence[Snapshot]:
         """One for each replica. Raises `UnavailableError` rather than give a counter that is out of date."""
 
-    def equip(self, registry: "AdapterRegistry", fallbacks: Sequence[str]) -> None:
-        """Takes what the API has built, and the API's own fallbacks. It blocks, as do the two below."""
+    def equip(self, registry: "AdapterRegistry", fallbacks: Sequence[str], notes: Sequence[str] = ()) -> None:
+        """Takes what the API has built, and the API's own fallbacks. It blocks, as do the two below.
+
+        `notes` are shown among the fallbacks and not counted, since many a sound chat template has one.
+        """
 
     def load_adapter(self, module: LoraModule, *, replace: bool) -> list[str]:
         """Gives a sentence for each replica that has yet to follow."""
@@ -56,6 +59,7 @@ class SingleReplica:
         self._waits_for = LOADING
         self._service = service
         self._fallbacks: Sequence[str] = ()
+        self._notes: Sequence[str] = ()
 
     @property
     def capacity(self) -> Capacity:
@@ -84,7 +88,7 @@ class SingleReplica:
     async def status(self) -> dict[str, Any]:
         status = self._service.status()
         for replica in status.get("replicas", ()):
-            replica.update(index=0, fallbacks=[*replica["fallbacks"], *self._fallbacks])
+            replica.update(index=0, fallbacks=[*replica["fallbacks"], *self._fallbacks, *self._notes])
             replica.update(self.requests.status(), uptime_s=round(time.monotonic() - self._started_s))
             if not self.is_open:
                 replica.update(state=self._closed_state, cause=self.why_closed)
@@ -94,13 +98,16 @@ class SingleReplica:
 
     async def metrics(self) -> Sequence[Snapshot]:
         responses = self.requests.responses
-        snapshots = [msgspec.structs.replace(each, responses=responses) for each in self._service.metrics()]
+        snapshots = [
+            msgspec.structs.replace(each, responses=responses, num_fallbacks=each.num_fallbacks + len(self._fallbacks))
+            for each in self._service.metrics()
+        ]
         if self.is_open:
             return snapshots
         return [msgspec.structs.replace(each, state=self._closed_state, is_healthy=False) for each in snapshots]
 
-    def equip(self, registry: "AdapterRegistry", fallbacks: Sequence[str]) -> None:
-        self._registry, self._fallbacks = registry, fallbacks
+    def equip(self, registry: "AdapterRegistry", fallbacks: Sequence[str], notes: Sequence[str] = ()) -> None:
+        self._registry, self._fallbacks, self._notes = registry, fallbacks, notes
 
     def load_adapter(self, module: LoraModule, *, replace: bool) -> list[str]:
         self._registry.load(module, replace=replace, is_for_a_client=True)

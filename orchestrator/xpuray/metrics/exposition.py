@@ -36,7 +36,7 @@ _GAUGES: dict[str, tuple[str, _Figure]] = {
     "xpuray:host_cache_bytes": ("Size of the cache in host memory; 0 if it is off.", lambda s: s.host_cache_bytes),
     "xpuray:host_cache_usage_perc": ("Share of it that holds entries, from 0 to 1.", lambda s: s.host_cache_usage),
     "xpuray:replica_up": ("1 while the workers are ready and take requests.", lambda s: s.is_healthy),
-    "xpuray:fallbacks": ("Parts of the workers that run in a lesser way; see /status.", lambda s: s.num_fallbacks),
+    "xpuray:fallbacks": ("Parts of the server that run in a lesser way; see /status.", lambda s: s.num_fallbacks),
 }
 _COUNTERS: dict[str, tuple[str, _Figure]] = {
     "vllm:prompt_tokens": ("Prompt tokens, cached ones included.", lambda s: s.traffic.prompt_tokens),

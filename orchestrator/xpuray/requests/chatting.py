@@ -123,7 +123,7 @@ class Chat:
 
     def __init__(self, settings: Settings, input_processor: InputProcessor) -> None:
         self.input_processor = input_processor
-        self.fallbacks = list(input_processor.image_loader.fallbacks)
+        self.template_notes: list[str] = []
         self._default_variables = settings.default_chat_template_kwargs
         tokenizer = input_processor.tokenizer
         if tokenizer and (reserved := tokenizer.reserved_among(self._default_variables)):
@@ -136,12 +136,13 @@ class Chat:
         if self._prompter:
             names = self._dialect.tool_parser, self._dialect.reasoning_parser
             logger.info("The tool-call parser is %s, and the reasoning parser is %s.", *names)
-            self.fallbacks += self._prompter.fallbacks
+            self.template_notes += self._prompter.fallbacks
             if not input_processor.reuses_ids:
-                self.fallbacks.append(
+                self.template_notes.append(
                     "The chat template has no special token at which a text can be cut, so every turn tokenizes "
                     "the whole conversation."
                 )
+        self.fallbacks = [*input_processor.image_loader.fallbacks, *self.template_notes]
 
     def prompt(
         self, conversation: Conversation, capacity: Capacity, caller: bytes = b"", images: Sequence[Image] = ()

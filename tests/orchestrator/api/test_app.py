@@ -1,3 +1,4 @@
+import asyncio
 import json
 import shutil
 import tomllib
@@ -9,8 +10,12 @@ import openai
 import pytest
 
 from tests.support.local_server import serve
+from tests.support.scripted import ScriptedService
+from xpuray.api.app import build_api
 from xpuray.api.logprobs import LogprobWriter
+from xpuray.api.replicas import SingleReplica
 from xpuray.config.settings import Settings
+from xpuray.metrics import Snapshot
 from xpuray.requests.input_processor import InputProcessor
 from xpuray.requests.sampling_params import SamplingParams
 from xpuray_worker.config import ConfigError
@@ -47,6 +52,16 @@ def test_status_shows_the_apis_fallbacks_after_the_workers(http, service, monkey
     of_workers, of_template = http.get("/status").json()["replicas"][0]["fallbacks"]
     assert of_workers == "A kernel."
     assert "tools" in of_template
+
+
+def test_the_metric_counts_the_apis_fallbacks_and_no_note_on_the_template(settings):
+    service = ScriptedService(settings.model)
+    service.metrics = lambda: [Snapshot(model_name="small", state="ready", is_healthy=True, num_fallbacks=2)]
+    replica = SingleReplica(service, is_open=True)
+    build_api(settings, service, ["A proxy."], replica)
+    own, note = asyncio.run(replica.status())["replicas"][0]["fallbacks"]
+    assert own == "A proxy." and "chat template" in note
+    assert [each.num_fallbacks for each in asyncio.run(replica.metrics())] == [3]
 
 
 def test_embeddings_are_refused_by_name(client):

@@ -166,8 +166,8 @@ class ReplicaAgent:
         with contextlib.suppress(CoordinatorError):
             await self._ask(Coordinator.note, final)
 
-    def equip(self, registry: "AdapterRegistry", fallbacks: Sequence[str]) -> None:
-        self._own.equip(registry, fallbacks)
+    def equip(self, registry: "AdapterRegistry", fallbacks: Sequence[str], notes: Sequence[str] = ()) -> None:
+        self._own.equip(registry, fallbacks, notes)
         self._registry = registry
         self._adapters = SharedAdapters(self._settings, registry, self._ask, self._loop)
         if self._settings.runtime_lora_dir:
