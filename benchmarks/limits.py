@@ -84,7 +84,7 @@ def cases() -> Iterator[Case]:
     yield Case("schema", 400, "262,144", body(structured_outputs={"json": schema}), CHAT)
     rules = 'root ::= "a"\n' + "".join(f'r{index} ::= "a"\n' for index in range(10 * grammars.MAX_GBNF_RULES))
     yield Case("GBNF rules", 400, "500", body(structured_outputs={"grammar": rules}), CHAT)
-    yield Case("queue", 429, "--max-num-queued-seqs", body(n=10 * (NUM_SEQS + NUM_QUEUED)))
+    yield Case("queue", 400, "--max-num-queued-seqs", body(n=10 * (NUM_SEQS + NUM_QUEUED)))
 
 
 def cap_memory(processes: list[psutil.Process]) -> list[psutil.Process]:

@@ -47,7 +47,7 @@ class TokenService(Protocol):
         """False once there is no hope of serving again."""
 
     def open(self, sequences: Sequence[tuple[Tokens, Sampling]]) -> TokenStream:
-        """Starts all of the checked prompts or none. Raises `UnavailableError` or `OverloadedError`."""
+        """Starts all of the checked prompts or none. Raises `UnavailableError`, `OverloadedError` or `RequestError`."""
 
     def status(self) -> dict[str, Any]:
         """The body of `/status`."""

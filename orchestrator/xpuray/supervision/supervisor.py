@@ -9,7 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from xpuray.config.settings import Settings
-from xpuray.errors import OverloadedError, StartError, UnavailableError
+from xpuray.errors import OverloadedError, RequestError, StartError, UnavailableError
 from xpuray.lora.spool import Spool
 from xpuray.metrics.snapshot import Prefill, Snapshot
 from xpuray.supervision.blame import Verdict
@@ -134,6 +134,11 @@ class Supervisor:
         if self._draining:
             raise UnavailableError(SHUTTING_DOWN)
         limit = self._max_num_open
+        if len(sequences) > limit:
+            raise RequestError(
+                f"This request has {len(sequences):,} sequences, and at most {limit:,} can be open at once. "
+                "Send fewer prompts or inputs, lower n, or raise --max-num-queued-seqs."
+            )
         if len(self._streams) + len(sequences) > limit:
             raise OverloadedError(
                 f"{len(self._streams):,} sequences are open, and {len(sequences):,} more would pass the limit of "

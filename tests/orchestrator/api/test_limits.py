@@ -150,7 +150,7 @@ def test_every_protocol_refuses_deep_json(http, path):
 
 def test_ten_times_each_limit_on_a_body_is_refused_by_name(scripted_url):
     with httpx.Client(base_url=scripted_url, timeout=60, trust_env=False) as http:
-        for case in (each for each in cases() if each.status == 400):
+        for case in (each for each in cases() if each.status == 400 and each.name != "queue"):
             answer = http.post(case.path, content=case.body)
             assert answer.status_code == 400 and case.says in answer.text, (case.name, answer.text)
 

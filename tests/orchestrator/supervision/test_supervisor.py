@@ -14,7 +14,7 @@ from tests.support.modelled_machines import Machine
 from tests.support.simulation import LONG_CONTEXT, generate, supervised, until
 from tests.support.virtual_time import run_in_virtual_time
 from xpuray.config.settings import parse_settings
-from xpuray.errors import OverloadedError, StartError, UnavailableError
+from xpuray.errors import OverloadedError, RequestError, StartError, UnavailableError
 from xpuray.supervision.streams import GIVEN_UP
 from xpuray.supervision.supervisor import Supervisor
 from xpuray_worker.protocol.messages import Sampling
@@ -301,6 +301,15 @@ async def test_new_requests_wait_through_a_recovery_in_a_bounded_queue(executor)
         with pytest.raises(OverloadedError):
             supervisor.open(LONG[:1])
         assert await waiting == expected(LONG * 3)
+
+
+@scene
+async def test_a_request_that_an_empty_queue_could_not_hold_is_not_told_to_try_again(executor):
+    async with supervised(executor, max_num_queued_seqs=2) as (supervisor, _):
+        limit = supervisor.capacity.max_num_seqs + 2
+        with pytest.raises(RequestError, match=f"at most {limit} can be open at once. Send fewer"):
+            supervisor.open(LONG[:1] * (limit + 1))
+        supervisor.open(LONG[:1] * limit).close()
 
 
 @scene
