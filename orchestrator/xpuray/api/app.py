@@ -69,7 +69,7 @@ def build_api(
     chatting, pooler = Chat(settings, input_processor), input_processor.pooler
     pooling_processor = PoolingProcessor(pooler, input_processor.tokenizer, MAX_QUEUED_TOKENS) if pooler else None
     registry = AdapterRegistry(settings, service.spool)
-    reader = BodyReader()
+    reader, held_texts = BodyReader(), pooling.HeldTexts()
     of_images, notes = ((), ()) if pooler else (input_processor.image_loader.fallbacks, chatting.template_notes)
     fallbacks = [*fallbacks, *shortfalls(settings.model, settings.tokenizer), *of_images]
     for fallback in (*fallbacks, *notes):
@@ -93,7 +93,7 @@ def build_api(
                 if isinstance(result, pooling.PoolingJob):
                     for each in result.pooled.inputs:
                         each.sampling = isolate(each.sampling, request.scope, settings)
-                    return pooling.PoolingResponse(result, service)
+                    return pooling.PoolingResponse(result, service, held_texts)
                 if not isinstance(result, Generation):
                     return json_response(result)
                 for choice in result.choices:

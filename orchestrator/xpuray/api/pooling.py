@@ -2,9 +2,10 @@
 
 import asyncio
 import base64
+import sys
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -18,7 +19,7 @@ from xpuray.api.errors import json_response
 from xpuray.api.generation import KEEP_ALIVE_S, unless_disconnected
 from xpuray.api.trace import Usage, trace_of
 from xpuray.api.unsupported import unsupported
-from xpuray.errors import RequestError
+from xpuray.errors import OverloadedError, RequestError
 from xpuray.requests.checking import check_count
 from xpuray.requests.pooling import PoolingParams, PoolingProcessor, Priority
 from xpuray.requests.pooling_results import Pooled
@@ -26,6 +27,7 @@ from xpuray.supervision.service import TokenService, TokenStream
 
 MAX_INPUTS = 4096  # as many as the queue holds by default
 MAX_VALUES = 2048 * 4096  # in the vectors of one request: OpenAI's most inputs, from the widest models
+MAX_HELD_TEXT_BYTES = 256 * 2**20  # the largest body's texts take up to four times its size
 
 
 class PoolingBody(Body, kw_only=True):
@@ -101,6 +103,27 @@ class ScoreBody(PairsBody, kw_only=True):
 class PoolingJob:
     pooled: Pooled
     reply: Callable[[], dict[str, Any]]  # the body, once every input has its answer
+    text_bytes: int = 0  # that `reply` holds
+
+
+class HeldTexts:
+    """Bounds the documents that wait to be returned. The limit on tokens does not, as a document may be truncated."""
+
+    def __init__(self) -> None:
+        self._num_bytes = 0
+
+    @contextmanager
+    def holding(self, num_bytes: int) -> Iterator[None]:
+        if self._num_bytes + num_bytes > MAX_HELD_TEXT_BYTES:
+            raise OverloadedError(
+                f"Open requests are at the limit of {MAX_HELD_TEXT_BYTES >> 20} MiB of documents. "
+                "Try again later, or set return_documents to false."
+            )
+        self._num_bytes += num_bytes
+        try:
+            yield
+        finally:
+            self._num_bytes -= num_bytes
 
 
 def embed(body: EmbeddingBody, context: Context) -> PoolingJob:
@@ -148,31 +171,36 @@ def rerank(body: RerankBody, context: Context) -> PoolingJob:
     pooled = body.score([body.query], texts, context)
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), pooled.num_tokens)
     head = {"id": f"rerank-{context.reply_id(body.request_id)}", "model": context.model.name, "usage": usage}
+    returned, top_n = texts if body.return_documents else [], body.top_n  # so that the body is not held
 
     def result(index: int, value: float) -> dict[str, Any]:
-        document = {"document": {"text": texts[index], "multi_modal": None}} if body.return_documents else {}
+        document = {"document": {"text": returned[index], "multi_modal": None}} if returned else {}
         return {"index": index, **document, "relevance_score": value}
 
     def reply() -> dict[str, Any]:
         ranked = sorted(enumerate(pooled.scores()), key=lambda each: -each[1])
-        return head | {"results": [result(*each) for each in ranked[: body.top_n or None]]}
+        return head | {"results": [result(*each) for each in ranked[: top_n or None]]}
 
-    return PoolingJob(pooled, reply)
+    return PoolingJob(pooled, reply, sum(map(sys.getsizeof, returned)))
 
 
 class PoolingResponse(Response):
     """Opens all inputs at once, and frees them however the exchange ends."""
 
-    def __init__(self, job: PoolingJob, service: TokenService) -> None:
+    def __init__(self, job: PoolingJob, service: TokenService, texts: HeldTexts) -> None:
         super().__init__()
         self._job = job
         self._inputs = job.pooled.by_length()
         self._service = service
+        self._texts = texts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         pooled, inputs = self._job.pooled, self._inputs
         try:
-            with closing(self._service.open([(each.prompt, each.sampling) for each in inputs])) as stream:
+            with (
+                self._texts.holding(self._job.text_bytes),
+                closing(self._service.open([(each.prompt, each.sampling) for each in inputs])) as stream,
+            ):
                 response = await unless_disconnected(self._gather(stream), receive)
         finally:
             trace_of(scope).usage = Usage(pooled.num_tokens, sum(each.num_cached_tokens for each in inputs), 0)

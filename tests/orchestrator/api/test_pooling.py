@@ -1,5 +1,7 @@
 """Embeddings and scores over HTTP, with real weights, against the sentence-transformers library."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import httpx
 import jsonschema
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 
 from tests.support.local_server import serve, wait_until
 from tests.support.retrieval import CROSS_ENCODER, E5, MINILM, QUERY, TEXTS, TOO_LONG, download, mixed_texts, serving
+from xpuray.api import pooling
 from xpuray.config.settings import parse_settings
 
 
@@ -172,6 +175,21 @@ def test_a_client_that_hangs_up_frees_its_inputs(served):
             http.post("/v1/embeddings", json={"input": mixed_texts(50, 20)}, timeout=1)
         wait_until(lambda: not service.streams)
     wait_until(lambda: service.idle)
+
+
+def test_documents_that_wait_to_be_returned_are_bounded(served, monkeypatch):
+    service, http = served
+    monkeypatch.setattr(pooling, "MAX_HELD_TEXT_BYTES", 1500)
+
+    def rerank(**fields):
+        return http.post("/v1/rerank", json={"query": "a", "documents": ["b" + " " * 1000], **fields})
+
+    with ThreadPoolExecutor() as threads, service.paused():
+        waiting = [threads.submit(rerank), threads.submit(rerank, return_documents=False)]
+        wait_until(lambda: len(service.streams) == 4)
+        refused = rerank()
+    assert refused.status_code == 429 and "return_documents" in refused.text
+    assert [each.result().status_code for each in waiting] == [200, 200] and rerank().status_code == 200
 
 
 def test_each_api_key_has_its_own_cache_salt(served, monkeypatch):
