@@ -15,8 +15,9 @@ _DISCRETE_FAMILIES = {
     "Max": (0x0B69, 0x0B6E, *range(0x0BD0, 0x0BDC)),
     "Battlemage": range(0xE202, 0xE224),
 }
+_A770 = 0x56A0
 _PRODUCTS = {
-    0x56A0: "Arc A770",
+    _A770: "Arc A770",
     0x56A1: "Arc A750",
     0x56C0: "Flex 170",
     0x0BD5: "Max 1550",
@@ -55,6 +56,8 @@ class IntelGpu:
 
     @property
     def name(self) -> str:
+        if self.device_id == _A770 and self.bar_bytes == 8 << 30:  # both sizes have one id
+            return "Arc A770 8GB"
         kind = "integrated" if self.is_integrated else self.family or "Intel"
         return _PRODUCTS.get(self.device_id, f"{kind} GPU {self.device_id:04x}")
 

@@ -119,6 +119,7 @@ def nvidia_product(
 # The makers' peak figures. The Max cards' rates are from their Xe cores: 8,192 operations in 8 bits a clock, each.
 PRODUCTS = {
     "A770": replace(_intel("Arc A770", 16, 560, 262), is_alchemist=True),
+    "A770-8GB": replace(_intel("Arc A770 8GB", 8, 512, 262), is_alchemist=True),
     "B580": _intel("Arc B580", 12, 456, 233),
     "B50": _intel("Arc Pro B50", 16, 224, 170),
     "B60": _intel("Arc Pro B60", 24, 456, 197),

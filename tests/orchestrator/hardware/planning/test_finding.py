@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from tests.support.fake_cards import A770, B60, FOUR_CARDS, GIB, MAX_1550, Model, add_render_node
@@ -33,6 +35,13 @@ def test_mixed_cards_keep_their_own_figures_and_their_numbers(tmp_path):
     hardware = found_hardware("auto", host(tmp_path, B60, A770, B60, B60, ZE_AFFINITY_MASK="1,2,3"))
     assert hardware.cards == (PRODUCTS["A770"], PRODUCTS["B60"], PRODUCTS["B60"])
     assert hardware.mask(2) == {"ZE_AFFINITY_MASK": "2,3"} and not hardware.mask(3)
+
+
+def test_the_smaller_a770_is_known_by_its_mapped_memory(tmp_path):
+    models = (replace(A770, bar_bytes=size) for size in (8 * GIB, 16 * GIB, 256 << 20))
+    small, large, unknown = found_hardware("auto", host(tmp_path, *models)).cards
+    assert 7 * GIB < small.memory_bytes < 8 * GIB and small.is_alchemist
+    assert large == unknown == PRODUCTS["A770"]
 
 
 def test_a_card_without_figures_asks_for_its_memory(tmp_path):
