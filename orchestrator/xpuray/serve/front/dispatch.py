@@ -1,8 +1,10 @@
 """The front's HTTP application. It answers for the whole server, and passes each other request to its model."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -21,7 +23,7 @@ from xpuray.api.reading import BodyReader, wait_for_disconnect
 from xpuray.api.recording import Recording
 from xpuray.api.trace import trace_of
 from xpuray.config.settings import Settings
-from xpuray.errors import RequestError, UnavailableError
+from xpuray.errors import OverloadedError, RequestError, UnavailableError
 from xpuray.metrics.request_log import RequestLog
 from xpuray.serve.front.remote_model import Parcel, RemoteModel
 from xpuray.serve.front.routing import (
@@ -50,6 +52,7 @@ class Dispatcher(Starlette):
         self._models = models
         self._swapper: Swapper | None = None
         self._reader = BodyReader()
+        self._loading: set[str] = set()  # the names of adapters
         self._created = datetime.now(UTC).replace(microsecond=0)
         self._version = version("xpuray")
         self._app = Recording(guard(self._answer, settings), self.requests)
@@ -138,22 +141,34 @@ class Dispatcher(Starlette):
         await self._refresh(changing)
         return self._models[choose_model(self._offers, route, address)]
 
+    @contextmanager
+    def _claiming(self, route: str, name: object) -> Iterator[None]:
+        """A model tells of an adapter only when it is loaded. Until then another model could take the same name."""
+        if route != LOAD_ADAPTER or not isinstance(name, str):
+            yield
+            return
+        if name in self._loading:
+            raise OverloadedError("An adapter of this name is being loaded. Try again later, or give it another.")
+        self._loading.add(name)
+        try:
+            yield
+        finally:
+            self._loading.remove(name)
+
     async def _pass_on(self, request: Request, send: Send) -> None:
         scope, route = request.scope, route_of(request.scope)
         swapper = self._require_placement()
         parcel, address = await self._reader.read(request, lambda body: (Parcel(body), read_address(body)))
-        model = await self._choose(route, address)
-
-        async def forward(to_client: Send) -> None:
-            await _forward(model, scope, parcel, request.receive, to_client)
-
-        with model.holding(parcel):
-            if model.name in swapper and request.method == "POST" and route in TASKS:
-                check_route(model.offer, route)
-                is_streamed = address.stream is True
-                await swapper.serve(model.name, scope, request.receive, send, forward, is_streamed=is_streamed)
-            else:
-                await forward(send)
+        with self._claiming(route, address.lora_name):
+            model = await self._choose(route, address)
+            forward = partial(_forward, model, scope, parcel, request.receive)
+            with model.holding(parcel):
+                if model.name in swapper and request.method == "POST" and route in TASKS:
+                    check_route(model.offer, route)
+                    is_streamed = address.stream is True
+                    await swapper.serve(model.name, scope, request.receive, send, forward, is_streamed=is_streamed)
+                else:
+                    await forward(send)
 
 
 async def _forward(model: RemoteModel, scope: Scope, parcel: Parcel, receive: Receive, send: Send) -> None:

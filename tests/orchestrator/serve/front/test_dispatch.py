@@ -9,6 +9,7 @@ import socket
 import httpx
 import pytest
 import uvicorn
+from starlette.responses import Response
 
 from tests.support.scripted import TEMPLATE, ScriptedService
 from xpuray.api.app import build_api
@@ -170,6 +171,43 @@ def test_an_adapter_loaded_at_run_time_keeps_its_name_while_a_new_replica_starts
             for names in (("a", "sql"), ("a", "sql"), ("a",)):
                 await remote.refresh()
                 assert remote.offer.names == names
+
+    asyncio.run(scene())
+
+
+def test_two_models_cannot_load_one_adapter_name_at_the_same_time(apis):
+    async def scene():
+        has_arrived, may_go_on = asyncio.Event(), asyncio.Event()
+
+        async def loading(scope, receive, send):
+            if not has_arrived.is_set():
+                has_arrived.set()
+                await may_go_on.wait()
+            await Response()(scope, receive, send)
+
+        async with serving([(model, service, loading) for model, service, _ in apis]) as (client, _):
+
+            async def load(model, name):
+                return (
+                    await client.post("/v1/load_lora_adapter", json={"model": model, "lora_name": name})
+                ).status_code
+
+            first = asyncio.create_task(load("a", "sql"))
+            await has_arrived.wait()
+            meanwhile = [await load("b", name) for name in ("sql", "law")]
+            may_go_on.set()
+            assert (meanwhile, await first, await load("a", "sql")) == ([429, 200], 200, 200)
+
+    asyncio.run(scene())
+
+
+def test_the_page_and_its_data_need_no_replica(apis):
+    async def scene():
+        async with serving(apis) as (client, replicas):
+            for replica in replicas:
+                await replica.aclose()
+            for path in ("/", "/page/main.js", "/status", "/metrics"):
+                assert (await client.get(path)).status_code == 200
 
     asyncio.run(scene())
 
