@@ -6,7 +6,9 @@ import psutil
 import pytest
 
 from tests.support.server import wait_until
+from xpuray.cli.serve import _with_absolute_paths
 from xpuray.cli.serve.following import follow_start_up
+from xpuray.config.settings import Settings
 from xpuray.serve.replicas.messages import StartUp
 from xpuray_worker.protocol.messages import Loading
 
@@ -18,6 +20,12 @@ def test_an_interrupted_start_drains_the_replicas_once_one_has_answered(answers,
     with pytest.raises(KeyboardInterrupt):
         follow_start_up({"": replica}, Mock(), 20)
     assert replica.drain.remote.called == is_drained
+
+
+def test_an_incident_log_that_does_not_exist_yet_is_relative_to_the_command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert _with_absolute_paths(Settings(model="m", incident_log="log")).incident_log == str(tmp_path / "log")
+    assert _with_absolute_paths(Settings(model="m")).incident_log is None
 
 
 def test_sigterm_ends_the_command_while_its_main_thread_is_stuck_in_native_code():

@@ -143,6 +143,7 @@ def _with_absolute_paths(settings: Settings) -> Settings:
     if settings.generation_config not in ("auto", "vllm"):
         folders["generation_config"] = _absolute(settings.generation_config)
     files = {key: _absolute(getattr(settings, key), os.path.isfile) for key in _FILES}
+    files["incident_log"] = _absolute(settings.incident_log, lambda _: True)  # the first incident creates it
     modules = tuple(module.model_copy(update={"path": _absolute(module.path)}) for module in settings.lora_modules)
     others = {"lora_modules": modules, "served_model_name": settings.model_names}
     return settings.model_copy(update={**folders, **files, **others})
