@@ -172,3 +172,12 @@ def test_a_reranker_whose_tokenizer_lacks_its_words_is_refused(tmp_path):
     overrides = VLLM_OVERRIDES | {"classifier_from_token": ["nein", "ja"]}
     with pytest.raises(ConfigError, match="'nein' and 'ja', and its tokenizer lacks one"):
         start_engine(config_for(tmp_path, hf_overrides=overrides))
+
+
+def test_weights_that_do_not_fit_are_not_sent_to_a_pipeline(embedder, monkeypatch):
+    def too_large(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("xpuray_worker.engine.startup.load_model", too_large)
+    with pytest.raises(ConfigError, match="Raise --tensor-parallel-size, or free memory"):
+        start_engine(config_for(embedder[0]))

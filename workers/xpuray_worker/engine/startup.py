@@ -131,7 +131,7 @@ def start_runner(
             model.classifier = load_classifier(model.parts, labels, is_tied=bool(stated.get("tie_word_embeddings")))
         return model, chosen, tried
 
-    with _explaining(_weights_advice(config, device, scheme)):
+    with _explaining(_weights_advice(config, architecture, device, scheme)):
         model, chosen, shapes = (
             loading_again_if_refused(load, device, collective) if config.kernels == "auto" else load()
         )
@@ -207,10 +207,10 @@ def _add_host_store(
     return replace(ready, capacity=replace(ready.capacity, num_host_slabs=num_slabs), checks=[*ready.checks, proof])
 
 
-def _weights_advice(config: EngineConfig, device: Device, scheme: Scheme | None) -> str:
+def _weights_advice(config: EngineConfig, architecture: Architecture, device: Device, scheme: Scheme | None) -> str:
     less = "lower --max-loras or --max-lora-rank" if config.enable_lora else "free memory"
     narrower = "" if scheme else ", or pass --quantization fp8 or sym_int4"
-    more = "--tensor-parallel-size or --pipeline-parallel-size"
+    more = "--tensor-parallel-size" + ("" if architecture.pooler else " or --pipeline-parallel-size")
     return f"The weights do not fit on {device.name}. Raise {more}, or {less}{narrower}."
 
 

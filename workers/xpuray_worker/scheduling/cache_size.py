@@ -229,6 +229,8 @@ class Sizer:
             more = "raise --kv-cache-memory-bytes"
         elif config.device == "cpu":
             more = "set --num-gpu-blocks-override"
+        elif self.architecture.pooler:
+            more = "raise --gpu-memory-utilization or --tensor-parallel-size"
         narrower = " also helps" if config.kv_cache_dtype == "fp8" else " and --kv-cache-dtype fp8 also help"
         return ContextTooLongError(
             f"{limits.max_model_len:,} tokens need {rank.layout.num_bytes(needed) / 2**30:.2f} GiB of cache a rank, "
