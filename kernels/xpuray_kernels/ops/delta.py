@@ -102,6 +102,10 @@ class DeltaNet(Backend, Protocol):
         What the log holds for the other tokens, NaN included, has no effect.
         """
 
+    def tentative_fallback(self) -> str | None:
+        """A sentence, if tentative steps run in a lesser way than the others."""
+        return None
+
     def recurrent_states(self, states: States) -> Tensor:
         """A view of [slots, value_heads, key_size, value_size], however this backend lays out a slot."""
         return states.recurrent

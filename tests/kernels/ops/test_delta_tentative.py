@@ -138,7 +138,7 @@ def test_each_cards_tiles_match_float64_in_the_interpreter(device, kind):
     Drafts(9, ((8, 2),), DeltaShape(1, 2, 128, 128, 4)).check(TritonBackend(device, TILES[kind]), device)
 
 
-def test_vllm_xpu_without_triton_uses_the_reference_and_says_so(backend, device, make_drafts, monkeypatch, caplog):
+def test_vllm_xpu_without_triton_uses_the_reference_and_says_so(backend, device, make_drafts, monkeypatch):
     if backend.name != "vllm-xpu":
         pytest.skip("it has kernels of its own")
     find = importlib.util.find_spec
@@ -146,7 +146,7 @@ def test_vllm_xpu_without_triton_uses_the_reference_and_says_so(backend, device,
         importlib.util, "find_spec", lambda name, *rest: None if name == "triton" else find(name, *rest)
     )
     make_drafts(3, every_outcome(3), spoils=True).check(backend, device)
-    assert "Install Triton" in caplog.text
+    assert "Install Triton" in backend.tentative_fallback()
 
 
 def test_wide_decodes_that_are_not_tentative_move_their_slots(backend, device, make_drafts):

@@ -59,6 +59,14 @@ def use_graphs(monkeypatch):
     return lambda: monkeypatch.setattr("xpuray_worker.engine.loop.open_device", lambda *_: CardLike())
 
 
+def test_slow_kernels_for_drafts_are_a_fallback_only_where_there_are_drafts(subject_of, monkeypatch):
+    monkeypatch.setattr("xpuray_kernels.backends.reference.ReferenceBackend.tentative_fallback", lambda _: "Slow.")
+    subject = subject_of("hybrid")
+    for config, is_slow in ((subject.config, False), (subject.drafting("ngram"), True)):
+        with one_thread(), closing(start_engine(config)) as engine:
+            assert ("Slow." in engine.ready.fallbacks) == is_slow
+
+
 def test_the_cases_show_what_they_are_named_for(subject_of):
     outputs = {name: each.token_ids for name, each in zip(CASES, subject_of("hybrid").expected, strict=False)}
     assert 1 < len(outputs["stop"]) < 24 and len(outputs["min_tokens"]) == 11

@@ -144,6 +144,8 @@ def start_runner(
     fit = vision.load(room, fit, model, group, report)
     capacity, layout = fit.capacity, fit.layouts[group.rank]
     fallbacks += [*(fit.losses or shortfalls(capacity, limits)), *fit.fallbacks]
+    if capacity.speculation and shapes.delta and (slower := kernels.delta.tentative_fallback()):
+        fallbacks.append(slower)
     if not all(gather_numbers(kernels.attention.capturable and not graph_problem, device, group)):
         obstacle = obstacle or graph_problem or "one of a rank's backends is of no use under a graph"
     with _explaining(_cache_advice(capacity, device)):

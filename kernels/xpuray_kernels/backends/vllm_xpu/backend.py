@@ -92,6 +92,9 @@ class VllmXpuBackend(
     def accept_tokens(self, weights: DeltaWeights, states: States, accepted: Accepted) -> None:
         self._tentative.accept_tokens(weights, states, accepted)
 
+    def tentative_fallback(self) -> str | None:
+        return self._tentative.fallback
+
     @cached_property
     def _tentative(self) -> tentative.Tentative:
         return tentative.load(self._device)

@@ -1,7 +1,6 @@
 """Tentative steps of the delta net, on states in the library's layout. Its own kernels need a state for each draft."""
 
 import importlib.util
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,19 +13,18 @@ from xpuray_kernels.backends.vllm_xpu.delta import recurrent_as_stored
 from xpuray_kernels.ops.delta import Accepted, DeltaWeights, States
 from xpuray_kernels.ops.interface import Batch
 
-logger = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True)
 class Tentative:
     delta_net: Callable[[Tensor, DeltaWeights, States, Batch], Tensor]
     accept_tokens: Callable[[DeltaWeights, States, Accepted], None]
+    fallback: str | None = None
 
 
 def load(device: torch.device) -> Tentative:
     if not importlib.util.find_spec("triton"):
-        logger.warning("The delta net verifies drafts with the slow reference kernels. Install Triton for this card.")
-        return Tentative(_reference_delta_net, _reference_accept_tokens)
+        fallback = "The delta net verifies drafts with the slow reference kernels. Install Triton for this card."
+        return Tentative(_reference_delta_net, _reference_accept_tokens, fallback)
     from xpuray_kernels.backends.triton import backend, delta_tentative
 
     tiles = delta_tentative.TILES[backend.device_kind(device)]
