@@ -221,7 +221,7 @@ def random_request(rng, number, capacity, stems, adapter=None, image_places=()):
         stop_token_ids=tuple(rng.sample(range(VOCAB_SIZE), rng.randrange(2))),
         prompt_logprobs=0 if rng.random() < 0.2 else None,
         adapter=adapter,
-        in_tool_loop=number % 3 > 0,
+        query_len=len(prompt) * (number % 4) // 3,
         images=random_images(rng, prompt, image_places) if image_places else (),
     )
     whole, _ = expected_output(prompt, sampling)

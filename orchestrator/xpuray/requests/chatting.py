@@ -22,6 +22,7 @@ from xpuray.requests.constraining import ReplyForm
 from xpuray.requests.image_prompts import Rendered, after_truncation, expand, render_with_images
 from xpuray.requests.input_processor import InputProcessor
 from xpuray.requests.output_processor import Delta, OutputProcessor
+from xpuray.requests.queries import Queries, last_query
 from xpuray.requests.sampling_params import SamplingParams
 from xpuray.text.conversation import Conversation, Tool
 from xpuray.text.dialect import find_dialect
@@ -124,6 +125,7 @@ class Chat:
     def __init__(self, settings: Settings, input_processor: InputProcessor) -> None:
         self.input_processor = input_processor
         self.template_notes: list[str] = []
+        self._queries = Queries()
         self._default_variables = settings.default_chat_template_kwargs
         tokenizer = input_processor.tokenizer
         if tokenizer and (reserved := tokenizer.reserved_among(self._default_variables)):
@@ -185,8 +187,9 @@ class Chat:
             prompt, params, capacity, adapter, form=form, markers=self._dialect.markers_for(tools, thinking)
         )
         spans = after_truncation(spans, len(prompt) - len(choices[0].prompt))
+        query_len = self._queries.note(rendered.query, len(choices[0].prompt))
         for choice in choices:
-            choice.sampling = msgspec.structs.replace(choice.sampling, images=spans, in_tool_loop=rendered.in_tool_loop)
+            choice.sampling = msgspec.structs.replace(choice.sampling, images=spans, query_len=query_len)
             choice.images = images
         only_strict = conversation.tool_choice == "auto" and not has_format
         new_parser = partial(self._dialect.parser, tools, thinking, forced=calls is not None, only_strict=only_strict)
@@ -235,12 +238,10 @@ class Chat:
             continue_final_message=continues,
             tools=tools,
         )
-        roles = (message["role"] for message in reversed(messages))
-        in_tool_loop = next((role for role in roles if role in ("user", "tool")), None) == "tool"
         if not conversation.images:
-            return Rendered(render(messages), in_tool_loop=in_tool_loop)
+            return Rendered(render(messages), query=last_query(messages))
         processor = self.input_processor.image_loader.processor
-        return render_with_images(messages, images, render, tokenizer, processor)._replace(in_tool_loop=in_tool_loop)
+        return render_with_images(messages, images, render, tokenizer, processor)._replace(query=last_query(messages))
 
     def _render_probe(
         self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None, variables: Mapping[str, Any]

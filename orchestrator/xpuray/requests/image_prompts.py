@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from xpuray.errors import RequestError, image_error
 from xpuray.images.image import Image
 from xpuray.images.processing import Processor
+from xpuray.requests.queries import LastQuery
 from xpuray.text.image_marks import SLOT, marked, with_images
 from xpuray.text.tokenizer import Tokenizer
 from xpuray_worker.protocol.messages import ImageSpan
@@ -21,7 +22,7 @@ class Rendered(NamedTuple):
     text: str
     # For each placeholder in the text, its image. None is one that a caller typed, and stays an ordinary token.
     placeholders: Sequence[Image | None] = ()
-    in_tool_loop: bool = False
+    query: LastQuery = LastQuery()
 
 
 def render_with_images(

@@ -135,7 +135,7 @@ def test_a_tool_loop_loses_nothing_and_each_prompt_extends_the_last(server, prot
     status = http.get("/status").text
     keeps_text, takes_tools = "no place for text" not in status, "described in its system turn" not in status
     for effort in EFFORTS if name in GIVEN or name == "three-efforts" else ["high"]:
-        expected, history = list(OPENING), ""
+        expected, history, query_len = list(OPENING), "", 0
         for step in range(11):
             route, body = protocol(step, effort)
             reply = http.post(f"/v1/{route}", json={"model": "small", **body})
@@ -143,7 +143,9 @@ def test_a_tool_loop_loses_nothing_and_each_prompt_extends_the_last(server, prot
             prompt = script.prompt
             assert [text for text in expected if text not in prompt] == [], (effort, step)
             assert prompt.startswith(history), (effort, step)
-            assert script.opened[0][1].in_tool_loop == (step > 0 and takes_tools), (effort, step)
+            [(ids, sampling)] = script.opened
+            assert sampling.query_len == (query_len if step and takes_tools else 0), (effort, step)
+            query_len = query_len or len(ids)
             last = f"reminder-{step - 1}." if step else "the-task"
             history = prompt[: prompt.index(last) + len(last)]
             expected += [*paths(step), *(f"in-{path[5:]}" for path in paths(step)), f"reminder-{step}."]

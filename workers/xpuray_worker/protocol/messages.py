@@ -85,7 +85,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     constraint: Constraint | None = None
     cache_salt: bytes = b""  # a digest; only sequences with the same one share pages
     priority: int = 0  # a lower one starts sooner
-    in_tool_loop: bool = False  # the prompt ends with a tool's result, and not with a user's query
+    query_len: int = 0  # in a tool loop, of the prompt that began it, whose end the next query will resume from
     images: tuple[ImageSpan, ...] = ()  # in order
     pooling: Pooling | None = None  # then `max_tokens` is 1, and the prompt may fill the whole context
 

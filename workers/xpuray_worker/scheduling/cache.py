@@ -7,10 +7,9 @@ from typing import NamedTuple
 from xpuray_worker.protocol.messages import Capacity
 from xpuray_worker.scheduling.pages import SPARE_PAGE, first_page_seen, pages_for
 from xpuray_worker.scheduling.plan import NewPages
-from xpuray_worker.scheduling.queries import Queries
 from xpuray_worker.scheduling.sequence import Sequence
 from xpuray_worker.scheduling.slabs import PagePool, Slabs
-from xpuray_worker.scheduling.states import StateSlots, prompt_end
+from xpuray_worker.scheduling.states import StateSlots, prompt_end, query_end
 
 Ends = Iterable[tuple[Sequence, int]]  # sequences, each with the length up to which it wants pages
 
@@ -33,8 +32,6 @@ class Cache:
         self.pools = [PagePool(self.slabs, group.pages_per_slab) for group in capacity.groups]
         state_pool = PagePool(self.slabs, 1) if capacity.num_state_slots else None
         self.states = StateSlots(self.slabs, state_pool, capacity.block_size, takes_snapshots=prefix_caching)
-        resumes_anywhere = state_pool is None and not any(self._windows)
-        self._queries = Queries(capacity.block_size) if prefix_caching and not resumes_anywhere else None
         self.no_hit = Hit(0, [[] for _ in self.pools], 0)
         self._promised = [0] * len(self.pools)  # slabs that each group may still need
         self._new_pages: list[NewPages] = []
@@ -125,7 +122,6 @@ class Cache:
         sequence.num_pages = sequence.num_indexed_pages = hit.num_pages
         sequence.num_computed_tokens = hit.num_pages * self._block_size
         sequence.fork = hit.num_found * self._block_size
-        sequence.query_end = self._queries.note(sequence) if self._queries else 0
         if self._shares_prefixes and sequence.num_tokens == sequence.prompt_len:
             sequence.num_cached_tokens = sequence.num_computed_tokens
             self.num_queries += sequence.prompt_len
@@ -201,7 +197,7 @@ class Cache:
 
     def _wanted_spans(self, sequence: Sequence, window: int) -> list[range]:
         """The pages in the window at each point from which a later request is likely to go on."""
-        points = prompt_end(sequence, self._block_size), sequence.fork, sequence.query_end
+        points = prompt_end(sequence, self._block_size), sequence.fork, query_end(sequence, self._block_size)
         counts = (max(0, point) // self._block_size for point in points)
         return [range(self._first_seen(count, window), count) for count in counts]
 

@@ -41,7 +41,6 @@ class Sequence:
     first_held: list[int] = field(default_factory=list)  # in each group: those before it have left the window
     num_pages: int = 0
     fork: int = 0  # the length at which it parted from what the cache held
-    query_end: int = 0  # in a tool loop, the length from which the user's next query will resume
     keys: list[bytes] = field(default_factory=list)  # of its full pages, as far as `page_keys` has made them
     num_indexed_pages: int = 0
     prompt_logprobs: list[Logprobs] = field(default_factory=list)

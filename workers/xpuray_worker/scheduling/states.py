@@ -25,6 +25,11 @@ def prompt_end(sequence: Sequence, block_size: int) -> int:
     return (sequence.prompt_len - VOLATILE_TAIL_TOKENS) // block_size * block_size
 
 
+def query_end(sequence: Sequence, block_size: int) -> int:
+    """In a tool loop, the same for the user's next query, which shares only the prompt that began the loop. Else 0."""
+    return max(0, sequence.sampling.query_len - VOLATILE_TAIL_TOKENS) // block_size * block_size
+
+
 @dataclass
 class _Trail:
     """The keys of the snapshots that one sequence left."""
@@ -68,7 +73,7 @@ class StateSlots:
             return
         if self._takes_snapshots:
             # Where it parts from known pages, others will too, as after a system prompt.
-            points = {sequence.fork, sequence.query_end, prompt_end(sequence, self._block_size)}
+            points = {sequence.fork, query_end(sequence, self._block_size), prompt_end(sequence, self._block_size)}
             sequence.save_points = sorted(point for point in points if point > sequence.num_computed_tokens)
         self._trails[sequence] = _Trail(sequence.num_computed_tokens)
         source = self._resume(sequence) if sequence.num_pages else None
@@ -174,7 +179,8 @@ class StateSlots:
         return slot
 
     def _at_query_end(self, sequence: Sequence) -> bytes:
-        return sequence.keys[sequence.query_end // self._block_size - 1] if sequence.query_end else b""
+        count = query_end(sequence, self._block_size) // self._block_size
+        return sequence.page_keys(count, self._block_size)[count - 1] if count else b""
 
     def _claim(self, key: bytes) -> None:
         """Keeps a running sequence that left this snapshot in passing from replacing it."""

@@ -14,7 +14,7 @@ from xpuray_worker.scheduling.copies import STATE, Entry, Item
 from xpuray_worker.scheduling.host.index import HostIndex
 from xpuray_worker.scheduling.host.prefixes import Part, Prefixes
 from xpuray_worker.scheduling.sequence import Sequence
-from xpuray_worker.scheduling.states import prompt_end
+from xpuray_worker.scheduling.states import prompt_end, query_end
 
 _LONGEST_COPY_S = 0.25  # of all open saves together, and so the longest that anything waits for their memory
 _MOST_HELD = 1 / 8  # of the device's cache. One checkpoint may exceed both bounds.
@@ -172,7 +172,8 @@ class Saver:
             trail.source = _Point(last, is_passing=False, held=held)
         # A conversation's next turn parts from the last one's output, where nothing else will.
         is_next_turn = bool(last) and keys[last - 1] in self._turns
-        points = {prompt_end(sequence, self._block_size), sequence.query_end, 0 if is_next_turn else sequence.fork}
+        points = {prompt_end(sequence, self._block_size), query_end(sequence, self._block_size)}
+        points.add(0 if is_next_turn else sequence.fork)
         trail.save_points = sorted(point // self._block_size for point in points)
 
     def _next_point(self, trail: Trail, keys: list[bytes], count: int) -> _Point | None:
@@ -309,8 +310,9 @@ class Saver:
         self._keep_for_next_query(trail.sequence)
 
     def _keep_for_next_query(self, sequence: Sequence) -> None:
-        prefixes, keys = self._prefixes, sequence.keys
-        if count := prefixes.last_checkpoint(keys, sequence.query_end // self._block_size, 0, self._host.has):
+        prefixes, most = self._prefixes, query_end(sequence, self._block_size) // self._block_size
+        keys = sequence.page_keys(most, self._block_size)
+        if count := prefixes.last_checkpoint(keys, most, 0, self._host.has):
             for group, key in prefixes.checkpoint(keys, count):
                 self._host.pools[group].touch(key)
 
