@@ -5,6 +5,7 @@ import random
 import re
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import httpx
 import pytest
@@ -21,6 +22,7 @@ from xpuray.requests.chatting import Chat
 from xpuray.requests.checking import check_prompt
 from xpuray.requests.input_processor import InputProcessor
 from xpuray.text.conversation import Conversation, Tool, ToolCall, Turn
+from xpuray.text.preambles import render_with_preambles
 from xpuray.text.token_cache import TokenCache
 from xpuray_worker.protocol.messages import Capacity
 from xpuray_worker.protocol.tokens import pack
@@ -75,7 +77,8 @@ def check_conversations(folder, small_model, monkeypatch, kind, template, num_se
 
     def also_afresh(messages, variables, **options):
         text = render_chat(messages, variables, **options)
-        fresh.append(oracle.apply_chat_template(messages, tokenize=False, **options, **variables))
+        render = partial(oracle.apply_chat_template, tokenize=False, **options, **variables)
+        fresh.append(render_with_preambles(render, messages))
         return text
 
     monkeypatch.setattr(tokenizer, "render_chat", also_afresh)
