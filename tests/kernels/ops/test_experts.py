@@ -7,6 +7,7 @@ import torch
 from tests.support.stand_ins.vllm_xpu_experts import E2M1
 from xpuray_kernels.backends.reference import ReferenceBackend
 from xpuray_kernels.backends.reference import experts as reference
+from xpuray_kernels.ops.backend import UnsupportedError
 from xpuray_kernels.ops.experts import Experts
 from xpuray_kernels.ops.quantized import Format, QuantizedWeight
 
@@ -234,7 +235,7 @@ def test_triton_keeps_quantized_values_where_they_are_and_refuses_too_many_choic
     stack, _ = random_stack(INT4, 2, 64, 64, torch.float16, device)
     down, _ = random_stack(INT4, 2, 64, 32, torch.float16, device)
     assert triton.pack(Experts(stack, down, 1, True)).gate_up.values.data_ptr() == stack.values.data_ptr()
-    with pytest.raises(ValueError, match="cannot choose 3 of 2 experts"):
+    with pytest.raises(UnsupportedError, match="cannot choose 3 of 2 experts"):
         triton.pack(Experts(stack, down, 3, True))
 
 

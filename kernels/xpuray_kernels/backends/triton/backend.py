@@ -22,6 +22,7 @@ from xpuray_kernels.backends.triton.experts_tiles import TILES as EXPERT_TILES
 from xpuray_kernels.backends.triton.jit import activations, elementwise, lora, matvec, rotary
 from xpuray_kernels.backends.triton.quantized_tiles import TILES as QUANTIZED_TILES
 from xpuray_kernels.backends.triton.tiles import MIN_DOT_SIZE, TILES, Tiles, count_tiles, padded, register_options
+from xpuray_kernels.ops.backend import UnsupportedError
 from xpuray_kernels.ops.candidates import Place
 from xpuray_kernels.ops.delta import Accepted, DeltaWeights, States
 from xpuray_kernels.ops.encoder import Gelu, Spans
@@ -145,7 +146,7 @@ class TritonBackend(EveryOperation):
 
     def allocate_cache(self, shape: CacheShape, num_pages: int, block_size: int, device: torch.device) -> KVCache:
         if block_size != padded(block_size):
-            raise ValueError(f"The Triton kernels need a block size that is a power of two, not {block_size}.")
+            raise UnsupportedError(f"The Triton kernels need a block size that is a power of two, not {block_size}.")
         size = (num_pages, shape.num_kv_heads, block_size, shape.head_size)
         keys = torch.empty(size, dtype=shape.stored_dtype, device=device)
         return KVCache(keys, torch.empty_like(keys), block_size)
@@ -278,7 +279,7 @@ class DescriptorBackend(TritonBackend):
 
 def _refuse_interpreted_bfloat16(x: Tensor) -> None:
     if x.is_cpu and x.dtype == torch.bfloat16:
-        raise ValueError("Triton's interpreter gives wrong matrix products in bfloat16. Use float32 or float16.")
+        raise UnsupportedError("Triton's interpreter multiplies bfloat16 matrices wrongly. Use float32 or float16.")
 
 
 def device_kind(device: torch.device) -> str:

@@ -16,6 +16,7 @@ from xpuray_kernels.backends.triton.descriptor_rules import PREFETCH_STAGES, fit
 from xpuray_kernels.backends.triton.experts_tiles import BlockTile, ExpertTiles, VectorTile, WidthTiles
 from xpuray_kernels.backends.triton.jit import experts_grouped, experts_routing, experts_vector
 from xpuray_kernels.backends.triton.tiles import count_tiles, padded, register_options
+from xpuray_kernels.ops.backend import UnsupportedError
 from xpuray_kernels.ops.experts import ActivationName, Experts
 from xpuray_kernels.ops.quantized import FOUR_BIT_KINDS, FP4_GROUP_SIZES, GROUP_UNIT, Kind, Matrix
 
@@ -76,7 +77,7 @@ def pack(mixture: Experts) -> PackedExperts:
     gate_up, down = _pack_stack(mixture.gate_up, mixture.gate_up_bias), _pack_stack(mixture.down, mixture.down_bias)
     count = len(gate_up.values)
     if not 1 <= mixture.per_token <= count <= _MAX_EXPERTS:
-        raise ValueError(
+        raise UnsupportedError(
             f"The Triton kernels cannot choose {mixture.per_token} of {count:,} experts. "
             f"They take up to {_MAX_EXPERTS:,}, of which a token has at least one and at most all."
         )

@@ -241,7 +241,7 @@ def merge(partials, output, splits, HEAD: tl.constexpr, PARTIAL: tl.constexpr, R
     head = tl.program_id(0).to(tl.int64)
     rows, columns = tl.arange(0, ROWS), tl.program_id(1) * TILE + tl.arange(0, TILE)
     partials += head * splits * PARTIAL
-    used = tl.load(partials + HEAD + 2).to(tl.int32)
+    used = tl.minimum(tl.load(partials + HEAD + 2).to(tl.int32), splits)  # stale scratch must not make a long loop
     peak, total, weighted = _join(partials, rows, splits, used, columns, -1e30, HEAD, PARTIAL)
     for first in range(ROWS, used, ROWS):
         new_peak, more_total, more = _join(partials, first + rows, splits, used, columns, peak, HEAD, PARTIAL)

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 from xpuray_kernels.backends.triton.jit.activations import _activate
-from xpuray_kernels.backends.triton.jit.experts_vector import _finish, _fp4_scale, _fp8_as_halves, _load
-from xpuray_kernels.backends.triton.jit.quantized import _describe, _scale_pairs, _wait_for
+from xpuray_kernels.backends.triton.jit.experts_vector import _finish, _fp8_as_halves, _load
+from xpuray_kernels.backends.triton.jit.quantized import _decode_fp4_scale, _describe, _scale_pairs, _wait_for
 
 
 @triton.jit
@@ -114,7 +114,7 @@ def _dequantize_fp4(
     odd = tl.join(_fp4_field(words, 1, IS_BFLOAT16), _fp4_field(words, 3, IS_BFLOAT16))
     halves = _in_order(tl.join(even, odd), 4, DEPTH, GROUP)
     codes = tl.load(scales + _span_groups(rows, first, STORED, GROUP, DEPTH, GROUP))
-    scale = _fp4_scale(codes.to(tl.int32), KIND)[:, :, None]
+    scale = _decode_fp4_scale(codes.to(tl.int32), KIND)[:, :, None]
     if IS_BFLOAT16 or dtype == tl.float16:
         numbers = halves.to(dtype, bitcast=True) * tl.full([], 2.0**126 if IS_BFLOAT16 else 16384.0, dtype)
         weights = numbers * scale.to(dtype)

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from xpuray_kernels.backends.triton.jit.activations import _activate
 from xpuray_kernels.backends.triton.jit.experts_routing import _find_expert, _route
+from xpuray_kernels.backends.triton.jit.quantized import _decode_fp4_scale, _widen_half
 
 
 @triton.jit
@@ -46,21 +47,6 @@ def _fp8_as_halves(words):
 
 
 @triton.jit
-def _low_half(words):
-    return words.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-
-
-@triton.jit
-def _fp4_scale(words, KIND: tl.constexpr):
-    """The float32 of the lowest byte of each int32."""
-    if KIND == "mxfp4":
-        scale = ((words & 255) << 23).to(tl.float32, bitcast=True)
-    else:
-        scale = _low_half(_fp8_as_halves(words << 8)) * 256.0
-    return scale
-
-
-@triton.jit
 def _finish(sums, row_scales, biases, rows, PARTS: tl.constexpr):
     """Scales the sums of `rows` of the whole stack, and adds their biases. A row's sum is in PARTS parts."""
     if row_scales is not None:
@@ -76,7 +62,7 @@ def _add_fp4_field(sums, words, factors, FIELD: tl.constexpr):
     high_bytes = ((words >> (FIELD % 2 * 4)).to(tl.uint32) & 0x0F0F0F0F) * 2 + 0x70707070
     pairs = (high_bytes << (8 - FIELD // 2 * 8)) & 0x8E008E00
     even, odd = tl.split(factors)
-    return tl.fma(_low_half(pairs >> 16), odd, tl.fma(_low_half(pairs), even, sums))
+    return tl.fma(_widen_half(pairs >> 16), odd, tl.fma(_widen_half(pairs), even, sums))
 
 
 @triton.jit
@@ -95,9 +81,10 @@ def _fp4_products(words, factors, scale, KIND: tl.constexpr):
     sums = _add_fp4_field(_add_fp4_field(nothing, words, first, 0), words, second, 1)
     later = _add_fp4_field(_add_fp4_field(sums if KIND == "mxfp4" else nothing, words, third, 2), words, fourth, 3)
     if KIND == "mxfp4":
-        total = tl.sum(later, 3) * _fp4_scale(scale, KIND)
+        total = tl.sum(later, 3) * _decode_fp4_scale(scale, KIND)
     else:
-        total = tl.sum(sums, 3) * _fp4_scale(scale, KIND) + tl.sum(later, 3) * _fp4_scale(scale >> 8, KIND)
+        total = tl.sum(sums, 3) * _decode_fp4_scale(scale, KIND)
+        total += tl.sum(later, 3) * _decode_fp4_scale(scale >> 8, KIND)
     return total * 16384.0
 
 
@@ -107,7 +94,7 @@ def _half_products(words, factors, BITS: tl.constexpr, KIND: tl.constexpr, DENOR
     shifts = BITS * tl.arange(0, 16 // BITS)[None, None, None, :, None]
     bits = words & (((1 << BITS) - 1) << shifts)  # an integer is left where it lies
     if KIND == "fp8":
-        products = _low_half(words) * factors
+        products = _widen_half(words) * factors
     elif DENORMALS:  # as a float32 it is 2**(shift - 149) times itself, so the product is 2**69 times too small
         products = bits.to(tl.float32, bitcast=True) * (factors * ((207 - shifts) << 23).to(tl.float32, bitcast=True))
     else:  # under the exponent that makes its lowest bit worth 1
