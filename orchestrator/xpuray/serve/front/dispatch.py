@@ -1,8 +1,7 @@
 """The front's HTTP application. It answers for the whole server, and passes each other request to its model."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
@@ -12,7 +11,7 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from xpuray import metrics
 from xpuray.api.errors import EXPECTED, error_response, json_response, note_failure, route_of
@@ -52,7 +51,7 @@ class Dispatcher(Starlette):
         self._models = models
         self._swapper: Swapper | None = None
         self._reader = BodyReader()
-        self._loading: set[str] = set()  # the names of adapters
+        self._loading: dict[str, asyncio.Task[None]] = {}  # by the name of the adapter
         self._created = datetime.now(UTC).replace(microsecond=0)
         self._version = version("xpuray")
         self._app = Recording(guard(self._answer, settings), self.requests)
@@ -141,34 +140,45 @@ class Dispatcher(Starlette):
         await self._refresh(changing)
         return self._models[choose_model(self._offers, route, address)]
 
-    @contextmanager
-    def _claiming(self, route: str, name: object) -> Iterator[None]:
-        """A model tells of an adapter only when it is loaded. Until then another model could take the same name."""
-        if route != LOAD_ADAPTER or not isinstance(name, str):
-            yield
-            return
-        if name in self._loading:
-            raise OverloadedError("An adapter of this name is being loaded. Try again later, or give it another.")
-        self._loading.add(name)
-        try:
-            yield
-        finally:
-            self._loading.remove(name)
-
     async def _pass_on(self, request: Request, send: Send) -> None:
         scope, route = request.scope, route_of(request.scope)
         swapper = self._require_placement()
         parcel, address = await self._reader.read(request, lambda body: (Parcel(body), read_address(body)))
-        with self._claiming(route, address.lora_name):
-            model = await self._choose(route, address)
-            forward = partial(_forward, model, scope, parcel, request.receive)
+        if route == LOAD_ADAPTER and isinstance(address.lora_name, str):
+            for message in await self._load_adapter(address.lora_name, scope, parcel, address):
+                await send(message)
+            return
+        model = await self._choose(route, address)
+        forward = partial(_forward, model, scope, parcel, request.receive)
+        with model.holding(parcel):
+            if model.name in swapper and request.method == "POST" and route in TASKS:
+                check_route(model.offer, route)
+                is_streamed = address.stream is True
+                await swapper.serve(model.name, scope, request.receive, send, forward, is_streamed=is_streamed)
+            else:
+                await forward(send)
+
+    async def _load_adapter(self, name: str, scope: Scope, parcel: Parcel, address: Address) -> list[Message]:
+        """A model tells of an adapter only when it is loaded. Until then another model could take the same name.
+
+        The load goes on if its client hangs up, so the name stays taken until the model has answered.
+        """
+        answer: list[Message] = []
+
+        async def keep(message: Message) -> None:
+            answer.append(message)
+
+        async def load() -> None:
+            model = await self._choose(LOAD_ADAPTER, address)
             with model.holding(parcel):
-                if model.name in swapper and request.method == "POST" and route in TASKS:
-                    check_route(model.offer, route)
-                    is_streamed = address.stream is True
-                    await swapper.serve(model.name, scope, request.receive, send, forward, is_streamed=is_streamed)
-                else:
-                    await forward(send)
+                await _forward(model, scope, parcel, asyncio.Future[Message], keep)  # it sees no hang-up
+
+        if name in self._loading:
+            raise OverloadedError("An adapter of this name is being loaded. Try again later, or give it another.")
+        self._loading[name] = task = asyncio.create_task(load())
+        task.add_done_callback(lambda _: self._loading.pop(name))
+        await asyncio.shield(task)
+        return answer
 
 
 async def _forward(model: RemoteModel, scope: Scope, parcel: Parcel, receive: Receive, send: Send) -> None:

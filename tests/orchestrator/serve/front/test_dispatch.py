@@ -175,7 +175,8 @@ def test_an_adapter_loaded_at_run_time_keeps_its_name_while_a_new_replica_starts
     asyncio.run(scene())
 
 
-def test_two_models_cannot_load_one_adapter_name_at_the_same_time(apis):
+@pytest.mark.parametrize("hangs_up", [False, True])
+def test_two_models_cannot_load_one_adapter_name_at_the_same_time(apis, hangs_up):
     async def scene():
         has_arrived, may_go_on = asyncio.Event(), asyncio.Event()
 
@@ -194,9 +195,16 @@ def test_two_models_cannot_load_one_adapter_name_at_the_same_time(apis):
 
             first = asyncio.create_task(load("a", "sql"))
             await has_arrived.wait()
-            meanwhile = [await load("b", name) for name in ("sql", "law")]
+            if hangs_up:
+                first.cancel()
+                await asyncio.wait([first])
+            meanwhile = [await load("b", name) for name in ("law", "sql")]
             may_go_on.set()
-            assert (meanwhile, await first, await load("a", "sql")) == ([429, 200], 200, 200)
+            assert meanwhile == [200, 429] and (hangs_up or await first == 200)
+            async with asyncio.timeout(10):
+                while (status := await load("a", "sql")) == 429 and hangs_up:
+                    await asyncio.sleep(0.01)
+            assert status == 200
 
     asyncio.run(scene())
 
