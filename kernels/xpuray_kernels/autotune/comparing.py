@@ -44,10 +44,14 @@ class ComparingBackend(
     def __init__(self, kernels: Kernels) -> None:
         self._chosen = kernels
         self._reference = ReferenceBackend()
-        self.kernels = Kernels.all_from(self, self._reference)  # for the layers to call
         self._caches: dict[int, KVCache] = {}  # the reference's twin of the latest cache, by that one's id
         self._states: dict[int, States] = {}
         self._gaps: dict[str, list[Tensor]] = {}
+
+    @property
+    def kernels(self) -> Kernels:
+        """For the layers to call. If kept, it would be a cycle, and the twins would take memory from the cache."""
+        return Kernels.all_from(self, self._reference)
 
     @property
     def errors(self) -> dict[str, float]:

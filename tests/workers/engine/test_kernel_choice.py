@@ -1,5 +1,6 @@
 """Faults that a kernel's trial did not see, and that comparing the model with itself cannot."""
 
+import gc
 from dataclasses import replace as changed
 
 import pytest
@@ -12,6 +13,7 @@ from xpuray_kernels.autotune.trial.records import Findings, Outcome
 from xpuray_kernels.backends.reference import ReferenceBackend
 from xpuray_kernels.ops.interface import OPERATIONS, OPTIONAL_OPERATIONS, UnsupportedError
 from xpuray_worker.config import EngineConfig
+from xpuray_worker.device import Device
 from xpuray_worker.engine.loop import start_engine
 from xpuray_worker.engine.self_check import SelfCheckError
 from xpuray_worker.protocol.messages import Sampling
@@ -181,3 +183,25 @@ def test_where_every_backend_misses_the_closest_stays_unless_it_is_far_off(confi
     else:
         ready = start_engine(config).ready
         assert not used(ready, "reference") and "No other is closer" in ready.fallbacks[0]
+
+
+def test_no_tensor_of_the_check_waits_for_the_collector_when_the_cache_is_sized(config, vendor):
+    class Measured(Exception):
+        pass
+
+    class Measuring(Device):
+        def free_and_total_bytes(self):
+            gc.set_debug(gc.DEBUG_SAVEALL)
+            gc.collect()
+            raise Measured([tuple(each.shape) for each in gc.garbage if type(each) is torch.Tensor])
+
+    gc.collect()
+    gc.disable()
+    try:
+        with pytest.raises(Measured) as measured:
+            start_engine(config, device=Measuring())
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+        gc.enable()
+    assert measured.value.args == ([],)
