@@ -13,7 +13,7 @@ SCORED_ROWS = 128  # prompt logprobs are computed this many positions at a time
 LOGIT_COPIES = 6  # in float32, while a step samples
 SLACK_BYTES = 512 << 20  # graphs, split attention's partial results, library workspaces, fragmentation
 # An allowance for what a rank holds on its card before any weight: the driver's context, kernels and collectives.
-# An H200 holds 0.60 GiB with no collective. For Intel's driver and for collectives it has not been measured.
+# An H200 holds 0.67 GiB with no collective. For Intel's driver and for collectives it has not been measured.
 RUNTIME_BYTES = 768 << 20
 MAX_GRAPH_BUCKET = 512
 LARGE_CARD_BYTES = 70 << 30  # such a card is also fast enough to take a burst of prompts in large steps
