@@ -146,7 +146,7 @@ class TritonBackend(EveryOperation):
 
     def allocate_cache(self, shape: CacheShape, num_pages: int, block_size: int, device: torch.device) -> KVCache:
         if block_size != padded(block_size):
-            raise UnsupportedError(f"The Triton kernels need a block size that is a power of two, not {block_size}.")
+            raise UnsupportedError(f"the Triton kernels need a block size that is a power of two, not {block_size}")
         size = (num_pages, shape.num_kv_heads, block_size, shape.head_size)
         keys = torch.empty(size, dtype=shape.stored_dtype, device=device)
         return KVCache(keys, torch.empty_like(keys), block_size)
@@ -279,7 +279,7 @@ class DescriptorBackend(TritonBackend):
 
 def _refuse_interpreted_bfloat16(x: Tensor) -> None:
     if x.is_cpu and x.dtype == torch.bfloat16:
-        raise UnsupportedError("Triton's interpreter multiplies bfloat16 matrices wrongly. Use float32 or float16.")
+        raise UnsupportedError("Triton's interpreter multiplies bfloat16 matrices wrongly, unlike float32 and float16")
 
 
 def device_kind(device: torch.device) -> str:

@@ -78,8 +78,8 @@ def pack(mixture: Experts) -> PackedExperts:
     count = len(gate_up.values)
     if not 1 <= mixture.per_token <= count <= _MAX_EXPERTS:
         raise UnsupportedError(
-            f"The Triton kernels cannot choose {mixture.per_token} of {count:,} experts. "
-            f"They take up to {_MAX_EXPERTS:,}, of which a token has at least one and at most all."
+            f"the Triton kernels cannot choose {mixture.per_token} of {count:,} experts "
+            f"(they take at most {_MAX_EXPERTS:,})"
         )
     limit = float(mixture.limit) if mixture.activation == "clamped_swiglu" else None
     return PackedExperts(

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
@@ -38,6 +39,7 @@ from xpuray.serve.front.routing import (
 from xpuray.serve.on_demand.swapper import Swapper
 from xpuray.serve.proxy_errors import CUT_OFF
 
+ADAPTER_DEADLINE_S = 600.0
 _LIST = "/v1/models"
 
 
@@ -51,7 +53,7 @@ class Dispatcher(Starlette):
         self._models = models
         self._swapper: Swapper | None = None
         self._reader = BodyReader()
-        self._loading: dict[str, asyncio.Task[None]] = {}  # by the name of the adapter
+        self._loading: dict[str, asyncio.Task[None] | None] = {}  # by the name of the adapter
         self._created = datetime.now(UTC).replace(microsecond=0)
         self._version = version("xpuray")
         self._app = Recording(guard(self._answer, settings), self.requests)
@@ -168,16 +170,26 @@ class Dispatcher(Starlette):
         async def keep(message: Message) -> None:
             answer.append(message)
 
-        async def load() -> None:
-            model = await self._choose(LOAD_ADAPTER, address)
-            with model.holding(parcel):
-                await _forward(model, scope, parcel, asyncio.Future[Message], keep)  # it sees no hang-up
+        async def hang_up_at_last() -> Message:
+            await asyncio.sleep(ADAPTER_DEADLINE_S)
+            return {"type": "http.disconnect"}
 
         if name in self._loading:
             raise OverloadedError("An adapter of this name is being loaded. Try again later, or give it another.")
-        self._loading[name] = task = asyncio.create_task(load())
-        task.add_done_callback(lambda _: self._loading.pop(name))
+        with ExitStack() as claim:
+            self._loading[name] = None
+            claim.callback(self._loading.pop, name)
+            model = await self._choose(LOAD_ADAPTER, address)
+            claim.enter_context(model.holding(parcel))
+            self._loading[name] = task = asyncio.create_task(_forward(model, scope, parcel, hang_up_at_last, keep))
+            release = claim.pop_all().close
+        task.add_done_callback(lambda _: release())
         await asyncio.shield(task)
+        if not answer:
+            raise UnavailableError(
+                f"{model.name} has not loaded the adapter in {ADAPTER_DEADLINE_S:.0f} s. "
+                "See whether /v1/models lists it before you try again."
+            )
         return answer
 
 

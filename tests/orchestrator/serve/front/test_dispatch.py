@@ -14,7 +14,7 @@ from starlette.responses import Response
 from tests.support.scripted import TEMPLATE, ScriptedService
 from xpuray.api.app import build_api
 from xpuray.config.models import parse_models
-from xpuray.serve.front import link, remote_model
+from xpuray.serve.front import dispatch, link, remote_model
 from xpuray.serve.front.dispatch import Dispatcher
 from xpuray.serve.front.link import address_of, listening
 from xpuray.serve.front.remote_model import RemoteModel, Standing
@@ -206,6 +206,22 @@ def test_two_models_cannot_load_one_adapter_name_at_the_same_time(apis, hangs_up
                     await asyncio.sleep(0.01)
             assert status == 200
 
+    asyncio.run(scene())
+
+
+def test_a_load_that_never_ends_or_is_refused_gives_its_name_back(apis, monkeypatch):
+    async def stuck(scope, receive, send):
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    async def scene():
+        async with serving([(model, service, stuck) for model, service, _ in apis]) as (client, _):
+            bodies = [{"model": model, "lora_name": "sql"} for model in ("c", "a", "b")]
+            answers = [await client.post("/v1/load_lora_adapter", json=body) for body in bodies]
+            assert [each.status_code for each in answers] == [404, 503, 503]
+            assert "b has not loaded the adapter" in answers[-1].text
+
+    monkeypatch.setattr(dispatch, "ADAPTER_DEADLINE_S", 0.05)
     asyncio.run(scene())
 
 
