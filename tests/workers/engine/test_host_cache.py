@@ -229,7 +229,8 @@ def test_after_eviction_a_new_group_a_kill_in_mid_copy_and_damage_all_is_as_if_c
     config_of, tmp_path, kind, world_size, stages
 ):
     plain = config_of(kind).replace(**LORA)
-    if kind == "gemma3" or (kind == "mixed" and stages > 1):  # whose slabs hold more pages, so none would be evicted
+    # Their slabs hold more pages, so none need be evicted.
+    if kind in ("gemma3", "gpt-oss") or (kind == "mixed" and stages > 1):
         plain = plain.replace(num_gpu_blocks_override=42)
     drafter = {"method": "mtp"} if kind == "hybrid" else {"method": "draft_model", "model": plain.model}
     config = plain.replace(
