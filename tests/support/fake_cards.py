@@ -20,6 +20,7 @@ class Model:
     bar_bytes: int
     folders: tuple[str, ...]
     pci_class: str = "0x030000"
+    bar_sizes: str = ""  # as in resource2_resize
 
 
 B60 = Model(0xE211, "xe", 32 * GIB, ("tile0/gt0", "tile0/gt1"))
@@ -64,6 +65,8 @@ def add_render_node(root, address, model=B60, *, vendor="0x8086", driver=None, h
     bars = [(0x80000000, 0x80FFFFFF, 0x140204), (0, 0, 0), (1 << 40, (1 << 40) + model.bar_bytes - 1, 0x14220C)]
     resource = "\n".join(" ".join(f"{word:#018x}" for word in bar) for bar in bars)
     files = {"vendor": vendor, "device": f"{model.device_id:#06x}", "class": model.pci_class, "resource": resource}
+    if model.bar_sizes:
+        files["resource2_resize"] = model.bar_sizes
     for name, text in files.items():
         (device / name).write_text(text + "\n")
     if not driver:

@@ -44,6 +44,7 @@ class IntelGpu:
     is_enumerated: bool  # Level Zero looks only in by-path, unless that folder is empty or absent
     num_tiles: int
     bar_bytes: int  # how much of its memory the processor can address; 0 if that is not known
+    max_bar_bytes: int  # the same with Resizable BAR on
 
     @property
     def family(self) -> str:
@@ -56,7 +57,7 @@ class IntelGpu:
 
     @property
     def name(self) -> str:
-        if self.device_id == _A770 and self.bar_bytes == 8 << 30:  # both sizes have one id
+        if self.device_id == _A770 and self.max_bar_bytes == 8 << 30:  # both sizes have one id
             return "Arc A770 8GB"
         kind = "integrated" if self.is_integrated else self.family or "Intel"
         return _PRODUCTS.get(self.device_id, f"{kind} GPU {self.device_id:04x}")
@@ -95,6 +96,7 @@ def _read_gpu(root: Path, device: Path, node: str, links: set[str]) -> IntelGpu:
         is_enumerated=has_link or not links,
         num_tiles=_count_tiles(device),
         bar_bytes=_memory_bar_bytes(device),
+        max_bar_bytes=_max_memory_bar_bytes(device),
     )
 
 
@@ -111,6 +113,11 @@ def _memory_bar_bytes(device: Path) -> int:
     except (OSError, ValueError, IndexError):
         return 0
     return end - start + 1 if end else 0
+
+
+def _max_memory_bar_bytes(device: Path) -> int:
+    sizes = _hex(device / "resource2_resize")  # since Linux 6.1; bit n is set if the card offers 2**n MiB
+    return 1 << (sizes.bit_length() + 19) if sizes else _memory_bar_bytes(device)
 
 
 def _hex(path: Path) -> int:

@@ -134,7 +134,9 @@ def test_a_stage_on_cpus_stays_on_one_host():
 )
 def test_the_first_card_runs_the_first_stage_and_a_stage_has_one_model_of_card_if_it_can(models, settings, expected):
     ids = {"7": 0xE223, "6": 0xE211}
-    gpus = tuple(IntelGpu(str(at), ids[each], "xe", "", True, True, True, True, 1, 0) for at, each in enumerate(models))
+    gpus = tuple(
+        IntelGpu(str(at), ids[each], "xe", "", True, True, True, True, 1, 0, 0) for at, each in enumerate(models)
+    )
     cards = tuple(Card(index, "xpu", gpu.pci_address) for index, gpu in enumerate(gpus))
     host = Host("a", "a", "python", ((0,),), 1, cards, gpus=gpus)
     assert [card.index for card in cards_by_rank(host, cards, len(expected), settings)] == expected

@@ -44,6 +44,13 @@ def test_the_smaller_a770_is_known_by_its_mapped_memory(tmp_path):
     assert large == unknown == PRODUCTS["A770"]
 
 
+@pytest.mark.parametrize("mapped", [256 << 20, 8 * GIB])
+def test_the_sizes_that_an_a770_offers_tell_its_memory_whatever_is_mapped(tmp_path, mapped):
+    up_to_8_gib, up_to_16_gib = "0000000000003f00", "0000000000007f00"
+    models = (replace(A770, bar_bytes=mapped, bar_sizes=sizes) for sizes in (up_to_8_gib, up_to_16_gib))
+    assert found_hardware("auto", host(tmp_path, *models)).cards == (PRODUCTS["A770-8GB"], PRODUCTS["A770"])
+
+
 def test_a_card_without_figures_asks_for_its_memory(tmp_path):
     with pytest.raises(ConfigError, match=r"Arc A750\. Give --cards 1 --device-memory"):
         found_hardware("auto", host(tmp_path, Model(0x56A1, "i915", 8 * GIB, ())))
