@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tests.support.hash_model import VOCAB_SIZE
 from tests.support.scheduler_bench import Bench, capacity_of, speculation_of
-from xpuray_worker.protocol.messages import Fork, Sampling, Submit
+from xpuray_worker.protocol.messages import Fork, Pooling, Sampling, Submit
 from xpuray_worker.scheduling.budget import LayerCosts
 from xpuray_worker.scheduling.plan import StepResult
 from xpuray_worker.scheduling.scheduler import Scheduler
@@ -17,9 +17,11 @@ STEP = 64
 
 
 class Clients(Bench):
-    def __init__(self, speculation=None, loras=0, layer_costs=None, **limits):
+    def __init__(self, speculation=None, loras=0, layer_costs=None, pooled_size=0, **limits):
         capacity = capacity_of(**{"rows": 8, "tokens": STEP, "block_size": 8, "pages": 2000, **limits})
-        capacity = replace(capacity, speculation=speculation, max_loras=loras, max_cpu_loras=4 * loras)
+        capacity = replace(
+            capacity, speculation=speculation, max_loras=loras, max_cpu_loras=4 * loras, pooled_size=pooled_size
+        )
         super().__init__(capacity, layer_costs=layer_costs)
         self.time_s = lambda plan: 1 + sum(plan.counts[plan.num_decodes :]) / 4
         self._ids = count()
@@ -60,6 +62,34 @@ def test_a_short_prompt_is_in_the_next_step(ahead, steps_before, states):
         clients.ask(length, n=n)
     clients.run(steps_before)
     assert clients.steps_until_sampled(clients.ask(10)) == 1
+
+
+def pooling_clients():
+    clients = Clients(pooled_size=1)
+    requests = count()
+
+    def ask(num_inputs):
+        pooling = Pooling(request=next(requests))
+        return [clients.ask(STEP // 2, pooling=pooling) for _ in range(num_inputs)]
+
+    return clients, ask
+
+
+@pytest.mark.parametrize("steps_before", [0, 30])
+def test_a_small_pooling_request_shares_the_steps_with_a_large_one_of_like_inputs(steps_before):
+    clients, ask = pooling_clients()
+    ask(300)
+    clients.run(steps_before)
+    assert clients.steps_until_sampled(ask(10)[-1]) <= 12  # a step holds one input of each
+
+
+def test_a_flow_of_small_pooling_requests_does_not_starve_a_large_one():
+    clients, ask = pooling_clients()
+    large, small = ask(20), [ask(1)[0] for _ in range(8)]
+    for _ in range(200):
+        clients.step()
+        small = [ask(1)[0] if clients.tokens(each) else each for each in small]
+    assert all(map(clients.tokens, large))
 
 
 def test_a_short_turn_of_a_long_conversation_counts_as_short():

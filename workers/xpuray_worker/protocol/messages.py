@@ -61,7 +61,7 @@ class Pooling(Struct, frozen=True, array_like=True, gc=False):
     """Marks a sequence that generates nothing. It is answered by one `Output`, with `pooled` and no tokens."""
 
     second_segment: int | None = None  # the position from which tokens have type 1, as a pair's second text has
-    request: int = 0  # the same for the inputs of one request; requests share the steps of an encoder evenly
+    request: int = 0  # the same for the inputs of one request; requests share the steps evenly
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):

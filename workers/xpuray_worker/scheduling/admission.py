@@ -39,11 +39,13 @@ def _pooling_refusal(request: Submit, capacity: Capacity) -> str | None:
 
 
 class Queue:
-    """By priority, and then by arrival."""
+    """By priority, then by round, and then by arrival."""
 
     def __init__(self) -> None:
         self._sequences: dict[int, Sequence] = {}
         self._is_sorted = True
+        self._last_request: int | None = None
+        self._last_round = 0
         self.num_changes = 0
 
     def __len__(self) -> int:
@@ -54,6 +56,18 @@ class Queue:
             self._sequences = {each.id: each for each in sorted(self._sequences.values(), key=turn)}
             self._is_sorted = True
         return iter(self._sequences.values())
+
+    def add_new(self, sequence: Sequence) -> None:
+        """Pooling requests take turns, an input a round. The inputs of each must come one after the other.
+
+        A request begins behind the round at the front, or a flow of new ones could keep that round from ending.
+        """
+        if pooling := sequence.sampling.pooling:
+            if pooling.request != self._last_request and self._sequences:
+                self._last_round = next(iter(self)).round
+            self._last_request = pooling.request
+            sequence.round = self._last_round = self._last_round + 1
+        self.add(sequence)
 
     def add(self, sequence: Sequence) -> None:
         if self._sequences and turn(sequence) < turn(next(reversed(self._sequences.values()))):
@@ -66,5 +80,5 @@ class Queue:
         self.num_changes += 1
 
 
-def turn(sequence: Sequence) -> tuple[int, int]:
-    return sequence.sampling.priority, sequence.arrival
+def turn(sequence: Sequence) -> tuple[int, int, int]:
+    return sequence.sampling.priority, sequence.round, sequence.arrival

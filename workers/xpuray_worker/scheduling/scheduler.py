@@ -103,7 +103,8 @@ class Scheduler:
             if (reason := refusal(each, self._capacity)) is None:
                 self._num_arrivals += 1
                 output = array("i", each.output)
-                self._waiting.add(Sequence(each.id, self._num_arrivals, each.sampling, each.prompt, output, self._keys))
+                sequence = Sequence(each.id, self._num_arrivals, each.sampling, each.prompt, output, self._keys)
+                self._waiting.add_new(sequence)
             else:
                 self.fail(each.id, reason)
 

@@ -22,6 +22,7 @@ class Sequence:
     prompt: Tokens  # shared with the other choices of its request
     output: "array[int]"
     prompt_keys: PromptKeys = field(default_factory=PromptKeys)  # shared by all of a scheduler's sequences
+    round: int = 0  # in which it has its turn, if it is an input of a pooling request
     prompt_len: int = field(init=False)
     max_len: int = field(init=False)
     num_tokens: int = field(init=False)  # those that have reached the host

@@ -1,6 +1,6 @@
 """How prompts share what the decodes leave of a step.
 
-They go by priority and then by arrival, whether they have started or not. Up to half of the step goes first to those
+They go in the queue's order, whether they have started or not. Up to half of the step goes first to those
 that are much shorter than one before them. So a short prompt does not wait, and a long one still ends.
 In a pipeline a step ends early, as the next one follows at once.
 """
