@@ -152,6 +152,9 @@ class FakeExecutor:
     def close(self):
         self.closed = True
 
+    async def end_orphans(self):
+        return not await self.groups[-1].stop(0)
+
 
 class FakeGroup:
     def __init__(self, executor, on_message, on_loss):

@@ -184,6 +184,27 @@ async def hosts_come_and_go(settings):
     await supervisor.stop()
 
 
+async def an_unload_outlasts_its_host(settings):
+    """The head has one CPU."""
+    from xpuray.serve.on_demand.supervisor import OnDemandSupervisor
+    from xpuray.serve.supervisor import supervise_on_ray
+
+    node, model = await Node.join("127.0.0.2", num_cpus=1), OnDemandSupervisor(lambda: supervise_on_ray(settings))
+    assert (await model.follow("load", 1)).state == "loaded"
+    undisturbed = await generate(model, SEQUENCES)
+    rank = psutil.Process(model.status()["replicas"][0]["workers"][1]["pid"])
+    node.each_process(psutil.Process.suspend)
+    assert (await model.follow("unload", 1)).state == "stuck"
+    await node.die(sparing=rank)
+    assert (await model.follow("load", 1)).state == "stuck" and is_alive(rank) and not model.healthy
+
+    await Node.join("127.0.0.2", num_cpus=1)
+    await until(lambda: model.healthy)
+    assert not is_alive(rank) and (await model.follow("load", 1)).state == "loaded"
+    assert await generate(model, SEQUENCES) == undisturbed
+    await model.stop()
+
+
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # or a frozen rank gets SIGHUP when its raylet dies

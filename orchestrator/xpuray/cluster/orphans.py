@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import ray
@@ -39,6 +39,13 @@ class Orphans:
         return self.are_gone
 
 
+async def clear_all(orphans: Collection[Orphans]) -> bool:
+    """On the hosts that are in the cluster now. True if all are gone."""
+    nodes = {node["NodeManagerAddress"]: node["NodeID"] for node in living_nodes()}
+    await asyncio.gather(*(each.clear(nodes[each.address]) for each in orphans if each.address in nodes))
+    return all(each.are_gone for each in orphans)
+
+
 class OrphanCollector:
     """No group goes to a host that has some, so there is one entry for each host at most."""
 
@@ -58,5 +65,4 @@ class OrphanCollector:
     async def _make_rounds(self) -> None:
         while waiting := [each for each in self.orphans if not each.are_gone]:
             await asyncio.sleep(ROUND_S)
-            nodes = {node["NodeManagerAddress"]: node["NodeID"] for node in living_nodes()}
-            await asyncio.gather(*(each.clear(nodes[each.address]) for each in waiting if each.address in nodes))
+            await clear_all(waiting)

@@ -15,7 +15,7 @@ from xpuray.cluster.host_cache import HostCache
 from xpuray.cluster.hosts import HostInventory
 from xpuray.cluster.lease import Lease, place_leased
 from xpuray.cluster.node_monitor import NodeMonitorClient
-from xpuray.cluster.orphans import OrphanCollector, Orphans
+from xpuray.cluster.orphans import OrphanCollector, Orphans, clear_all
 from xpuray.cluster.placement import Placement, place, place_again
 from xpuray.config.settings import Settings
 from xpuray.hardware.host import Host
@@ -165,6 +165,10 @@ class RayExecutor:
         self._dismiss_actors()
         if self.placements:
             self._placement.release()
+
+    async def end_orphans(self) -> bool:
+        assert self._group is not None
+        return await clear_all(self._group.orphans())
 
     async def _place_again(self, old: Placement, hosts: Sequence[Host]) -> Placement:
         if self._lease is None:

@@ -112,3 +112,6 @@ class Executor(Protocol):
         """Does now whatever will let the next group start sooner."""
 
     def close(self) -> None: ...
+
+    async def end_orphans(self) -> bool:
+        """After `close`, one more try at the ranks of the last group that were not seen to end. True if all have."""

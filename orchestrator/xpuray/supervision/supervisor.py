@@ -100,6 +100,10 @@ class Supervisor:
             if not self._started.done():
                 self._started.set_exception(StartError(self._cause))
 
+    async def end_lingering(self) -> bool:
+        """After `stop`, tries again. True if no rank is left."""
+        return await self._executor.end_orphans()
+
     @property
     def capacity(self) -> Capacity:
         if self._capacity is None:

@@ -16,9 +16,11 @@ from xpuray.supervision.service import TokenStream
 from xpuray.supervision.supervisor import SHUTTING_DOWN, Supervisor
 from xpuray_worker.config import ConfigError
 from xpuray_worker.protocol.messages import Capacity, Loading, Sampling
+from xpuray_worker.protocol.progress import TIME_SCALE
 from xpuray_worker.protocol.tokens import Tokens
 
 NOT_LOADED = "The model is not loaded. Send the request again, and it will be."
+LOOK_AGAIN_S = 5.0 * TIME_SCALE
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +39,7 @@ class OnDemandSupervisor:
         self._past_incidents: list[dict[str, Any]] = []
         self._epoch = 0
         self._work: asyncio.Task[None] | None = None
+        self._watch: asyncio.Task[None] | None = None  # of the ranks that it is stuck on
         self._context = contextvars.copy_context()
         self._is_closing = False
 
@@ -68,6 +71,8 @@ class OnDemandSupervisor:
         self._is_closing = True
         await self._current.stop()
         await self._finish_work()
+        if self._watch:
+            self._watch.cancel()
 
     @property
     def capacity(self) -> Capacity:
@@ -80,12 +85,17 @@ class OnDemandSupervisor:
 
     @property
     def healthy(self) -> bool:
-        """Only a model that should be serving can be unhealthy."""
-        return not self._is_closing and (self._phase != "loaded" or not self._current.live or self._current.healthy)
+        """Only a model that should be serving can be unhealthy, or one that is stuck and keeps others from it."""
+        if self._is_closing or self._phase == "stuck":
+            return False
+        return self._phase != "loaded" or not self._current.live or self._current.healthy
 
     @property
     def live(self) -> bool:
-        """Workers that gave up get another try at a later request, with no new replica."""
+        """Workers that gave up get another try at a later request, with no new replica.
+
+        That one would know nothing of a rank that is stuck.
+        """
         return True
 
     @property
@@ -170,10 +180,22 @@ class OnDemandSupervisor:
             self._phase = "stuck"
             self._error = (
                 f"Rank {old.lingering[0]} of {self._past.model_name} could not be seen to end, and may hold its "
-                "device. Restart the server when it has ended, or reboot its host."
+                "device. Bring its host back if that is lost, or else reboot it."
             )
-            return
-        self._past, self._past_incidents = add_counts(self._past, old.metrics()[0]), self.status()["incidents"]
+            self._watch = asyncio.create_task(self._outlast_ranks())
+        else:
+            self._renew()
+
+    async def _outlast_ranks(self) -> None:
+        while not await self._current.end_lingering():
+            await asyncio.sleep(LOOK_AGAIN_S)
+        logger.info("The ranks have ended, so their devices can be used again.")
+        self._error = None
+        self._renew()
+
+    def _renew(self) -> None:
+        [last] = self._current.metrics()
+        self._past, self._past_incidents = add_counts(self._past, last), self.status()["incidents"]
         self._current = self._make()
         self._current.spool, self._current.images = self.spool, self.images
         self._phase = "unloaded"

@@ -109,6 +109,8 @@ class Turns:
                 turn_s = max(SHORTEST_TURN_S * self._scale, TURN_TO_LOAD_RATIO * (now_s - model.ordered_s))
                 model.turn_ends_s = now_s + turn_s
                 model.stays_until_s = max(model.stays_until_s, now_s + self._spacing_s(name, now_s) * self._scale)
+        elif presence.state == "stuck":
+            model.retry_at_s = now_s + RETRY_S * self._scale
         elif before == "loading" or (before == "unknown" and presence.error):
             model.error = presence.error or "Its replica was replaced while it loaded."
             model.back_off_s = min(max(2 * model.back_off_s, FIRST_BACK_OFF_S), LONGEST_BACK_OFF_S)
@@ -117,6 +119,9 @@ class Turns:
     def step(self, now_s: float) -> Step:
         """Call it after each event, and now and then while `has_waiting`."""
         step = Step()
+        for model in self._models.values():
+            if model.phase == "stuck" and now_s >= model.retry_at_s and self.has_waiting:
+                model.phase = "unknown"  # its rank may have ended since
         for name, model in self._models.items():
             if model.phase == "unknown" and not model.is_asked:
                 self._order(step, name, "tell", now_s)

@@ -171,6 +171,28 @@ def test_no_model_is_loaded_beside_a_rank_that_would_not_end():
     on_a_card(scene)
 
 
+@pytest.mark.parametrize("first", "ab")
+@pytest.mark.parametrize("cause", ["a slow end", "a lost host"])
+def test_the_models_serve_again_once_a_stuck_rank_has_ended(cause, first):
+    async def scene(card):
+        await card.ask("a")
+        executor, clock = card.groups[0].executor, asyncio.get_running_loop().time
+        await asyncio.sleep(100)
+        ends_s = clock() + 300
+        if cause == "a slow end":
+            executor.lingers_until_s = ends_s
+        else:
+            executor.cut_until_s["host0"] = ends_s
+        for name in "bab":
+            assert (await card.ask(name))[0] == 503 and not card.replicas["a"].healthy and card.replicas["a"].live
+            await asyncio.sleep(20)
+        await asyncio.sleep(ends_s + 10 - clock())
+        assert card.replicas["a"].healthy and card.state("a") == "unloaded"
+        assert [await card.ask(name) for name in first + "ab"] == [(200, b"answer")] * 3
+
+    on_a_card(scene)
+
+
 def test_a_client_that_hangs_up_while_it_waits_displaces_nothing():
     async def scene(card):
         await card.ask("a")
