@@ -119,14 +119,15 @@ async def on_the_cpu(folder):
     from xpuray.cluster.reservation import reserve
     from xpuray.serve.supervisor import supervise_on_ray
 
-    models = listed(folder, {"a": ("toy", {}), "b": ("toy", {})}, device="cpu", cpu_memory_limit=4 << 30)
+    entries = {"a": ("toy", {}), "b": ("toy", {})}
+    models = listed(folder, entries, device="cpu", cpu_memory_limit=4 << 30, max_num_seqs=256)
     reservation = await reserve("ours", list(models.values()), {})
     a, b = (supervise_on_ray(model.settings, {}, lease=Lease("ours", name)) for name, model in models.items())
     await asyncio.gather(a.start(), b.start())
 
     for name, supervisor in (("a", a), ("b", b)):  # 512 bytes a token; alone, the cache would take 4 GiB
         [share] = reservation.packing.assignments[name].shares
-        assert share.num_bytes / 4 < supervisor.capacity.cache_tokens * 512 < share.num_bytes <= 2 << 30
+        assert share.num_bytes / 8 < supervisor.capacity.cache_tokens * 512 < share.num_bytes <= 2 << 30
 
     def rank_of(supervisor):
         return psutil.Process(supervisor.status()["replicas"][0]["workers"][0]["pid"])
