@@ -64,13 +64,13 @@ def test_a_short_prompt_is_in_the_next_step(ahead, steps_before, states):
     assert clients.steps_until_sampled(clients.ask(10)) == 1
 
 
-def pooling_clients():
-    clients = Clients(pooled_size=1)
+def pooling_clients(**limits):
+    clients = Clients(pooled_size=1, **limits)
     requests = count()
 
-    def ask(num_inputs):
+    def ask(num_inputs, length=STEP // 2, priority=0):
         pooling = Pooling(request=next(requests))
-        return [clients.ask(STEP // 2, pooling=pooling) for _ in range(num_inputs)]
+        return [clients.ask(length, pooling=pooling, priority=priority) for _ in range(num_inputs)]
 
     return clients, ask
 
@@ -81,6 +81,31 @@ def test_a_small_pooling_request_shares_the_steps_with_a_large_one_of_like_input
     ask(300)
     clients.run(steps_before)
     assert clients.steps_until_sampled(ask(10)[-1]) <= 12  # a step holds one input of each
+
+
+def test_a_pooling_input_that_has_started_does_not_wait_for_a_later_request():
+    clients, ask = pooling_clients()
+    *_, last = ask(50, length=3 * STEP)
+    ask(1)
+    while clients.scheduler.load.num_waiting:
+        clients.step()
+    ask(50, length=STEP)
+    assert clients.steps_until_sampled(last) <= 6
+
+
+def test_a_pooling_request_takes_turns_with_those_of_its_own_priority():
+    clients, ask = pooling_clients()
+    ask(200, priority=1)
+    ask(200)
+    clients.run(95)
+    assert clients.steps_until_sampled(*ask(1, priority=1)) <= 10
+
+
+def test_an_earlier_pooling_request_does_not_keep_the_memory_from_a_long_input():
+    clients, ask = pooling_clients(pages=40)
+    ask(600, length=30)
+    clients.run(3)
+    assert clients.steps_until_sampled(*ask(1, length=200)) <= 20
 
 
 def test_a_flow_of_small_pooling_requests_does_not_starve_a_large_one():

@@ -45,7 +45,7 @@ class Queue:
         self._sequences: dict[int, Sequence] = {}
         self._is_sorted = True
         self._last_request: int | None = None
-        self._last_round = 0
+        self._last_round = self._highest_round = 0
         self.num_changes = 0
 
     def __len__(self) -> int:
@@ -63,10 +63,12 @@ class Queue:
         A request begins behind the round at the front, or a flow of new ones could keep that round from ending.
         """
         if pooling := sequence.sampling.pooling:
-            if pooling.request != self._last_request and self._sequences:
-                self._last_round = next(iter(self)).round
+            if pooling.request != self._last_request:
+                rounds = (each.round for each in self if each.sampling.priority == sequence.sampling.priority)
+                self._last_round = next(rounds, self._highest_round)
             self._last_request = pooling.request
             sequence.round = self._last_round = self._last_round + 1
+            self._highest_round = max(self._highest_round, sequence.round)
         self.add(sequence)
 
     def add(self, sequence: Sequence) -> None:
@@ -82,3 +84,8 @@ class Queue:
 
 def turn(sequence: Sequence) -> tuple[int, int, int]:
     return sequence.sampling.priority, sequence.round, sequence.arrival
+
+
+def is_later(sequence: Sequence, other: Sequence) -> bool:
+    """Whatever their priorities."""
+    return (sequence.round, sequence.arrival) > (other.round, other.arrival)

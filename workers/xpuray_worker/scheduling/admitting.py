@@ -7,7 +7,7 @@ from typing import Literal
 
 from xpuray_worker.protocol.messages import Capacity
 from xpuray_worker.scheduling.adapters import AdapterPlaces
-from xpuray_worker.scheduling.admission import Queue
+from xpuray_worker.scheduling.admission import Queue, is_later
 from xpuray_worker.scheduling.cache import Cache, Ends, Hit
 from xpuray_worker.scheduling.host.restoring import Restore
 from xpuray_worker.scheduling.host.tier import HostTier
@@ -145,7 +145,7 @@ class Search:
                 return "coming"
             self.started.append(sequence)
         for earlier, slabs in self._passers.items():
-            slabs += [self._slabs_alone(sequence)] * (sequence.arrival > earlier.arrival)
+            slabs += [self._slabs_alone(sequence)] * is_later(sequence, earlier)
         return hit
 
     @cached_property
@@ -207,7 +207,7 @@ class Search:
         admitter = self._admitter
         if passed not in self._passers:
             holders = *self._running, *filter(admitter.host.is_restoring, admitter.waiting)
-            self._passers[passed] = [self._slabs_alone(each) for each in holders if each.arrival > passed.arrival]
+            self._passers[passed] = [self._slabs_alone(each) for each in holders if is_later(each, passed)]
         later = self._passers[passed]
         return (
             sequence.sampling.priority <= passed.sampling.priority
