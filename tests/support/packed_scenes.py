@@ -119,15 +119,10 @@ async def on_the_cpu(folder):
     from xpuray.cluster.reservation import reserve
     from xpuray.serve.supervisor import supervise_on_ray
 
-    entries = {"a": ("toy", {}), "b": ("toy", {})}
-    models = listed(folder, entries, device="cpu", cpu_memory_limit=4 << 30, max_num_seqs=256)
+    models = listed(folder, {"a": ("toy", {}), "b": ("toy", {})}, device="cpu", max_model_len=512)
     reservation = await reserve("ours", list(models.values()), {})
     a, b = (supervise_on_ray(model.settings, {}, lease=Lease("ours", name)) for name, model in models.items())
     await asyncio.gather(a.start(), b.start())
-
-    for name, supervisor in (("a", a), ("b", b)):  # 512 bytes a token; alone, the cache would take 4 GiB
-        [share] = reservation.packing.assignments[name].shares
-        assert share.num_bytes / 8 < supervisor.capacity.cache_tokens * 512 < share.num_bytes <= 2 << 30
 
     def rank_of(supervisor):
         return psutil.Process(supervisor.status()["replicas"][0]["workers"][0]["pid"])
@@ -141,6 +136,22 @@ async def on_the_cpu(folder):
     assert await generate(b, SEQUENCES) == undisturbed
     assert rank_of(b) == spared and not b.status()["incidents"]
     await b.stop()
+    reservation.release()
+
+
+async def within_a_share(folder):
+    """Each has half of 4 GiB. At 512 bytes a token, a cache for all its rows would take the whole."""
+    from xpuray.cluster.lease import Lease
+    from xpuray.cluster.reservation import reserve
+    from xpuray.serve.supervisor import supervise_on_ray
+
+    entries = {"a": ("toy", {}), "b": ("toy", {})}
+    models = listed(folder, entries, device="cpu", cpu_memory_limit=4 << 30, max_num_seqs=256)
+    reservation = await reserve("ours", list(models.values()), {})
+    a = supervise_on_ray(models["a"].settings, {}, lease=Lease("ours", "a"))
+    await a.start()
+    assert 256 << 20 < a.capacity.cache_tokens * 512 < 2 << 30, a.capacity
+    await a.stop()
     reservation.release()
 
 

@@ -33,3 +33,8 @@ def test_a_lost_host_concerns_only_its_own_models_which_get_their_cards_again(tm
 def test_one_models_recovery_and_end_leave_anothers_ranks_alone(tmp_path):
     with Sandbox(**fake_host(tmp_path / "host")) as sandbox:
         play(sandbox, "on_the_cpu", tmp_path)
+
+
+def test_a_served_rank_sizes_its_cache_within_its_share(tmp_path):
+    with Sandbox(**fake_host(tmp_path / "host")) as sandbox:
+        play(sandbox, "within_a_share", tmp_path)
