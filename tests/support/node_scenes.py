@@ -196,10 +196,10 @@ async def an_unload_outlasts_its_host(settings):
     node.each_process(psutil.Process.suspend)
     assert (await model.follow("unload", 1)).state == "stuck"
     await node.die(sparing=rank)
-    assert (await model.follow("load", 1)).state == "stuck" and is_alive(rank) and not model.healthy
+    assert (await model.follow("load", 1)).state == "stuck" and is_alive(rank)
 
     await Node.join("127.0.0.2", num_cpus=1)
-    await until(lambda: model.healthy)
+    await until(lambda: model.status()["replicas"][0]["state"] == "unloaded")
     assert not is_alive(rank) and (await model.follow("load", 1)).state == "loaded"
     assert await generate(model, SEQUENCES) == undisturbed
     await model.stop()

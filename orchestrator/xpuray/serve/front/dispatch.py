@@ -82,8 +82,8 @@ class Dispatcher(Starlette):
             return None
         if route in HEALTH_ROUTES:
             await self._refresh(self._models)
-            self._require_placement()
-            if down := [each.name for each in self._models if not each.is_healthy]:
+            swapper = self._require_placement()
+            if down := [each.name for each in self._models if not each.is_healthy or swapper.is_stuck(each.name)]:
                 raise UnavailableError(f"These models do not serve now: {', '.join(down)}. /status says why.")
             return Response()
         if route == "/live":  # a restart of the whole server for one model would stop the others

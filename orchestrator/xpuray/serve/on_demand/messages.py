@@ -12,3 +12,4 @@ class Presence(Struct, frozen=True):
 
     state: Literal["loaded", "unloaded", "stuck"]
     error: str | None = None  # why it is stuck, or why its workers did not start or gave up
+    replica: str = ""  # differs for a replacement

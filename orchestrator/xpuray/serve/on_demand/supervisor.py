@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import logging
+import uuid
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Literal
 
@@ -30,6 +31,7 @@ class OnDemandSupervisor:
 
     def __init__(self, make: Callable[[], Supervisor]) -> None:
         self._make = make
+        self._id = uuid.uuid4().hex
         self._current = make()  # it has not started while the model is unloaded
         self.spool, self.images = self._current.spool, self._current.images
         self._phase: Literal["unloaded", "loading", "loaded", "unloading", "stuck"] = "unloaded"
@@ -52,13 +54,13 @@ class OnDemandSupervisor:
             await self._finish_work()
         if order == "load" and self._phase == "unloaded":
             if refusal := start_error or (SHUTTING_DOWN if self._is_closing or epoch < self._epoch else None):
-                return Presence("unloaded", refusal)
+                return Presence("unloaded", refusal, self._id)
             self._begin(self._load)
         elif order == "unload" and self._phase == "loaded" and epoch == self._epoch and not self._has_streams():
             self._phase = "unloading"
             self._begin(self._unload)
         await self._finish_work()
-        return Presence(self._phase if self._phase in ("loaded", "stuck") else "unloaded", self._error)
+        return Presence(self._phase if self._phase in ("loaded", "stuck") else "unloaded", self._error, self._id)
 
     async def start(self) -> None:
         """The ranks start with the first request."""
@@ -85,10 +87,8 @@ class OnDemandSupervisor:
 
     @property
     def healthy(self) -> bool:
-        """Only a model that should be serving can be unhealthy, or one that is stuck and keeps others from it."""
-        if self._is_closing or self._phase == "stuck":
-            return False
-        return self._phase != "loaded" or not self._current.live or self._current.healthy
+        """Only a model that should be serving can be unhealthy."""
+        return not self._is_closing and (self._phase != "loaded" or not self._current.live or self._current.healthy)
 
     @property
     def live(self) -> bool:
@@ -180,7 +180,7 @@ class OnDemandSupervisor:
             self._phase = "stuck"
             self._error = (
                 f"Rank {old.lingering[0]} of {self._past.model_name} could not be seen to end, and may hold its "
-                "device. Bring its host back if that is lost, or else reboot it."
+                "device. Reboot its host or bring it back. If it is gone for good, start the server again."
             )
             self._watch = asyncio.create_task(self._outlast_ranks())
         else:

@@ -45,6 +45,10 @@ class Swapper:
     def __contains__(self, name: str) -> bool:
         return name in self._replicas
 
+    def is_stuck(self, name: str) -> bool:
+        """Whether it is on demand, and has a rank that was not seen to end."""
+        return name in self and self._turns.is_stuck(name)
+
     async def serve(
         self,
         name: str,
@@ -114,7 +118,7 @@ class Swapper:
             task.add_done_callback(self._orders.discard)
         if self._tick:
             self._tick.cancel()
-        self._tick = self._loop.call_later(TICK_S, self._advance) if self._turns.has_waiting else None
+        self._tick = self._loop.call_later(TICK_S, self._advance) if self._turns.needs_ticks else None
 
     async def _carry_out(self, name: str, order: Order) -> None:
         """Until its replica has answered, the model counts as holding its room."""

@@ -56,6 +56,7 @@ class _Model:
     back_off_s: float = 0.0
     retry_at_s: float = 0.0
     error: str | None = None
+    stuck_replica: str | None = None  # only this one can tell that the rank has ended
 
 
 class Turns:
@@ -71,9 +72,12 @@ class Turns:
         self._last_load_s: float | None = None
 
     @property
-    def has_waiting(self) -> bool:
-        """While it has, time alone can change the next step."""
-        return any(model.waiting for model in self._models.values())
+    def needs_ticks(self) -> bool:
+        """Whether time alone can change the next step."""
+        return any(model.waiting or model.phase == "stuck" for model in self._models.values())
+
+    def is_stuck(self, name: str) -> bool:
+        return self._models[name].stuck_replica is not None
 
     def arrive(self, name: str, now_s: float) -> Ticket:
         waiting = self._models[name].waiting
@@ -101,6 +105,11 @@ class Turns:
 
     def settle(self, name: str, presence: Presence, now_s: float) -> None:
         model = self._models[name]
+        if model.stuck_replica not in (None, presence.replica):
+            cause = f"A rank of {name} would not end, and its replica is gone. Start the server again once it has."
+            presence = Presence("stuck", cause)
+        else:
+            model.stuck_replica = presence.replica if presence.state == "stuck" else None
         before, model.phase, model.is_asked, model.error = model.phase, presence.state, False, presence.error
         if presence.state == "loaded":
             model.used_s, model.back_off_s = now_s, 0.0
@@ -117,10 +126,10 @@ class Turns:
             model.retry_at_s = now_s + model.back_off_s * self._scale
 
     def step(self, now_s: float) -> Step:
-        """Call it after each event, and now and then while `has_waiting`."""
+        """Call it after each event, and now and then while `needs_ticks`."""
         step = Step()
         for model in self._models.values():
-            if model.phase == "stuck" and now_s >= model.retry_at_s and self.has_waiting:
+            if model.phase == "stuck" and now_s >= model.retry_at_s:
                 model.phase = "unknown"  # its rank may have ended since
         for name, model in self._models.items():
             if model.phase == "unknown" and not model.is_asked:

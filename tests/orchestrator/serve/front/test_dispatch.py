@@ -18,6 +18,7 @@ from xpuray.serve.front import dispatch, link, remote_model
 from xpuray.serve.front.dispatch import Dispatcher
 from xpuray.serve.front.link import address_of, listening
 from xpuray.serve.front.remote_model import RemoteModel, Standing
+from xpuray.serve.on_demand.messages import Presence
 from xpuray.serve.on_demand.swapper import Swapper
 
 ORIGIN = "https://app.example"
@@ -109,6 +110,22 @@ def test_a_route_that_needs_no_key_takes_no_body_to_a_model(apis):
             for path in ("/health", "/live", "/metrics"):
                 answer = await client.post(path, json={"model": "c"}, headers={"x-api-key": "wrong"})
                 assert (answer.status_code, answer.headers.get("allow")) == (405, "GET, HEAD")
+
+    asyncio.run(scene())
+
+
+def test_health_fails_while_an_unloaded_model_has_a_rank_left(apis):
+    async def scene():
+        presence = Presence("stuck", "It would not end.")
+
+        async def follow(order, epoch):
+            return presence
+
+        async with serving(apis, Swapper({"a": follow}, lambda names: True)) as (client, _), asyncio.timeout(10):
+            assert [(await client.get(path)).status_code for path in ("/health", "/live")] == [503, 200]
+            presence = Presence("unloaded")
+            while (await client.get("/health")).status_code != 200:
+                await asyncio.sleep(0.05)
 
     asyncio.run(scene())
 

@@ -166,6 +166,11 @@ def test_no_model_is_loaded_beside_a_rank_that_would_not_end():
         card.groups[0].executor.lingers_until_s = 1e9
         status, body = await card.ask("b")
         assert status == 503 and b"Rank 0 of a could not be seen to end" in body and len(card.groups) == 1
+        await card.replicas["a"].stop()
+        card.replicas["a"] = card.new_replica("a")  # which knows nothing of the rank
+        await asyncio.sleep(100)
+        status, body = await card.ask("b")
+        assert status == 503 and b"its replica is gone" in body and len(card.groups) == 1 and card.front.is_stuck("a")
         card.groups.clear()
 
     on_a_card(scene)
@@ -184,10 +189,10 @@ def test_the_models_serve_again_once_a_stuck_rank_has_ended(cause, first):
         else:
             executor.cut_until_s["host0"] = ends_s
         for name in "bab":
-            assert (await card.ask(name))[0] == 503 and not card.replicas["a"].healthy and card.replicas["a"].live
+            assert (await card.ask(name))[0] == 503 and card.front.is_stuck("a") and card.replicas["a"].live
             await asyncio.sleep(20)
         await asyncio.sleep(ends_s + 10 - clock())
-        assert card.replicas["a"].healthy and card.state("a") == "unloaded"
+        assert not card.front.is_stuck("a") and card.state("a") == "unloaded"
         assert [await card.ask(name) for name in first + "ab"] == [(200, b"answer")] * 3
 
     on_a_card(scene)
